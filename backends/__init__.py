@@ -1,0 +1,33 @@
+"""The backend interface, and one adapter for each engine."""
+
+from tokenway.backends.interface import (
+    Backend,
+    Capabilities,
+    Constraint,
+    ConstraintKind,
+    EngineError,
+    EngineSpec,
+    RequestError,
+    Sampling,
+    Score,
+    SetupError,
+    Step,
+    TokenRequest,
+    Vocabulary,
+)
+
+__all__ = [
+    "Backend",
+    "Capabilities",
+    "Constraint",
+    "ConstraintKind",
+    "EngineError",
+    "EngineSpec",
+    "RequestError",
+    "Sampling",
+    "Score",
+    "SetupError",
+    "Step",
+    "TokenRequest",
+    "Vocabulary",
+]

@@ -1,0 +1,145 @@
+"""What the gateway asks of an engine: token ids in, token ids and raw logprobs out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any, Literal, Protocol
+
+from msgspec import Struct
+
+ConstraintKind = Literal["json_schema", "regex", "choice"]
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """Every setting is explicit, so that no engine's own defaults apply. The defaults here change nothing."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    min_p: float = 0.0
+    seed: int | None = None  # 0 <= seed < 2**63
+    logit_bias: Mapping[int, float] = {}
+    frequency_penalty: float = 0.0  # counts generated tokens only
+    presence_penalty: float = 0.0  # counts generated tokens only
+    repetition_penalty: float = 1.0  # counts the prompt's tokens too
+
+
+class Constraint(Struct, frozen=True):
+    """The form that the output must take."""
+
+    kind: ConstraintKind
+    source: str  # a JSON Schema, a regular expression, or a JSON array of strings
+    start: int = 0  # how many of `generated` came before the constraint took hold
+
+
+class TokenRequest(Struct, frozen=True, kw_only=True):
+    prompt: Sequence[int]  # never empty
+    max_tokens: int  # how many more to produce, after `generated`; 0 only scores the prompt
+    generated: Sequence[int] = ()  # the answer so far, when it is being resumed
+    sampling: Sampling = Sampling()
+    stop_ids: frozenset[int] = frozenset()  # these alone end the answer: the engine's own do not
+    top_logprobs: int | None = None  # how many alternatives to report; None asks for no logprobs at all
+    score_prompt_from: int | None = None  # report logprobs for prompt[i:], i >= 1; needs `top_logprobs`
+    constraint: Constraint | None = None
+    headers: Mapping[str, str] = {}  # x-request-id and traceparent, for an engine that has logs of its own
+
+
+class Score(Struct, frozen=True, gc=False):
+    """The log-softmax of the model's own logits at one position: before temperature, penalties, bias or grammar."""
+
+    logprob: float  # may be -inf
+    top: Sequence[tuple[int, float]] = ()  # exactly `top_logprobs` (id, logprob) pairs, best first
+
+
+class Step(Struct, gc=False):
+    """Whatever the engine has produced since the last step."""
+
+    ids: Sequence[int] = ()  # a stop id is sent like any other, as the last
+    scores: Sequence[Score] = ()  # one for each id, when logprobs were asked for
+    finish: Literal["stop", "length"] | None = None  # set on the last step, and on no other
+    prompt_scores: Sequence[Score] | None = None  # whole, on the first step, when asked for
+    cached_tokens: int = 0  # prompt tokens that were not computed again; on one step at most
+
+
+class Capabilities(Struct, frozen=True, kw_only=True):
+    context_length: int  # prompt and answer together
+    max_concurrency: int | None = None  # how many requests run at once, where the engine says
+    max_top_logprobs: int = 20
+    prompt_logprobs: bool = False
+    constraints: frozenset[ConstraintKind] = frozenset()
+    resumes_constraints: bool = False  # can take up a constraint that `generated` is part-way through
+    resumes_sampling: bool = False  # penalties and a seed carry on from `generated` as if never broken off
+
+
+class Vocabulary(Protocol):
+    """The gateway's tokenizer, as far as an engine needs it: to check its own, and to compile a grammar."""
+
+    @property
+    def size(self) -> int:
+        """One more than the largest id. An engine's logits may be padded beyond it."""
+
+    @property
+    def end_ids(self) -> frozenset[int]:
+        """The ids that end a turn."""
+
+    @property
+    def control_ids(self) -> frozenset[int]: ...
+
+    def token_bytes(self, token_id: int, /) -> bytes:
+        """Empty for an id that the tokenizer does not have."""
+
+    def encode_plain(self, text: str, /) -> list[int]:
+        """The ids of `text` in the middle of a document: no BOS, and no control token parsed."""
+
+
+class EngineSpec(Struct, frozen=True, kw_only=True):
+    """One replica, as the operator described it."""
+
+    model: str  # a Hub id, a folder or a GGUF file, for an adapter that loads weights
+    vocabulary: Vocabulary
+    embeddings: bool = False  # the model embeds and does not generate
+    url: str | None = None  # where a remote engine listens
+    address: str | None = None  # connect here; the URL's host then serves for `Host` and TLS only
+    served_name: str | None = None  # the model's name on the remote engine
+    api_key: str | None = None
+    ca_file: str | None = None
+    connect_timeout: float = 5.0
+    options: Mapping[str, Any] = {}  # the adapter's own; it refuses those it does not know
+
+
+class RequestError(Exception):
+    """The request is at fault. The client reads the message, and no other replica is tried."""
+
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class EngineError(Exception):
+    """The replica is at fault, so another may take over. Only the operator reads the message."""
+
+
+class SetupError(EngineError):
+    """Waiting will not help: the message is one line with the remedy."""
+
+
+class Backend(ABC):
+    """One replica of one model. No method may block the event loop."""
+
+    @abstractmethod
+    async def connect(self) -> Capabilities:
+        """Load or reach the engine and check its vocabulary. Called again whenever the replica has been down."""
+
+    @abstractmethod
+    def generate(self, request: TokenRequest) -> AsyncGenerator[Step, None]:
+        """Continue `prompt + generated`. Closing the stream, or cancelling its reader, cancels the work."""
+
+    async def embed(self, inputs: Sequence[Sequence[int]]) -> list[list[float]]:
+        """One vector for each input."""
+        raise RequestError("this model's engine does not make embeddings", param="model")
+
+    async def probe(self) -> None:  # noqa: B027
+        """Raise EngineError unless the engine is well. Cheap: it is called every few seconds."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Free what `connect` took."""

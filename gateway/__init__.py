@@ -1,0 +1,1 @@
+"""The gateway: everything between HTTP and token ids."""

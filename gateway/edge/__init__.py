@@ -1,0 +1,1 @@
+"""The process as the outside sees it: HTTP, keys, limits, metrics, logs and config."""

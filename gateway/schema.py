@@ -1,0 +1,106 @@
+"""The request and the events in the gateway's own terms. Every dialect decodes to these and encodes from them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from tokenway.backends import Constraint, Score
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str | None = None
+    parameters: Mapping[str, Any] | None = None  # a JSON Schema
+
+
+class ToolCall(Struct, frozen=True):
+    name: str
+    arguments: str  # a JSON object, as text
+    id: str = ""
+
+
+class Message(Struct, frozen=True):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    name: str | None = None
+    reasoning: str | None = None
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str | None = None
+
+
+class Toolset(Struct, frozen=True):
+    tools: Sequence[Tool]
+    mode: Literal["none", "auto", "required"] = "auto"
+    only: str | None = None  # with "required": the one function that must be called
+    parallel: bool = True
+
+
+class Chat(Struct, frozen=True):
+    messages: Sequence[Message]
+    toolset: Toolset | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    template_variables: Mapping[str, Any] = {}
+
+
+class SamplingChoices(Struct, frozen=True, kw_only=True):
+    """What the client chose. None leaves a setting to the model's defaults."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    model: str
+    input: Chat | Sequence[str | Sequence[int]]  # a conversation, or raw prompts
+    stream: bool = False
+    n: int = 1
+    max_tokens: int | None = None
+    sampling: SamplingChoices = SamplingChoices()
+    seed: int | None = None
+    logit_bias: Mapping[int, float] = {}
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    add_special_tokens: bool = True  # whether a raw text prompt gets the tokenizer's BOS
+    top_logprobs: int | None = None  # None asks for no logprobs
+    score_prompt: bool = False
+    constraint: Constraint | None = None
+    field_names: Mapping[str, str] = {}  # what this dialect calls the fields above, where it differs, for errors
+
+
+class Entry(Struct, frozen=True, gc=False):
+    """A token of the answer, with its logprobs."""
+
+    id: int
+    score: Score
+    offset: int  # of the character that its first byte belongs to, in the generated text
+
+
+class Delta(Struct, gc=False):
+    """What one choice gained. Within a delta, reasoning comes before content, and content before calls."""
+
+    index: int  # prompt by prompt, then choice by choice
+    content: str = ""
+    reasoning: str = ""
+    calls: Sequence[ToolCall] = ()  # each one whole
+    entries: Sequence[Entry] = ()  # when logprobs were asked for
+    ids: Sequence[int] = ()  # every token that counts in the usage, the end-of-turn token too
+    prompt_scores: Sequence[Score] | None = None  # for prompt[1:], on a choice's first delta, when asked for
+    finish: FinishReason | None = None  # on a choice's last delta
+    stop_string: str | None = None  # the one that ended it
+
+
+class Usage(Struct, gc=False):
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0

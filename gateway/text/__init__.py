@@ -1,0 +1,1 @@
+"""Templates, tokens and text. Pure and synchronous once loaded."""
