@@ -126,6 +126,8 @@ class SetupError(EngineError):
 class Backend(ABC):
     """One replica of one model. No method may block the event loop."""
 
+    in_process: bool = False  # this process holds or owns the weights: start-up waits for it, and it is never forked
+
     @abstractmethod
     async def connect(self) -> Capabilities:
         """Load or reach the engine and check its vocabulary. Called again whenever the replica has been down."""
