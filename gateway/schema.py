@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tokenway.backends import Constraint, Score
+from tokenway.backends import Constraint, Score, Vocabulary
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -18,7 +18,7 @@ class Tool(Struct, frozen=True):
 
 class ToolCall(Struct, frozen=True):
     name: str
-    arguments: str  # a JSON object, as text
+    arguments: str  # a JSON object, as text that is known to parse
     id: str = ""
 
 
@@ -43,6 +43,7 @@ class Chat(Struct, frozen=True):
     toolset: Toolset | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool = True
+    reasoning_effort: str | None = None  # "none" turns thinking off
     template_variables: Mapping[str, Any] = {}
 
 
@@ -72,9 +73,27 @@ class Request(Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     add_special_tokens: bool = True  # whether a raw text prompt gets the tokenizer's BOS
     top_logprobs: int | None = None  # None asks for no logprobs
-    score_prompt: bool = False
+    echo: bool = False  # return the prompt, with its logprobs if any are asked for
     constraint: Constraint | None = None
     field_names: Mapping[str, str] = {}  # what this dialect calls the fields above, where it differs, for errors
+
+
+class Prompt(Struct, frozen=True):
+    """A prompt as the model is given it."""
+
+    ids: Sequence[int]
+    text: str = ""  # with `echo`
+    offsets: Sequence[int] = ()  # with `echo`: where each token starts in `text`
+
+
+class Context(Struct, frozen=True):
+    """What a dialect needs, beside the deltas, to write a reply."""
+
+    id: str
+    model: str
+    created: int
+    prompts: Sequence[Prompt]
+    vocabulary: Vocabulary
 
 
 class Entry(Struct, frozen=True, gc=False):

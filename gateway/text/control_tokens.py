@@ -1,0 +1,56 @@
+"""Finds control tokens in a prompt, and hides those that a user typed from being found."""
+
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ahocorasick_rs import AhoCorasick, MatchKind
+from tokenizers import AddedToken
+
+# Digits pass unchanged through a template's trim, upper and tojson, and no client can guess these.
+_MASK = f"{secrets.randbits(128):039d}"
+_MASKED = re.compile(_MASK + r"(\d+)_")
+
+
+class ControlTokens:
+    def __init__(self, tokens: Mapping[int, AddedToken]) -> None:
+        self.ids = frozenset(tokens)
+        self.text_of: dict[int, str] = {token_id: token.content for token_id, token in tokens.items()}
+        self._patterns = [(token_id, token.lstrip, token.rstrip) for token_id, token in tokens.items()]
+        self._finder = AhoCorasick(self.text_of.values(), matchkind=MatchKind.LeftmostLongest)
+
+    def split(self, text: str) -> Iterator[str | int]:
+        """The control tokens' ids, and the unmasked stretches of text between them."""
+        position = 0
+        strip_left = False
+        for pattern, start, end in self._finder.find_matches_as_indexes(text):
+            token_id, eats_before, eats_after = self._patterns[pattern]
+            between = text[position:start].lstrip() if strip_left else text[position:start]
+            if between := between.rstrip() if eats_before else between:
+                yield self.unmask(between)
+            yield token_id
+            position, strip_left = end, eats_after
+        if rest := text[position:].lstrip() if strip_left else text[position:]:
+            yield self.unmask(rest)
+
+    def mask(self, value: Any) -> Any:
+        """A copy of JSON data in whose strings `split` finds no control token."""
+        if isinstance(value, str):
+            return self._mask_text(value)
+        if isinstance(value, dict):
+            return {self._mask_text(key): self.mask(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.mask(item) for item in value]
+        return value
+
+    def unmask(self, text: str) -> str:
+        return _MASKED.sub(lambda masked: self.text_of[int(masked[1])], text) if _MASK in text else text
+
+    def _mask_text(self, text: str) -> str:
+        parts: list[str] = []
+        position = 0
+        for pattern, start, end in self._finder.find_matches_as_indexes(text):
+            parts += text[position:start], f"{_MASK}{self._patterns[pattern][0]}_"
+            position = end
+        return "".join([*parts, text[position:]]) if parts else text
