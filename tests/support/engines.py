@@ -40,9 +40,12 @@ class Server:
 
 @cache
 def model_folder(model: str = MODEL) -> Path:
-    from huggingface_hub import snapshot_download
+    def build(folder: Path) -> None:
+        from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"]))
+        snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"], local_dir=folder)
+
+    return cached(model.split("/")[-1], model, build)
 
 
 def llama_bin() -> Path:
