@@ -1,0 +1,90 @@
+"""The books of the KV cache: which sequence holds which cell, and which prefixes can be used again."""
+
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+
+from tokenway.backends.local.model import Ids, Model
+
+EVICTION_STEP = 64  # tokens; evicting one at a time would call the model on every step of a full cache
+
+
+def common_length(left: Ids, right: Ids) -> int:
+    length = min(len(left), len(right))
+    differences = np.flatnonzero(left[:length] != right[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+class Slot:
+    """One sequence in the cache."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.tokens: Ids = np.empty(0, np.int64)
+        self.cells: Ids = np.empty(0, np.int64)  # one for each token
+        self.computed = 0  # how many of the cells are filled
+
+
+class PrefixCache:
+    """Cells are counted by reference, so a shared prefix takes room once. Idle slots stay until room is needed."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        size = model.limits.cache_tokens
+        self._slots = [Slot(index) for index in range(model.limits.slots)]
+        self._idle = list(self._slots)  # least recently used first
+        self._free = array("q", range(size - 1, -1, -1))  # a stack, so that untouched memory stays untouched
+        self._holders = np.zeros(size, np.int32)
+        self._running_holders = np.zeros(size, np.int32)
+
+    def find(self, tokens: Ids) -> tuple[Slot, int]:
+        """The slot that has computed the longest prefix of `tokens`, and that prefix's length."""
+        matches = ((slot, common_length(slot.tokens[: slot.computed], tokens)) for slot in self._slots)
+        usable = ((slot, length) for slot, length in matches if length and self._model.holds(slot.index, length))
+        return max(usable, key=lambda match: (match[1], -match[0].computed), default=(self._slots[0], 0))
+
+    def room(self, source: Slot, shared: int) -> int:
+        """How long a new sequence could be that begins with `shared` tokens of `source`."""
+        unused = len(self._holders) - np.count_nonzero(self._running_holders)
+        return int(unused + np.count_nonzero(self._running_holders[source.cells[:shared]]))
+
+    def acquire(self, source: Slot, shared: int) -> Slot:
+        """A slot that begins with `shared` tokens of `source`."""
+        continues_source = shared > 0 and source.computed - shared <= 1 and source in self._idle
+        empty = (slot for slot in self._idle if not slot.computed)
+        slot = source if continues_source else next(empty, self._idle[0])
+        self._idle.remove(slot)
+        self._truncate(slot, shared if slot is source else 0)
+        if slot is not source and shared:
+            self._model.share(source.index, slot.index, shared)
+            slot.tokens, slot.cells, slot.computed = source.tokens[:shared], source.cells[:shared], shared
+            self._holders[slot.cells] += 1
+        self._running_holders[slot.cells] += 1
+        return slot
+
+    def extend(self, slot: Slot, tokens: Sequence[int]) -> bool:
+        """Reserve a cell for each token. False when the running sequences leave too few."""
+        while (missing := len(tokens) - len(self._free)) > 0:
+            oldest = next((idle for idle in self._idle if idle.computed), None)
+            if oldest is None:
+                return False
+            self._truncate(oldest, max(0, oldest.computed - max(missing, EVICTION_STEP)))
+        cells = np.array([self._free.pop() for _ in tokens], np.int64)
+        self._holders[cells] = self._running_holders[cells] = 1
+        slot.tokens = np.concatenate((slot.tokens, np.array(tokens, np.int64)))
+        slot.cells = np.concatenate((slot.cells, cells))
+        return True
+
+    def release(self, slot: Slot, *, keep: bool = True) -> None:
+        self._running_holders[slot.cells] -= 1
+        self._truncate(slot, slot.computed if keep and self._model.limits.reuses_prefixes else 0)
+        self._idle.append(slot)
+
+    def _truncate(self, slot: Slot, length: int) -> None:
+        dropped = slot.cells[length:]
+        if len(dropped):
+            self._model.truncate(slot.index, length)
+            self._holders[dropped] -= 1
+            self._free.extend(dropped[self._holders[dropped] == 0][::-1].tolist())
+        slot.tokens, slot.cells, slot.computed = slot.tokens[:length], slot.cells[:length], length

@@ -1,0 +1,65 @@
+"""A step of an in-process engine: plan, run, record."""
+
+import logging
+
+from tokenway.backends.interface import EngineError, RequestError, Step
+from tokenway.backends.local.job import Job
+from tokenway.backends.local.model import Model
+from tokenway.backends.local.scheduler import Scheduler
+
+log = logging.getLogger(__name__)
+
+Outcome = Step | Exception
+
+
+class Engine:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._scheduler = Scheduler(model)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._scheduler.running or self._scheduler.waiting)
+
+    def add(self, job: Job) -> None:
+        self._scheduler.waiting.append(job)
+
+    def step(self) -> list[tuple[Job, Outcome]]:
+        plan = self._scheduler.plan()
+        if not plan:
+            return []
+        try:
+            rows = self._model.forward([span for _, span in plan])
+        except Exception as error:
+            if len(plan) == 1:
+                return [self._fail(plan[0][0], error)]
+            log.warning("a batch of %d requests failed (%s); running each alone", len(plan), describe(error))
+            self._scheduler.isolate(plan)
+            return []
+        outcomes: list[tuple[Job, Outcome]] = []
+        for job, span in plan:
+            own, rows = rows[: span.outputs], rows[span.outputs :]
+            self._scheduler.computed(job, span)
+            try:
+                step = job.advance(own, span.end)
+            except Exception as error:
+                outcomes.append(self._fail(job, error))
+                continue
+            if step is not None:
+                outcomes.append((job, step))
+                if step.finish:
+                    self._scheduler.finish(job)
+        return outcomes
+
+    def _fail(self, job: Job, error: Exception) -> tuple[Job, Outcome]:
+        self._scheduler.finish(job, keep_prefix=False)  # its cells may hold NaN
+        if isinstance(error, RequestError | EngineError):
+            return job, error
+        # A new exception, because this one's traceback keeps the step's tensors alive.
+        return job, EngineError(describe(error))
+
+
+def describe(error: BaseException) -> str:
+    """One line about an exception from a library."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}".removesuffix(": ")

@@ -1,0 +1,1 @@
+"""The native calls of the llama.cpp adapter. Importing any module here loads llama.cpp."""

@@ -1,0 +1,111 @@
+"""Loads a GGUF file and sizes its context."""
+
+import ctypes
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+import llama_cpp
+from tqdm import tqdm
+
+from tokenway.backends.interface import EngineSpec, SetupError
+from tokenway.backends.local.ggml.context import LlamaModel
+from tokenway.backends.local.ggml.messages import take_cause
+from tokenway.backends.local.llama_cpp import LlamaCppOptions
+from tokenway.backends.local.machine import default_threads, memory_bytes
+from tokenway.backends.local.model import Limits, Model
+from tokenway.backends.local.vocabulary import check_vocabulary
+
+Weights = llama_cpp.llama_model_p
+
+# llama.cpp takes the whole cache at once, so by default it stays modest however long the model's context is.
+MIN_CACHE_TOKENS, USUAL_CACHE_TOKENS, MAX_CACHE_TOKENS = 2048, 16384, 32768
+
+
+def load_model(spec: EngineSpec, options: LlamaCppOptions) -> Model:
+    if not Path(spec.model).is_file():
+        raise SetupError(f"{spec.model} is not a file: the llama-cpp backend needs the path of a GGUF file")
+    llama_cpp.llama_backend_init()
+    if options.gpu_layers > 0 and not llama_cpp.llama_supports_gpu_offload():
+        raise SetupError("gpu_layers is set, but llama.cpp finds no GPU: install a GPU build of llama-cpp-python")
+    with ExitStack() as resources:
+        weights = load_weights(spec.model, options.gpu_layers)
+        resources.callback(llama_cpp.llama_model_free, weights)
+        tokens = llama_cpp.llama_model_get_vocab(weights)
+        assert tokens
+        size = llama_cpp.llama_vocab_n_tokens(tokens)
+        check_vocabulary(
+            spec.vocabulary, size, lambda token: llama_cpp.llama_vocab_get_text(tokens, token).decode(errors="replace")
+        )
+        limits = choose_limits(weights, options)
+        context = open_context(weights, limits, options.threads or default_threads())
+        resources.callback(llama_cpp.llama_free, context)
+        if (
+            not llama_cpp.llama_get_memory(context)
+            or llama_cpp.llama_model_has_encoder(weights)
+            or llama_cpp.llama_model_is_diffusion(weights)
+        ):
+            raise SetupError(f"{spec.model} is not a causal language model: serve it with llama-server")
+        return LlamaModel(context, limits, size, resources.pop_all())
+
+
+def load_weights(path: str, gpu_layers: int) -> Weights:
+    with tqdm(desc="Loading weights", total=100, bar_format="{l_bar}{bar}| {elapsed}", delay=0.5) as bar:
+
+        def advance(fraction: float, _: object) -> bool:
+            bar.update(int(100 * fraction) - bar.n)
+            return True
+
+        params = llama_cpp.llama_model_default_params()
+        params.n_gpu_layers = gpu_layers
+        params.progress_callback = llama_cpp.llama_progress_callback(advance)
+        weights = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+    if not weights:
+        raise SetupError(f"cannot load {path}: check that it is a whole GGUF file, or the first part ({take_cause()})")
+    return weights
+
+
+def choose_limits(weights: Weights, options: LlamaCppOptions) -> Limits:
+    model_context = llama_cpp.llama_model_n_ctx_train(weights)
+    spare_bytes = (memory_bytes() - llama_cpp.llama_model_size(weights)) // 4
+    wanted = min(max(model_context, USUAL_CACHE_TOKENS), MAX_CACHE_TOKENS)
+    affordable = max(MIN_CACHE_TOKENS, min(wanted, spare_bytes // bytes_per_token(weights)))
+    recurrent = llama_cpp.llama_model_is_recurrent(weights) or llama_cpp.llama_model_is_hybrid(weights)
+    max_concurrency = options.max_concurrency or (8 if recurrent else 16)  # each recurrent slot has a state to hold
+    context_length, cache_tokens = options.fit(model_context, affordable, max_concurrency)
+    on_gpu = options.gpu_layers != 0 and llama_cpp.llama_supports_gpu_offload()
+    return Limits(
+        context_length=context_length,
+        max_concurrency=max_concurrency,
+        cache_tokens=cache_tokens,
+        batch_tokens=options.batch_tokens or (2048 if on_gpu else 256),
+        reuses_prefixes=not recurrent,
+    )
+
+
+def bytes_per_token(weights: Weights) -> int:
+    """An estimate, which takes every layer to have keys and values in float16 like the first."""
+    heads = max(1, llama_cpp.llama_model_n_head(weights))
+    stated = metadata(weights, f"{metadata(weights, 'general.architecture')}.attention.key_length")
+    width = int(stated or llama_cpp.llama_model_n_embd(weights) // heads)
+    return int(4 * width * max(1, llama_cpp.llama_model_n_head_kv(weights)) * llama_cpp.llama_model_n_layer(weights))
+
+
+def metadata(weights: Weights, key: str) -> str:
+    value = ctypes.create_string_buffer(128)
+    llama_cpp.llama_model_meta_val_str(weights, key.encode(), value, len(value))
+    return value.value.decode()
+
+
+def open_context(weights: Weights, limits: Limits, threads: int) -> llama_cpp.llama_context_p:
+    params = llama_cpp.llama_context_default_params()
+    params.n_batch = limits.batch_tokens + limits.slots
+    params.n_ctx = max(limits.cache_tokens, params.n_batch)  # llama.cpp would cut the batch down to it
+    params.n_seq_max = limits.slots
+    params.n_threads = params.n_threads_batch = threads
+    # One pool of cells, of one size in every layer: what the scheduler's books assume.
+    params.kv_unified = params.swa_full = True
+    context = llama_cpp.llama_init_from_model(weights, params)
+    if not context:
+        raise SetupError(f"no room for a cache of {limits.cache_tokens} tokens: lower cache_tokens ({take_cause()})")
+    return context

@@ -1,0 +1,88 @@
+"""Constrained output, through llguidance."""
+
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from tokenway.backends.interface import Constraint, RequestError, Vocabulary
+
+MAX_MESSAGE_LENGTH = 500
+
+
+class Grammar:
+    """How far one answer has come in its constraint."""
+
+    def __init__(self, matcher: LLMatcher, vocabulary_size: int, stop_ids: frozenset[int]) -> None:
+        self._matcher = matcher
+        self._stop_ids = [token for token in stop_ids if 0 <= token < vocabulary_size]
+        self.allowed = np.zeros(vocabulary_size, np.bool_)
+        self.finished = False  # the answer is whole, and nothing can be added
+
+    def consume(self, tokens: Sequence[int]) -> None:
+        matcher = self._matcher
+        matcher.consume_tokens(list(tokens))
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        if matcher.is_error():
+            raise refusal(matcher.get_error())
+        self.allowed = np.unpackbits(bits, count=len(self.allowed), bitorder="little").view(np.bool_)
+        self.finished = not self.allowed.any()
+        if matcher.is_accepting():
+            self.allowed[self._stop_ids] = True
+        elif self.finished:
+            raise refusal("no token of this model continues the answer")
+
+
+class GrammarCompiler:
+    """Building one, and compiling with it, take up to a second: both belong on a worker thread."""
+
+    def __init__(self, vocabulary: Vocabulary, size: int) -> None:
+        self._size = size
+        self._tokenizer = LLTokenizer(TokenizerWrapper(TokenTable(vocabulary, size)))
+
+    def compile(self, constraint: Constraint, generated: Sequence[int], stop_ids: frozenset[int]) -> Grammar:
+        try:
+            source = grammar_source(constraint)
+        except ValueError as error:
+            raise refusal(str(error)) from None
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        grammar = Grammar(matcher, self._size, stop_ids)
+        grammar.consume(generated[constraint.start :])
+        return grammar
+
+
+class TokenTable:
+    """A vocabulary in the shape that llguidance reads. Its end token is made up: each request has its own stop ids."""
+
+    def __init__(self, vocabulary: Vocabulary, size: int) -> None:
+        self._vocabulary = vocabulary
+        self.tokens = [*map(vocabulary.token_bytes, range(size)), b"<end>"]
+        self.bos_token_id = None
+        self.eos_token_id = size
+        self.special_token_ids = [size, *(token for token in vocabulary.control_ids if token < size)]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._vocabulary.encode_plain(text.decode())
+
+
+def grammar_source(constraint: Constraint) -> str:
+    match constraint.kind:
+        case "json_schema":
+            # As overrides, these win over an `x-guidance` key in the schema, which could switch checks off.
+            return LLMatcher.grammar_from_json_schema(
+                constraint.source,
+                overrides={"whitespace_pattern": r"[ ]|\n[ \t]{0,20}", "lenient": False, "coerce_one_of": False},
+            )
+        case "regex":
+            return LLMatcher.grammar_from_regex(constraint.source)
+        case "choice":
+            choices = msgspec.json.decode(constraint.source, type=list[str])
+            if not choices:
+                raise ValueError("there is nothing to choose from")
+            literals = (msgspec.json.encode(choice).decode() for choice in choices)
+            return LLMatcher.grammar_from_lark(f"start: {' | '.join(literals)}")
+
+
+def refusal(cause: str) -> RequestError:
+    return RequestError(f"the constraint cannot be enforced: {' '.join(cause.split())[:MAX_MESSAGE_LENGTH]}")

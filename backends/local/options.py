@@ -1,0 +1,54 @@
+"""The options that both in-process adapters take, and the checks that `create` can make at once."""
+
+from importlib.util import find_spec
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from tokenway.backends.interface import EngineSpec, SetupError
+
+Positive = Annotated[int, Meta(gt=0)]
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    context_length: Positive | None = None
+    max_concurrency: Annotated[int, Meta(gt=0, le=128)] | None = None  # llama.cpp has 256 slots
+    cache_tokens: Positive | None = None
+    batch_tokens: Positive | None = None
+    threads: Positive | None = None
+
+    def fit(self, model_context: int, affordable_tokens: int, max_concurrency: int) -> tuple[int, int]:
+        """The context length and the size of the cache. What the operator left out follows what they gave."""
+        if self.context_length and self.context_length > model_context:
+            raise SetupError(f"context_length is {self.context_length}, but this model allows {model_context} at most")
+        if self.context_length and self.cache_tokens and self.context_length > self.cache_tokens:
+            raise SetupError(f"cache_tokens must be at least context_length, which is {self.context_length}")
+        budget = self.cache_tokens or affordable_tokens
+        context = self.context_length or min(model_context, budget)
+        return context, self.cache_tokens or max(context, min(budget, context * max_concurrency))
+
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+
+def read_options(spec: EngineSpec, kind: type[OptionsT], backend: str) -> OptionsT:
+    if spec.embeddings:
+        raise SetupError(f"the {backend} backend does not make embeddings: serve this model with vllm or llama-server")
+    for name in spec.options:
+        if name not in kind.__struct_fields__:
+            known = ", ".join(sorted(kind.__struct_fields__))
+            raise SetupError(f"the {backend} backend has no option {name!r}: choose from {known}")
+    try:
+        return msgspec.convert(dict(spec.options), kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"bad option for the {backend} backend: {error}") from None
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if find_spec(module) is None:
+            raise SetupError(
+                f"the {extra} backend needs {module}: install tokenway's {extra} extra, "
+                f"with pip install '.[{extra}]' in a checkout"
+            )

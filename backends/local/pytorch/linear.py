@@ -1,0 +1,27 @@
+"""Linear layers for the few rows of a decoding step, on a CPU.
+
+A general matrix product rearranges the weights on every call, which costs more than multiplying a handful of rows by
+them. oneDNN can do that once, ahead of time.
+"""
+
+import torch
+from torch import Tensor, nn
+
+TYPICAL_ROWS = 8
+
+
+class PrepackedLinear(nn.Module):
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), TYPICAL_ROWS)
+        self.bias = linear.bias
+
+    def forward(self, rows: Tensor) -> Tensor:
+        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, self.weight, self.bias, "none", [], "")
+        return product
+
+
+def prepack_linear_layers(network: nn.Module) -> None:
+    for parent in [module for module in network.modules() if type(module) is not nn.Linear]:
+        for name in [name for name, child in parent.named_children() if type(child) is nn.Linear]:
+            setattr(parent, name, PrepackedLinear(getattr(parent, name)))

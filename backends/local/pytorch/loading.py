@@ -1,0 +1,151 @@
+"""Loads weights, and picks the fastest way of running them that is exact."""
+
+import logging
+from pathlib import Path
+
+import torch
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.utils.hub import cached_file
+
+from tokenway.backends.interface import EngineSpec, SetupError
+from tokenway.backends.local.engine import describe
+from tokenway.backends.local.machine import default_threads, memory_bytes
+from tokenway.backends.local.model import Limits, Model
+from tokenway.backends.local.pytorch.attention import IMPLEMENTATION
+from tokenway.backends.local.pytorch.linear import prepack_linear_layers
+from tokenway.backends.local.pytorch.packed import PackedModel
+from tokenway.backends.local.pytorch.plain import PlainModel
+from tokenway.backends.local.pytorch.trial import TRIAL_LIMITS, Trial
+from tokenway.backends.local.transformers import TransformersOptions
+from tokenway.backends.local.vocabulary import check_vocabulary
+
+log = logging.getLogger(__name__)
+
+UNSTATED_CONTEXT = 8192  # for recurrent and ALiBi models, which have no limit of their own
+PLAIN_CACHE_TOKENS = 32768
+MIN_CACHE_TOKENS = 2048
+
+
+def load_model(spec: EngineSpec, options: TransformersOptions) -> Model:
+    device = choose_device(options.device)
+    torch.set_num_threads(options.threads or default_threads())
+    try:
+        network = load_network(spec.model, device, options.dtype)
+        trial = Trial(network)
+        check_vocabulary(spec.vocabulary, trial.vocabulary_size, own_tokens(spec.model).get)
+        return packed_model(network, trial, options) or plain_model(network, trial, options)
+    except torch.OutOfMemoryError:
+        raise SetupError(f"{spec.model} does not fit on {device}: try dtype bfloat16, or less cache_tokens") from None
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        probe = torch.zeros(1, device=name)
+        probe.item()
+    except Exception as error:  # the type depends on the device and on the build of torch
+        raise SetupError(f"cannot use the device {name!r}: try cpu, cuda or cuda:N ({describe(error)})") from None
+    return probe.device
+
+
+def load_network(source: str, device: torch.device, dtype: str) -> PreTrainedModel:
+    if dtype == "auto" and device.type == "cpu":
+        dtype = "float32"
+    try:
+        network, report = AutoModelForCausalLM.from_pretrained(
+            source, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        )
+    except Exception as error:
+        raise SetupError(f"cannot load {source}: {explain(error, source)}") from error
+    if missing := sorted(report["missing_keys"]):  # transformers would make them up at random
+        raise SetupError(f"{source} lacks the weights {missing[0]}: name a complete causal language model")
+    if getattr(network.config.get_text_config(), "attn_logit_softcapping", None):
+        network.set_attn_implementation("eager")  # the default one leaves the cap out
+    return network.to(device).eval()  # type: ignore[no-any-return]
+
+
+def explain(error: Exception, source: str) -> str:
+    if isinstance(error.__cause__, GatedRepoError):
+        return "it is gated, so ask for access on its Hub page and set HF_TOKEN"
+    if isinstance(error.__cause__, RepositoryNotFoundError):
+        return "there is no such folder or Hub model, so check the name, or set HF_TOKEN if it is private"
+    if "trust_remote_code" in str(error):
+        return "it brings code of its own, which tokenway does not run, so serve it with vllm or as a GGUF file"
+    remedy = "the folder holds a causal language model" if Path(source).exists() else "the name is right"
+    return f"check that {remedy} ({describe(error)})"
+
+
+def own_tokens(source: str) -> dict[int, str]:
+    """The vocabulary that came with the weights, if one did."""
+    try:
+        path = cached_file(source, "tokenizer.json", local_files_only=True)
+    except OSError:
+        return {}
+    return {token: text for text, token in Tokenizer.from_file(path).get_vocab().items()}
+
+
+def packed_model(network: PreTrainedModel, trial: Trial, options: TransformersOptions) -> Model | None:
+    config = network.config.get_text_config()
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    if (
+        getattr(network, "_is_stateful", False)
+        or not network.is_backend_compatible()
+        or layer_types - {"full_attention", "sliding_attention"}
+    ):
+        return None
+    default = network.config._attn_implementation
+    network.set_attn_implementation(IMPLEMENTATION)
+    candidate = PackedModel(network, TRIAL_LIMITS, trial.vocabulary_size)
+    if not trial.passes(candidate) or candidate.pool.layer_count < config.num_hidden_layers:
+        network.set_attn_implementation(default)
+        return None
+    on_cpu = network.device.type == "cpu"
+    affordable = max(MIN_CACHE_TOKENS, cache_bytes(network) // candidate.pool.bytes_per_cell)
+    if on_cpu and network.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        prepack_linear_layers(network)
+    max_concurrency = options.max_concurrency or (16 if on_cpu else 64)
+    context_length, cache_tokens = options.fit(model_context(config, options), affordable, max_concurrency)
+    limits = Limits(
+        context_length=context_length,
+        max_concurrency=max_concurrency,
+        cache_tokens=cache_tokens,
+        batch_tokens=options.batch_tokens or (256 if on_cpu else 2048),
+    )
+    return PackedModel(network, limits, trial.vocabulary_size)
+
+
+def plain_model(network: PreTrainedModel, trial: Trial, options: TransformersOptions) -> Model:
+    config = network.config.get_text_config()
+    max_concurrency = options.max_concurrency or 4
+    context_length, cache_tokens = options.fit(model_context(config, options), PLAIN_CACHE_TOKENS, max_concurrency)
+    limits = Limits(
+        context_length=context_length,
+        max_concurrency=max_concurrency,
+        cache_tokens=cache_tokens,
+        batch_tokens=options.batch_tokens or 256,
+        reuses_prefixes=False,
+    )
+    for use_cache in (True, False):
+        if trial.passes(PlainModel(network, limits, trial.vocabulary_size, use_cache=use_cache)):
+            log.warning("%s models are not batched: requests take turns, token by token", config.model_type)
+            return PlainModel(network, limits, trial.vocabulary_size, use_cache=use_cache)
+    raise SetupError(f"this {config.model_type} model gives no steady next-token logits: try dtype float32, or vllm")
+
+
+def model_context(config: PreTrainedConfig, options: TransformersOptions) -> int:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Beyond this length the model encodes all earlier positions anew, so no cached key would hold.
+        return int(rope["original_max_position_embeddings"])
+    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return int(stated or options.context_length or UNSTATED_CONTEXT)
+
+
+def cache_bytes(network: PreTrainedModel) -> int:
+    """What the KV cache may take of the memory that the weights leave. A step needs some of the rest."""
+    if network.device.type == "cuda":
+        return int(0.6 * torch.cuda.mem_get_info(network.device)[0])
+    return (memory_bytes() - int(network.get_memory_footprint())) // 4

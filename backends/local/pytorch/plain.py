@@ -1,0 +1,63 @@
+"""The path for any architecture: one sequence at a time, with the model's own cache, as `generate` runs it."""
+
+from collections.abc import Sequence
+from inspect import signature
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec import Struct
+from transformers import PreTrainedModel
+
+from tokenway.backends.local.model import Limits, Logits, Model, Span
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+class History(Struct):
+    tokens: list[int] = []
+    cache: dict[str, Any] = {}  # the keyword argument that hands the model its own cache back
+    cached: int = 0
+
+
+class PlainModel(Model):
+    """Many recurrent layers take a whole prompt or one token, and nothing between: so chunks are saved up."""
+
+    def __init__(self, network: PreTrainedModel, limits: Limits, vocabulary_size: int, *, use_cache: bool) -> None:
+        self.limits = limits
+        self.vocabulary_size = vocabulary_size
+        self._network = network
+        self._use_cache = use_cache
+        self._parameters = signature(network.forward).parameters
+        self._histories: dict[int, History] = {}
+
+    @torch.inference_mode()
+    def forward(self, spans: Sequence[Span]) -> Logits:
+        rows = []
+        for span in spans:
+            history = self._histories.setdefault(span.slot, History())
+            history.tokens += span.ids
+            rows += [self._run(history, end + 1) for end in range(span.end - span.outputs, span.end)]
+        return torch.stack(rows).float().cpu().numpy() if rows else np.empty((0, self.vocabulary_size), np.float32)
+
+    def truncate(self, slot: int, length: int) -> None:
+        self._histories.pop(slot, None)
+
+    def _run(self, history: History, end: int) -> torch.Tensor:
+        device = self._network.device
+        optional = {"logits_to_keep": 1, "position_ids": torch.arange(history.cached, end, device=device)[None]}
+        output = self._network(
+            input_ids=torch.tensor([history.tokens[history.cached : end]], device=device),
+            use_cache=self._use_cache,
+            **history.cache,
+            **{name: value for name, value in optional.items() if name in self._parameters},
+        )
+        caches = [output[name] for name in CACHE_NAMES if name in output]
+        if self._use_cache and caches:
+            name = next(name for name in CACHE_NAMES if name in self._parameters)
+            history.cache, history.cached = {name: caches[0]}, end
+        logits: torch.Tensor = output.logits[0, -1].clone()
+        return logits
+
+    def close(self) -> None:
+        self._histories.clear()

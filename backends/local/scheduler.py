@@ -1,0 +1,95 @@
+"""Decides what each step computes. There is no tensor code here."""
+
+from collections import deque
+
+import numpy as np
+
+from tokenway.backends.local.cache import PrefixCache, Slot, common_length
+from tokenway.backends.local.job import Job
+from tokenway.backends.local.model import Ids, Model, Span
+
+MAX_SCORED_ROWS = 128  # prompt positions whose logits one step holds
+WORTH_WAITING_FOR = 8  # shared tokens; fewer are cheaper to compute twice than to wait a step for
+
+Plan = list[tuple[Job, Span]]
+
+
+class Scheduler:
+    """First come, first served. Every step gives each generating job a token, and prompts a bounded share."""
+
+    def __init__(self, model: Model) -> None:
+        self._limits = model.limits
+        self._cache = PrefixCache(model)
+        self.waiting: deque[Job] = deque()
+        self.running: dict[Job, Slot] = {}  # oldest first
+
+    def plan(self) -> Plan:
+        self._drop_cancelled()
+        self._grow()
+        self._admit()
+        suspects = [job for job, slot in self.running.items() if slot.computed < job.alone_until]
+        plan = []
+        tokens, rows = self._limits.batch_tokens, MAX_SCORED_ROWS
+        for job in suspects[:1] or self.running:
+            slot = self.running[job]
+            start, first_output = slot.computed, job.first_output
+            if start == first_output == job.length - 1:
+                end = job.length
+            else:
+                end = min(job.length, start + tokens, first_output + rows)
+                tokens -= end - start
+                rows -= max(0, end - first_output)
+            if end > start:
+                outputs = max(0, end - first_output)
+                plan.append((job, Span(slot.index, start, job.tokens[start:end], outputs, slot.cells[:end])))
+        return plan
+
+    def computed(self, job: Job, span: Span) -> None:
+        self.running[job].computed = span.end
+
+    def finish(self, job: Job, *, keep_prefix: bool = True) -> None:
+        self._cache.release(self.running.pop(job), keep=keep_prefix)
+
+    def isolate(self, plan: Plan) -> None:
+        """After a failed step, run each of its jobs alone, to learn which one is at fault."""
+        for job, span in reversed(plan):
+            job.alone_until = span.end
+            self._preempt(job)
+
+    def _preempt(self, job: Job) -> None:
+        self.finish(job)
+        self.waiting.appendleft(job)
+
+    def _drop_cancelled(self) -> None:
+        for job in [job for job in self.running if job.cancelled]:
+            self.finish(job)
+        self.waiting = deque(job for job in self.waiting if not job.cancelled)
+
+    def _grow(self) -> None:
+        """Find a cell for each new token, at the cost of the youngest jobs if need be."""
+        for job, slot in list(self.running.items()):
+            new = job.tokens[len(slot.tokens) : job.length]
+            while new and job in self.running and not self._cache.extend(slot, new):
+                self._preempt(next(reversed(self.running)))
+
+    def _admit(self) -> None:
+        deferred: list[Job] = []
+        while self.waiting and len(self.running) + len(deferred) < self._limits.max_concurrency:
+            job = self.waiting[0]
+            reusable = np.array(job.tokens[: job.first_output if self._limits.reuses_prefixes else 0], np.int64)
+            source, shared = self._cache.find(reusable)
+            if self._being_computed(reusable) >= shared + WORTH_WAITING_FOR:
+                deferred.append(self.waiting.popleft())
+                continue
+            # The margin lets every running job take its next token without pushing this one out again.
+            if job.length + len(self.running) > self._cache.room(source, shared):
+                break
+            slot = self.running[self.waiting.popleft()] = self._cache.acquire(source, shared)
+            self._cache.extend(slot, job.tokens[shared : job.length])
+            job.admit(shared)
+        self.waiting.extendleft(reversed(deferred))
+
+    def _being_computed(self, tokens: Ids) -> int:
+        """The longest prefix of `tokens` that a running job is about to have."""
+        matches = ((slot, common_length(slot.tokens, tokens)) for slot in self.running.values())
+        return max((length for slot, length in matches if length > slot.computed), default=0)

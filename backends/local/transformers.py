@@ -1,0 +1,31 @@
+"""The transformers adapter: any causal language model from the Hub or a folder, in this process."""
+
+from typing import TYPE_CHECKING
+
+from tokenway.backends.interface import Backend, EngineSpec, SetupError
+from tokenway.backends.local.options import Options, read_options, require_extra
+
+if TYPE_CHECKING:
+    from tokenway.backends.local.model import Model
+
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+class TransformersOptions(Options, frozen=True, kw_only=True):
+    device: str = "auto"
+    dtype: str = "auto"
+
+
+def create(spec: EngineSpec) -> Backend:
+    options = read_options(spec, TransformersOptions, "transformers")
+    if options.dtype not in DTYPES:
+        raise SetupError(f"there is no dtype {options.dtype!r}: choose from {', '.join(DTYPES)}")
+    require_extra("transformers", "torch", "transformers", "numpy")
+    from tokenway.backends.local.backend import LocalBackend
+
+    def load() -> "Model":
+        from tokenway.backends.local.pytorch.loading import load_model
+
+        return load_model(spec, options)
+
+    return LocalBackend(load, spec.vocabulary)

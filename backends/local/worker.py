@@ -1,0 +1,125 @@
+"""The engine's thread, and the bridge from it to asyncio."""
+
+import asyncio
+import atexit
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import SimpleQueue
+from threading import Thread
+
+from tokenway.backends.interface import EngineError, Step
+from tokenway.backends.local.engine import Engine, Outcome, describe
+from tokenway.backends.local.job import Job
+from tokenway.backends.local.model import Limits, Model
+
+
+class Mailbox:
+    """What the engine has produced for one reader. Used on that reader's event loop alone."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._arrived = asyncio.Event()
+        self._steps: list[Step] = []
+        self._error: Exception | None = None
+
+    def put(self, outcome: Outcome) -> None:
+        if isinstance(outcome, Step):
+            self._steps.append(outcome)
+        else:
+            self._error = outcome
+        self._arrived.set()
+
+    async def take(self) -> Step:
+        """Everything that has piled up, as one step. An error comes after the tokens that preceded it."""
+        while not self._steps:
+            if self._error:
+                raise self._error
+            self._arrived.clear()
+            await self._arrived.wait()
+        steps, self._steps = self._steps, []
+        merged = steps[0]
+        if len(steps) > 1:
+            merged.ids = [token for step in steps for token in step.ids]
+            merged.scores = [score for step in steps for score in step.scores]
+            merged.finish = steps[-1].finish
+        return merged
+
+
+class Worker:
+    """Loads a model and runs it, both on one thread, because maths libraries keep their thread pools per thread."""
+
+    def __init__(self, load: Callable[[], Model]) -> None:
+        self.failure: Exception | None = None  # why the thread has ended
+        self._loaded: Future[tuple[Limits, int]] = Future()
+        self._loaded.set_running_or_notify_cancel()  # a cancelled waiter must not cancel it for the others
+        self._inbox: SimpleQueue[Job | None] = SimpleQueue()
+        self._mailboxes: dict[Job, Mailbox] = {}
+        self._thread = Thread(target=self._run, args=(load,), name="tokenway-engine", daemon=True)
+        self._thread.start()
+        atexit.register(self.stop)  # a thread that is inside native code when Python exits aborts the process
+
+    async def loaded(self) -> tuple[Limits, int]:
+        """The model's limits and the size of its vocabulary."""
+        return await asyncio.wrap_future(self._loaded)
+
+    async def stream(self, job: Job) -> AsyncGenerator[Step, None]:
+        mailbox = self._mailboxes[job] = Mailbox()
+        try:
+            if self.failure:  # read after registering, so that a thread that is just ending cannot miss the job
+                raise EngineError(str(self.failure))
+            self._inbox.put(job)
+            finished = False
+            while not finished:
+                step = await mailbox.take()
+                finished = step.finish is not None
+                yield step
+        finally:
+            job.cancelled = True
+            del self._mailboxes[job]
+
+    def stop(self) -> None:
+        """Waits for the step in progress, but not for a download or a load."""
+        self._inbox.put(None)
+        if self._loaded.done():
+            self._thread.join()
+        atexit.unregister(self.stop)
+
+    def _run(self, load: Callable[[], Model]) -> None:
+        try:
+            model = load()
+        except Exception as error:
+            self.failure = error if isinstance(error, EngineError) else EngineError(describe(error))
+            self._loaded.set_exception(self.failure)
+            return
+        self._loaded.set_result((model.limits, model.vocabulary_size))
+        try:
+            self._serve(Engine(model))
+            self.failure = EngineError("the engine was closed")
+        except Exception as error:
+            self.failure = EngineError(f"the engine stopped: {describe(error)}")
+        self._send([(job, EngineError(str(self.failure))) for job in list(self._mailboxes)])
+        model.close()
+
+    def _serve(self, engine: Engine) -> None:
+        while True:
+            while not (engine.busy and self._inbox.empty()):
+                if (job := self._inbox.get()) is None:
+                    return
+                engine.add(job)
+            self._send(engine.step())
+
+    def _send(self, outcomes: list[tuple[Job, Outcome]]) -> None:
+        """Wakes an event loop once, however many of its streams have news."""
+        by_loop: dict[asyncio.AbstractEventLoop, list[tuple[Mailbox, Outcome]]] = {}
+        for job, outcome in outcomes:
+            if mailbox := self._mailboxes.get(job):
+                by_loop.setdefault(mailbox.loop, []).append((mailbox, outcome))
+        for loop, mail in by_loop.items():
+            with suppress(RuntimeError):  # the loop has closed, and nobody is reading
+                loop.call_soon_threadsafe(deliver, mail)
+
+
+def deliver(mail: list[tuple[Mailbox, Outcome]]) -> None:
+    for mailbox, outcome in mail:
+        mailbox.put(outcome)
