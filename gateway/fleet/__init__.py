@@ -1,0 +1,7 @@
+"""The replicas of a model: discovery, health, routing, admission and failover."""
+
+from tokenway.gateway.fleet.pool import Pool
+from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus, Ticket
+from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
+
+__all__ = ["FleetSettings", "Observer", "Pool", "ReplicaSettings", "ReplicaStatus", "Ticket"]

@@ -1,0 +1,163 @@
+"""Hands out the replicas' slots, and queues for them fairly between tenants."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+
+from tokenway.gateway.errors import ApiError
+from tokenway.gateway.fleet.needs import Needs
+from tokenway.gateway.fleet.replica import Replica
+from tokenway.gateway.fleet.routing import candidates, choose
+from tokenway.gateway.fleet.settings import QueueSettings, RoutingSettings
+
+_RETRY_AFTER = 1.0
+
+
+def unavailable(message: str, code: str) -> ApiError:
+    return ApiError(message, status=503, code=code, retry_after=_RETRY_AFTER)
+
+
+def _all_down() -> ApiError:
+    return unavailable("no engine that can serve this request is up", "no_healthy_replica")
+
+
+def _over_share() -> ApiError:
+    message = "this key has more than its share of the model's queue"
+    return ApiError(message, status=429, code="rate_limit_exceeded", retry_after=_RETRY_AFTER)
+
+
+class _Waiter:
+    def __init__(self, tenant: str, needs: Needs, key: int | None, resuming: bool, timeout: float) -> None:
+        loop = asyncio.get_running_loop()
+        self.tenant = tenant
+        self.needs = needs
+        self.key = key
+        self.resuming = resuming
+        self.deadline = loop.time() + timeout
+        self.candidates: Sequence[Replica] = ()
+        self.timer: asyncio.TimerHandle | None = None
+        self.outcome: Replica | ApiError | None = None
+        self.settled = asyncio.Event()
+
+
+class Admission:
+    """Between calls, no waiter has a candidate with a free slot. So a newcomer that finds one overtakes nobody."""
+
+    def __init__(self) -> None:
+        self.settings = QueueSettings()
+        self.queued = 0
+        self._routing = RoutingSettings()
+        self._replicas: Sequence[Replica] = ()
+        self._running: Counter[str] = Counter()
+        # Dicts serve as ordered sets. Sequences that lost their replica have a line of their own, under None.
+        self._lines: dict[str | None, dict[_Waiter, None]] = {}
+
+    def update(self, replicas: Sequence[Replica], routing: RoutingSettings) -> None:
+        """Replicas have come, gone or changed."""
+        self._replicas, self._routing = replicas, routing
+        waiters = [waiter for line in self._lines.values() for waiter in line]
+        for waiter in waiters:
+            self._aim(waiter, candidates(replicas, waiter.needs, routing))
+        for replica in sorted(replicas, key=lambda replica: replica.settings.tier):
+            self._offer(replica)
+
+    async def acquire(self, tenant: str, needs: Needs, key: int | None, *, resuming: bool) -> Replica:
+        able = candidates(self._replicas, needs, self._routing)
+        if replica := choose(able, key, self._routing):
+            self._take(replica, tenant)
+            return replica
+        if not resuming:
+            if not able:
+                hopeless = self._replicas and not any(map(needs.met_by, self._replicas))
+                raise needs.refusal(self._replicas) if hopeless else _all_down()
+            self._make_room(tenant)
+        waiter = _Waiter(tenant, needs, key, resuming, self.settings.timeout)
+        self._lines.setdefault(None if resuming else tenant, {})[waiter] = None
+        self.queued += 1
+        self._aim(waiter, able)
+        return await self._wait(waiter)
+
+    def release(self, replica: Replica, tenant: str) -> None:
+        replica.running -= 1
+        self._running[tenant] -= 1
+        if not self._running[tenant]:
+            del self._running[tenant]
+        self._offer(replica)
+
+    async def _wait(self, waiter: _Waiter) -> Replica:
+        try:
+            await waiter.settled.wait()
+        except asyncio.CancelledError:
+            if waiter.outcome is None:
+                self._leave(waiter)
+            elif isinstance(waiter.outcome, Replica):
+                self.release(waiter.outcome, waiter.tenant)
+            raise
+        if isinstance(waiter.outcome, Replica):
+            return waiter.outcome
+        assert waiter.outcome is not None
+        raise waiter.outcome
+
+    def _take(self, replica: Replica, tenant: str) -> None:
+        replica.running += 1
+        self._running[tenant] += 1
+
+    def _make_room(self, tenant: str) -> None:
+        """A tenant may fill an idle queue, and gives places back as others need them."""
+        lines = {name: line for name, line in self._lines.items() if name is not None}
+        if sum(map(len, lines.values())) < self.settings.size:
+            return
+        own = len(lines.get(tenant, ()))
+        longest = max(lines.values(), key=len, default={})
+        if len(longest) > own + 1:
+            self._settle(next(reversed(longest)), _over_share())
+        elif len(lines) > 1 and own == len(longest):
+            raise _over_share()
+        else:
+            raise unavailable("the model is at capacity and its queue is full", "overloaded")
+
+    def _aim(self, waiter: _Waiter, able: Sequence[Replica]) -> None:
+        """Set the waiter's candidates and its timer, which is shorter while it has none."""
+        unchanged = bool(able) == bool(waiter.candidates)
+        waiter.candidates = able
+        if waiter.timer:
+            if unchanged:
+                return
+            waiter.timer.cancel()
+        loop = asyncio.get_running_loop()
+        if able:
+            error = unavailable("the model is at capacity, and the request waited too long", "overloaded")
+            waiter.timer = loop.call_at(waiter.deadline, self._settle, waiter, error)
+        else:
+            deadline = min(waiter.deadline, loop.time() + self.settings.outage_timeout)
+            waiter.timer = loop.call_at(deadline, self._settle, waiter, _all_down())
+
+    def _offer(self, replica: Replica) -> None:
+        while self.queued and replica.running < replica.capacity and (waiter := self._next_for(replica)):
+            chosen = choose(waiter.candidates, waiter.key, self._routing) or replica
+            self._take(chosen, waiter.tenant)
+            self._settle(waiter, chosen)
+            if waiter.tenant in self._lines:
+                self._lines[waiter.tenant] = self._lines.pop(waiter.tenant)  # equals take turns
+
+    def _next_for(self, replica: Replica) -> _Waiter | None:
+        """Answers that were broken off come first, then the tenant that has the least running."""
+        for name in sorted(self._lines, key=lambda name: -1 if name is None else self._running[name]):
+            for waiter in self._lines[name]:
+                if replica in waiter.candidates:
+                    return waiter
+        return None
+
+    def _settle(self, waiter: _Waiter, outcome: Replica | ApiError) -> None:
+        self._leave(waiter)
+        waiter.outcome = outcome
+        waiter.settled.set()
+
+    def _leave(self, waiter: _Waiter) -> None:
+        name = None if waiter.resuming else waiter.tenant
+        del self._lines[name][waiter]
+        if not self._lines[name]:
+            del self._lines[name]
+        self.queued -= 1
+        if waiter.timer:
+            waiter.timer.cancel()

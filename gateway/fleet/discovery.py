@@ -1,0 +1,39 @@
+"""Follows the addresses behind a DNS name."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+
+from tokenway.gateway.fleet.reporting import log
+from tokenway.gateway.fleet.settings import DiscoverySettings
+
+
+async def resolve(host: str) -> set[str]:
+    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    # A dual-stack pod has an address in each family, and is still one replica.
+    ipv4 = [entry for entry in found if entry[0] == socket.AF_INET]
+    return {str(entry[4][0]) for entry in ipv4 or found}
+
+
+class Discovery:
+    def __init__(self, label: str, host: str, settings: DiscoverySettings, found: Callable[[set[str]], None]) -> None:
+        self.settings = settings
+        self.attempted = asyncio.Event()  # the first look-up is over
+        self._label = label
+        self._host = host
+        self._found = found
+
+    async def follow(self) -> None:
+        failing = False
+        while True:
+            try:
+                self._found(await resolve(self._host))
+                failing = False
+            except Exception as error:
+                # The engines may be well while DNS is not, and probes will tell.
+                if not failing:
+                    log.warning("%s cannot be looked up; its last addresses stay in use", self._label)
+                log.debug("%s cannot be looked up", self._label, exc_info=error)
+                failing = True
+            self.attempted.set()
+            await asyncio.sleep(self.settings.interval)

@@ -1,0 +1,107 @@
+"""What follows when a replica fails a sequence: whose fault it was, whether to go on, and from where."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tokenway.backends import Step, TokenRequest
+from tokenway.gateway.errors import ApiError
+from tokenway.gateway.fleet.admission import unavailable
+from tokenway.gateway.fleet.needs import Needs
+from tokenway.gateway.fleet.replica import Replica
+from tokenway.gateway.fleet.reporting import Ticket, log
+from tokenway.gateway.fleet.settings import FailoverSettings
+from tokenway.gateway.fleet.watchdog import StallError
+
+
+class Journey(Struct, kw_only=True):
+    """One sequence's way through the fleet."""
+
+    ticket: Ticket
+    needs: Needs
+    key: int | None = None  # of its prefix
+    retries: int = 0
+    crashes: int = 0  # replicas that went down on it since its last token
+    ejections: int = 0  # of its present replica, when it arrived there
+
+
+class Failover:
+    def __init__(self) -> None:
+        self.settings = FailoverSettings()
+        self._spent = 0.0  # of the retry budget
+
+    def earn(self) -> None:
+        self._spent = max(0.0, self._spent - self.settings.retry_ratio)
+
+    async def judge(
+        self, journey: Journey, replica: Replica, error: Exception, fleet: Sequence[Replica], *, advanced: bool
+    ) -> None:
+        """Eject the replica if that is due. Raise unless the sequence may be tried again."""
+        cause = str(error) if isinstance(error, StallError) else type(error).__name__
+        log.info("%s failed a request: %s", replica.label, cause)
+        log.debug("%s failed a request", replica.label, exc_info=error)
+        needs = journey.needs
+        went_down = await _went_down(journey, replica, error, fleet)
+        if advanced:
+            journey.crashes = 0
+            if not self.settings.across_checkpoints:
+                needs.checkpoint = replica.checkpoint
+        elif went_down:
+            journey.crashes += 1
+        elif replica in needs.avoided or isinstance(error, StallError):
+            needs.barred.add(replica)
+        needs.avoided.add(replica)
+        journey.retries += 1
+
+        if journey.crashes >= self.settings.max_crashes:
+            log.warning("a request is given up: %d replicas went down on it, last %s", journey.crashes, replica.label)
+            # The OpenAI and Anthropic clients obey this header, and would otherwise carry it to the other replicas.
+            message = "engines went down while working on this request, so it is not tried again"
+            raise ApiError(
+                message, status=503, code="engine_failed", retry_after=30, headers={"x-should-retry": "false"}
+            )
+        # A replica's death costs nothing, however many streams it had: they add no load by moving.
+        free = went_down or advanced
+        if (
+            journey.retries > self.settings.max_retries
+            or not any(map(needs.met_by, fleet))
+            or not (free or self._pay())
+        ):
+            log.warning("a request is given up: %s failed it (%s), and it cannot be retried", replica.label, cause)
+            raise unavailable("the engine failed, and no other could take over this request", "engine_failed")
+
+    def _pay(self) -> bool:
+        if self._spent + 1 > self.settings.retry_burst:
+            return False
+        self._spent += 1
+        return True
+
+
+async def _went_down(journey: Journey, replica: Replica, error: Exception, fleet: Sequence[Replica]) -> bool:
+    health = replica.health
+    if health.ejections != journey.ejections:
+        return True
+    hung = isinstance(error, StallError) and error.whole_replica
+    failing = not isinstance(error, StallError) and replica not in journey.needs.avoided and health.count_failure()
+    # Failed requests never eject the last replica, since the next request may fare better. Only its probe does.
+    if (hung or failing) and any(other.health.up for other in fleet if other is not replica):
+        health.eject("it has gone silent" if hung else "its requests fail")
+    return not await health.confirm()
+
+
+def lost_finish(request: TokenRequest, produced: Sequence[int]) -> Step | None:
+    """The last step, if the answer was complete and only its finish was lost."""
+    if produced and produced[-1] in request.stop_ids:
+        return Step(finish="stop")
+    return Step(finish="length") if len(produced) >= request.max_tokens else None
+
+
+def remainder(request: TokenRequest, produced: Sequence[int]) -> TokenRequest:
+    """What is left to ask for. The prompt's scores came with the first step."""
+    return replace(
+        request,
+        generated=[*request.generated, *produced],
+        max_tokens=request.max_tokens - len(produced),
+        score_prompt_from=None,
+    )

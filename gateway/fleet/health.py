@@ -1,0 +1,137 @@
+"""Whether one replica is up: connecting, probes, ejection, back-off and return."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from tokenway.backends import Backend, Capabilities, SetupError
+from tokenway.gateway.fleet.reporting import log
+from tokenway.gateway.fleet.settings import HealthSettings
+from tokenway.gateway.fleet.watchdog import Watchdog
+
+
+class Health:
+    def __init__(
+        self, label: str, backend: Backend, watchdog: Watchdog, settings: HealthSettings, changed: Callable[[], None]
+    ) -> None:
+        self.settings = settings
+        self.up = False
+        self.capabilities: Capabilities | None = None  # as last known
+        self.setup_error: SetupError | None = None
+        self.ejections = 0
+        self.attempted = asyncio.Event()  # the first try at connecting is over
+        self._label = label
+        self._backend = backend
+        self._watchdog = watchdog
+        self._changed = changed
+        self._ejected = asyncio.Event()
+        self._probing: asyncio.Task[bool] | None = None
+        self._failed_requests = 0
+        self._steps_at_failure = 0
+
+    async def connect(self) -> None:
+        # Loading weights takes as long as it takes.
+        async with asyncio.timeout(None if self._backend.in_process else self._watchdog.settings.first_token):
+            capabilities = await self._backend.connect()
+            await self._backend.probe()
+        self.capabilities, self.setup_error = capabilities, None
+        self._failed_requests = 0
+        self._ejected.clear()
+        self._set_up(True)
+        self.attempted.set()
+        log.info("%s is up", self._label)
+
+    async def maintain(self) -> None:
+        """Runs for as long as the replica exists."""
+        backoff = 0.0
+        try:
+            while True:
+                await self._connect_at_last()
+                up_since = time.monotonic()
+                await self._probe_until_ejected()
+                if time.monotonic() - up_since > self.settings.max_backoff:
+                    backoff = 0.0
+                backoff = min(max(2 * backoff, self.settings.backoff), self.settings.max_backoff)
+                await asyncio.sleep(backoff)
+        finally:
+            if self._probing:
+                self._probing.cancel()
+
+    async def confirm(self) -> bool:
+        """Probe now, because there is cause for doubt, and say whether the replica is up."""
+        if self.up and not await self._probe():
+            self.eject("it does not answer a probe")
+        return self.up
+
+    def count_failure(self) -> bool:
+        """Note a failed request. True if too many have failed with no stream advancing in between."""
+        if self._watchdog.steps != self._steps_at_failure:
+            self._steps_at_failure, self._failed_requests = self._watchdog.steps, 0
+        self._failed_requests += 1
+        return self._failed_requests >= self.settings.failures
+
+    def eject(self, reason: str) -> None:
+        if self.up:
+            log.warning("%s is ejected: %s", self._label, reason)
+            self.ejections += 1
+            self._ejected.set()
+            self._set_up(False)
+
+    def _set_up(self, up: bool) -> None:
+        self.up = up
+        self._watchdog.suspicious = not up
+        self._changed()
+
+    async def _connect_at_last(self) -> None:
+        while not self.up:
+            try:
+                await self.connect()
+            except Exception as error:
+                self._report_unreachable(error)
+                self.attempted.set()
+                await self._pause()
+
+    def _report_unreachable(self, error: Exception) -> None:
+        log.debug("%s did not connect", self._label, exc_info=error)
+        setup_error = error if isinstance(error, SetupError) else None
+        if setup_error and str(setup_error) != str(self.setup_error):
+            log.error("%s cannot be used: %s", self._label, setup_error)
+        elif not self.attempted.is_set():
+            log.warning("%s cannot be reached yet; the debug log has the cause", self._label)
+        self.setup_error = setup_error
+
+    async def _probe_until_ejected(self) -> None:
+        failures = 0
+        while self.up:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.settings.interval):
+                    await self._ejected.wait()
+                    return
+            failures = 0 if await self._probe() else failures + 1
+            if failures >= self.settings.failures:
+                self.eject("its probes fail")
+
+    async def _pause(self) -> None:
+        await asyncio.sleep(self.settings.interval * random.uniform(0.5, 1))
+
+    async def _probe(self) -> bool:
+        """Hundreds of streams may ask at the same moment, and share one probe."""
+        if self._probing is None or self._probing.done():
+            self._probing = asyncio.create_task(self._ask())
+        probing = self._probing
+        await asyncio.wait([probing])
+        return not probing.cancelled() and probing.result()
+
+    async def _ask(self) -> bool:
+        steps = self._watchdog.steps
+        try:
+            async with asyncio.timeout(self.settings.timeout):
+                await self._backend.probe()
+        except TimeoutError:
+            return self._watchdog.steps != steps  # too busy to answer, but at work
+        except Exception as error:
+            log.debug("%s failed a probe", self._label, exc_info=error)
+            return False
+        return True

@@ -1,0 +1,191 @@
+"""Turns the config's entries into running replicas, and keeps them so through reloads and DNS changes."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from tokenway.backends import EngineSpec, SetupError
+from tokenway.backends.registry import create_backend
+from tokenway.gateway.fleet.discovery import Discovery
+from tokenway.gateway.fleet.replica import Replica, stable_hash
+from tokenway.gateway.fleet.reporting import log
+from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
+
+
+class Members:
+    def __init__(
+        self, model: str, spec: EngineSpec, changed: Callable[[], None], ejected: Callable[[Replica], None]
+    ) -> None:
+        self.model = model
+        self.spec = spec
+        self.replicas: list[Replica] = []
+        self._changed = changed
+        self._ejected = ejected
+        self._entries: dict[str, _Entry] = {}
+        self._draining: set[asyncio.Task[None]] = set()
+
+    async def configure(self, replicas: Sequence[ReplicaSettings], fleet: FleetSettings) -> None:
+        """All or nothing. The old replicas serve until the new ones have had their chance to connect."""
+        named = _name_all(replicas)
+        kept = {
+            name: entry
+            for name, entry in self._entries.items()
+            if name in named and entry.runs_the_same(named[name], fleet)
+        }
+        added = {name: _Entry(self, name, settings, fleet) for name, settings in named.items() if name not in kept}
+        try:
+            for entry in added.values():
+                await entry.start()
+            await _first_attempts(added.values(), fleet.timeouts.connect)
+        except BaseException:
+            for entry in added.values():
+                entry.stop()
+            raise
+        for name, entry in self._entries.items():
+            if name in kept:
+                entry.apply(named[name], fleet)
+            else:
+                entry.stop()
+        self._entries = {name: kept.get(name) or added[name] for name in named}
+        self.refresh()
+
+    async def close(self, *, drain: bool) -> None:
+        for entry in self._entries.values():
+            entry.stop()
+        self._entries = {}
+        self.refresh()
+        if not drain:
+            await asyncio.sleep(0)  # a task that is cancelled before it starts would skip its clean-up
+            for task in self._draining:
+                task.cancel()
+        await asyncio.gather(*self._draining, return_exceptions=True)
+
+    def refresh(self) -> None:
+        self.replicas = [replica for entry in self._entries.values() for replica in entry.replicas.values()]
+        self._changed()
+
+    def health_changed(self, replica: Replica) -> None:
+        if not replica.health.up:
+            self._ejected(replica)
+        self._changed()
+
+    def retire(self, replica: Replica) -> None:
+        task = asyncio.create_task(replica.close())
+        self._draining.add(task)
+        task.add_done_callback(self._draining.discard)
+
+
+class _Entry:
+    """One item under `replicas:`. It stands for one replica or, with `discover`, for one at each address."""
+
+    def __init__(self, members: Members, name: str, settings: ReplicaSettings, fleet: FleetSettings) -> None:
+        self.replicas: dict[str | None, Replica] = {}
+        self._members = members
+        self._name = name
+        self._settings = settings
+        self._fleet = fleet
+        self._discovery: Discovery | None = None
+        self._following: asyncio.Task[None] | None = None
+
+    def runs_the_same(self, settings: ReplicaSettings, fleet: FleetSettings) -> bool:
+        return self._spec(settings, fleet) == self._spec(self._settings, self._fleet) and (
+            (settings.backend, settings.discover) == (self._settings.backend, self._settings.discover)
+        )
+
+    async def start(self) -> None:
+        if self._settings.discover:
+            # Bad options are refused now, and not when the first address turns up.
+            await create_backend(self._settings.backend, self._spec(self._settings, self._fleet)).close()
+            label = f"replica {self._name} of {self._members.model}"
+            host = urlsplit(self._settings.url or "").hostname or ""
+            self._discovery = Discovery(label, host, self._fleet.discovery, self._found)
+            self._following = asyncio.create_task(self._discovery.follow())
+            return
+        replica = self._add(self._name, None)
+        if replica.backend.in_process:
+            await replica.health.connect()
+        replica.start()
+
+    async def attempted(self) -> None:
+        if self._discovery:
+            await self._discovery.attempted.wait()
+        for replica in list(self.replicas.values()):
+            await replica.health.attempted.wait()
+
+    def apply(self, settings: ReplicaSettings, fleet: FleetSettings) -> None:
+        self._settings, self._fleet = settings, fleet
+        if self._discovery:
+            self._discovery.settings = fleet.discovery
+        for replica in self.replicas.values():
+            replica.apply(settings, fleet)
+
+    def stop(self) -> None:
+        if self._following:
+            self._following.cancel()
+        for replica in self.replicas.values():
+            self._members.retire(replica)
+
+    def _found(self, addresses: set[str]) -> None:
+        if addresses == self.replicas.keys():
+            return
+        for new in sorted(addresses):
+            if new not in self.replicas:
+                self._add(f"{self._name}-{_tag(new)}", new).start()
+        for gone in self.replicas.keys() - addresses:
+            log.info("%s has left DNS", self.replicas[gone].label)
+            self._members.retire(self.replicas.pop(gone))
+        self._members.refresh()
+
+    def _add(self, name: str, address: str | None) -> Replica:
+        spec = replace(self._spec(self._settings, self._fleet), address=address)
+        backend = create_backend(self._settings.backend, spec)
+        members = self._members
+        replica = Replica(members.model, name, backend, self._settings, self._fleet, members.health_changed)
+        log.debug("%s is at %s", replica.label, address or spec.url or spec.model)
+        self.replicas[address] = replica
+        return replica
+
+    def _spec(self, settings: ReplicaSettings, fleet: FleetSettings) -> EngineSpec:
+        spec = self._members.spec
+        return replace(
+            spec,
+            model=settings.source or spec.model,
+            url=settings.url,
+            served_name=settings.served_name,
+            api_key=settings.api_key,
+            ca_file=settings.ca_file,
+            options=settings.options,
+            # A new connect timeout is no reason to load weights again.
+            connect_timeout=fleet.timeouts.connect if settings.url else spec.connect_timeout,
+        )
+
+
+async def _first_attempts(entries: Iterable[_Entry], patience: float) -> None:
+    try:
+        async with asyncio.timeout(patience):
+            for entry in entries:
+                await entry.attempted()
+    except TimeoutError:
+        log.warning("not waiting any longer for replicas to connect: they join when they do")
+
+
+def _name_all(replicas: Sequence[ReplicaSettings]) -> dict[str, ReplicaSettings]:
+    """A default name holds no address, and does not depend on the order of the list, since routing hashes it."""
+    named: dict[str, ReplicaSettings] = {}
+    for settings in sorted(replicas, key=lambda settings: settings.name is None):
+        if settings.name in named:
+            raise SetupError(f"two replicas are named {settings.name!r}: give each its own name")
+        place = " ".join(filter(None, (settings.url, settings.source, settings.served_name)))
+        name = stem = settings.name or (f"{settings.backend}-{_tag(place)}" if place else settings.backend)
+        copies = 1
+        while name in named:
+            copies += 1
+            name = f"{stem}-{copies}"
+        named[name] = settings
+    return named
+
+
+def _tag(text: str) -> str:
+    return f"{stable_hash(text):016x}"[:8]

@@ -1,0 +1,204 @@
+"""The replicas of one model, behind one `generate` that outlives any of them."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+from msgspec.structs import replace
+
+from tokenway.backends import EngineError, EngineSpec, RequestError, SetupError, Step, TokenRequest
+from tokenway.gateway.errors import ApiError
+from tokenway.gateway.fleet.admission import Admission
+from tokenway.gateway.fleet.failover import Failover, Journey, lost_finish, remainder
+from tokenway.gateway.fleet.members import Members
+from tokenway.gateway.fleet.needs import Needs
+from tokenway.gateway.fleet.prefixes import Prefixes
+from tokenway.gateway.fleet.replica import Replica
+from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus, Ticket
+from tokenway.gateway.fleet.routing import home
+from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings, RoutingSettings
+
+_SIGN_OF_LIFE = Step()
+
+
+class Pool:
+    def __init__(self, model: str, spec: EngineSpec, observer: Observer) -> None:
+        self._model = model
+        self._observer = observer
+        self._routing = RoutingSettings()
+        self._members = Members(model, spec, self._changed, lambda replica: observer.ejected(model, replica.name))
+        self._prefixes = Prefixes()
+        self._admission = Admission()
+        self._failover = Failover()
+        self._sequences = 0
+
+    async def configure(self, replicas: Sequence[ReplicaSettings], settings: FleetSettings) -> None:
+        """Start or reload. Unchanged replicas stay, removed ones drain, and if this raises nothing has changed."""
+        await self._members.configure(replicas, settings)
+        self._routing = settings.routing
+        self._admission.settings = settings.queue
+        self._failover.settings = settings.failover
+        self._changed()
+
+    async def close(self) -> None:
+        """Let running and queued sequences finish, then free the engines. Cancel this to skip the wait."""
+        try:
+            while self._sequences:
+                await asyncio.sleep(0.05)
+        except asyncio.CancelledError:
+            await self._members.close(drain=False)
+            raise
+        await self._members.close(drain=True)
+
+    @property
+    def ready(self) -> bool:
+        return any(replica.health.up for replica in self._members.replicas)
+
+    @property
+    def context_length(self) -> int | None:
+        known = (replica.health.capabilities for replica in self._members.replicas)
+        return max((able.context_length for able in known if able), default=None)
+
+    @property
+    def setup_error(self) -> SetupError | None:
+        """Set when waiting will help no replica."""
+        errors = [replica.health.setup_error for replica in self._members.replicas]
+        return errors[0] if errors and all(errors) else None
+
+    @property
+    def queued(self) -> int:
+        return self._admission.queued
+
+    def status(self) -> list[ReplicaStatus]:
+        return [replica.status() for replica in self._members.replicas]
+
+    async def generate(self, request: TokenRequest, ticket: Ticket) -> AsyncGenerator[Step, None]:
+        """The steps of one unbroken answer. Raises only ApiError."""
+        journey = Journey(ticket=ticket, needs=Needs(prompt_tokens=len(request.prompt)))
+        journey.needs.describe(request, open_ended=ticket.open_ended)
+        if self._routing.prefix_affinity and len(self._members.replicas) > 1:
+            journey.key = self._prefixes.key(request.prompt, ticket)
+        counted_cache = False
+        last: Step | None = None
+        self._sequences += 1
+        try:
+            while last is None:
+                replica = await self._acquire(journey)
+                asked = _clipped(request, replica) if ticket.open_ended else request
+                produced: list[int] = []
+                scored = False
+                try:
+                    async with aclosing(replica.backend.generate(asked)) as steps:
+                        with replica.watchdog.watch_generation(asked) as watch:
+                            async for step in steps:
+                                watch.heard()
+                                if step.cached_tokens:
+                                    # After a move, the engine's figure is about work that was already counted.
+                                    step.cached_tokens *= not counted_cache
+                                    counted_cache = True
+                                if step.finish:
+                                    last = step
+                                    break
+                                produced += step.ids
+                                scored = scored or step.prompt_scores is not None
+                                if step.ids or step != _SIGN_OF_LIFE:
+                                    yield step
+                                watch.listen()
+                            else:
+                                raise EngineError("the stream ended without a finish")
+                    break
+                except RequestError as error:
+                    raise _refusal(error) from None
+                except Exception as error:
+                    failure = error
+                finally:
+                    self._admission.release(replica, ticket.tenant)
+
+                advanced = scored or bool(produced)
+                if last is None and advanced:
+                    last = lost_finish(asked, produced)
+                    request = remainder(request, produced)
+                    journey.needs.describe(request, open_ended=ticket.open_ended)
+                    counted_cache = True
+                if last is None:
+                    await self._recover(journey, replica, failure, advanced=advanced)
+        finally:
+            self._sequences -= 1
+        assert last is not None
+        yield last  # with the slot already free, however slowly the client reads
+
+    async def embed(self, inputs: Sequence[Sequence[int]], ticket: Ticket) -> list[list[float]]:
+        """One vector for each input. Raises only ApiError."""
+        journey = Journey(ticket=ticket, needs=Needs(prompt_tokens=max(map(len, inputs), default=0)))
+        self._sequences += 1
+        try:
+            while True:
+                replica = await self._acquire(journey)
+                try:
+                    with replica.watchdog.watch_embedding(sum(map(len, inputs))) as watch:
+                        vectors = await replica.backend.embed(inputs)
+                        watch.heard()
+                    return vectors
+                except RequestError as error:
+                    raise _refusal(error) from None
+                except Exception as error:
+                    failure = error
+                finally:
+                    self._admission.release(replica, ticket.tenant)
+                await self._recover(journey, replica, failure, advanced=False)
+        finally:
+            self._sequences -= 1
+
+    async def _acquire(self, journey: Journey) -> Replica:
+        ticket, began = journey.ticket, time.monotonic()
+        try:
+            if journey.retries:
+                replica = await self._acquire_confirmed(journey)
+            else:
+                replica = await self._admission.acquire(ticket.tenant, journey.needs, journey.key, resuming=False)
+                self._failover.earn()
+                self._observer.routed(self._model, replica.name, self._is_home(replica, journey))
+        finally:
+            ticket.queue_seconds = max(ticket.queue_seconds, time.monotonic() - began)
+        ticket.replica = replica.name
+        journey.ejections = replica.health.ejections
+        return replica
+
+    async def _acquire_confirmed(self, journey: Journey) -> Replica:
+        """Replicas often die together, so a retry is spent only on one that has just answered a probe."""
+        tenant = journey.ticket.tenant
+        while True:
+            replica = await self._admission.acquire(tenant, journey.needs, journey.key, resuming=True)
+            up = False
+            try:
+                up = await replica.health.confirm()
+            finally:
+                if not up:
+                    self._admission.release(replica, tenant)
+            if up:
+                return replica
+
+    async def _recover(self, journey: Journey, replica: Replica, error: Exception, *, advanced: bool) -> None:
+        await self._failover.judge(journey, replica, error, self._members.replicas, advanced=advanced)
+        journey.ticket.failovers += 1
+        (self._observer.failed_over if advanced else self._observer.retried)(self._model, replica.name)
+
+    def _is_home(self, replica: Replica, journey: Journey) -> bool:
+        if journey.key is None:
+            return len(self._members.replicas) == 1
+        peers = [peer for peer in self._members.replicas if peer.settings.tier == replica.settings.tier]
+        return replica is home([replica, *(peer for peer in peers if peer.health.up)], journey.key)
+
+    def _changed(self) -> None:
+        self._admission.update(self._members.replicas, self._routing)
+
+
+def _clipped(request: TokenRequest, replica: Replica) -> TokenRequest:
+    assert replica.health.capabilities is not None
+    room = replica.health.capabilities.context_length - len(request.prompt) - len(request.generated)
+    return request if request.max_tokens <= room else replace(request, max_tokens=room)
+
+
+def _refusal(error: RequestError) -> ApiError:
+    return ApiError(str(error), param=error.param, code=error.code)

@@ -1,0 +1,81 @@
+"""One engine as the pool sees it: its adapter, its health and its load."""
+
+import asyncio
+from collections.abc import Callable
+from hashlib import blake2b
+
+from tokenway.backends import Backend
+from tokenway.gateway.fleet.health import Health
+from tokenway.gateway.fleet.reporting import ReplicaStatus, log
+from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
+from tokenway.gateway.fleet.watchdog import Watchdog
+
+_DEFAULT_CAPACITY = 256
+
+
+def stable_hash(text: str) -> int:
+    """64 bits, the same in every process."""
+    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest())
+
+
+class Replica:
+    def __init__(
+        self,
+        model: str,
+        name: str,
+        backend: Backend,
+        settings: ReplicaSettings,
+        fleet: FleetSettings,
+        changed: Callable[["Replica"], None],
+    ) -> None:
+        self.name = name
+        self.label = f"replica {name} of {model}"
+        self.seed = stable_hash(name)
+        self.backend = backend
+        self.settings = settings
+        self.running = 0
+        self.watchdog = Watchdog(fleet.timeouts)
+        self.health = Health(self.label, backend, self.watchdog, fleet.health, lambda: changed(self))
+        self._maintaining: asyncio.Task[None] | None = None
+
+    @property
+    def capacity(self) -> int:
+        reported = self.health.capabilities and self.health.capabilities.max_concurrency
+        return self.settings.max_concurrency or reported or _DEFAULT_CAPACITY
+
+    @property
+    def checkpoint(self) -> str:
+        return self.settings.checkpoint or self.settings.source or ""
+
+    def apply(self, settings: ReplicaSettings, fleet: FleetSettings) -> None:
+        self.settings = settings
+        self.watchdog.settings = fleet.timeouts
+        self.health.settings = fleet.health
+
+    def status(self) -> ReplicaStatus:
+        return ReplicaStatus(
+            name=self.name,
+            backend=self.settings.backend,
+            tier=self.settings.tier,
+            healthy=self.health.up,
+            running=self.running,
+            capacity=self.capacity,
+        )
+
+    def start(self) -> None:
+        self._maintaining = asyncio.create_task(self.health.maintain())
+
+    async def close(self) -> None:
+        """Let the running streams finish, then free the engine. Cancel this to skip the wait."""
+        try:
+            while self.running:
+                await asyncio.sleep(0.05)
+        finally:
+            if self._maintaining:
+                self._maintaining.cancel()
+                await asyncio.wait([self._maintaining])
+            try:
+                await self.backend.close()
+            except Exception as error:
+                log.warning("%s did not close cleanly: %s", self.label, type(error).__name__)
+                log.debug("%s did not close cleanly", self.label, exc_info=error)

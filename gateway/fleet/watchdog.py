@@ -1,0 +1,129 @@
+"""Tells a hung engine from a busy one, with one timer for all the streams of a replica."""
+
+import asyncio
+from types import TracebackType
+from typing import Any, Self
+
+from tokenway.backends import EngineError, TokenRequest
+from tokenway.gateway.fleet.settings import TimeoutSettings
+
+_BUSY_PATIENCE = 4  # times as long for a first token while other streams advance: the engine has its own queue
+_SLOWEST_DECODE = 2.0  # tokens a second
+
+
+class StallError(EngineError):
+    def __init__(self, *, whole_replica: bool) -> None:
+        super().__init__("the engine went silent" if whole_replica else "one stream went silent")
+        self.whole_replica = whole_replica
+
+
+class Watch:
+    """Guards the reads of one stream. As with `asyncio.timeout`, a stall cancels the reader and leaves as an error."""
+
+    def __init__(self, watchdog: "Watchdog", prefill: int, grace: float) -> None:
+        self._watchdog = watchdog
+        self._loop = asyncio.get_running_loop()
+        self._reader: asyncio.Task[Any] | None = None
+        self._stall: StallError | None = None
+        self._cancellations = 0
+        self.prefill = prefill  # tokens that the engine has to read before it can answer; 0 once it has
+        self.grace = grace  # seconds of silence that the request itself explains
+        self.silence = 0.0
+        self.allowance = 0.0  # seconds of this silence that prompts on the replica explain
+
+    def __enter__(self) -> Self:
+        self._watchdog.add(self)
+        self.listen()
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        self._watchdog.remove(self)
+        ours = self._stall and self._reader and self._reader.uncancel() <= self._cancellations
+        if ours and self._stall and isinstance(error, asyncio.CancelledError):
+            raise self._stall from None
+
+    def listen(self) -> None:
+        self._reader = asyncio.current_task(self._loop)
+
+    def heard(self) -> None:
+        """A step has come. The clock stops until `listen`, since a slow client is no fault of the engine."""
+        self._reader = None
+        self.silence = self.allowance = self.prefill = 0
+        self._watchdog.steps += 1
+
+    @property
+    def listening(self) -> bool:
+        return self._reader is not None and self._stall is None
+
+    def trip(self, stall: StallError) -> None:
+        assert self._reader is not None
+        self._stall = stall
+        self._cancellations = self._reader.cancelling()
+        self._reader.cancel()
+
+
+class Watchdog:
+    """Counts silence in ticks, not by the clock, so that a pause of the gateway is not blamed on the engine."""
+
+    def __init__(self, settings: TimeoutSettings) -> None:
+        self.settings = settings
+        self.steps = 0  # of all streams
+        self.suspicious = False  # the replica is down, so being busy is no excuse
+        self._watches: set[Watch] = set()
+        self._ticking = False
+        self._steps_seen = 0
+        self._idle = 0.0
+
+    def watch_generation(self, request: TokenRequest) -> Watch:
+        prefill = len(request.prompt) + len(request.generated)
+        grace = 0.0
+        if request.constraint and request.top_logprobs is not None:
+            # An engine may have to finish the answer and score it in a second pass, to get raw logprobs.
+            grace = request.max_tokens / _SLOWEST_DECODE + (prefill + request.max_tokens) / self.settings.prefill_rate
+        elif request.constraint:
+            grace = self.settings.first_token  # to compile the grammar
+        if request.score_prompt_from is not None:
+            prefill *= 2  # logits at every position, and no help from the cache
+        return Watch(self, prefill, grace)
+
+    def watch_embedding(self, tokens: int) -> Watch:
+        return Watch(self, tokens, 0.0)
+
+    def add(self, watch: Watch) -> None:
+        self._watches.add(watch)
+        if not self._ticking:
+            self._ticking = True
+            self._idle = 0.0
+            self._schedule()
+
+    def remove(self, watch: Watch) -> None:
+        self._watches.remove(watch)
+
+    def _schedule(self) -> None:
+        interval = min(1.0, self.settings.first_token / 8, self.settings.between_tokens / 8)
+        asyncio.get_running_loop().call_later(interval, self._tick, interval)
+
+    def _tick(self, interval: float) -> None:
+        self._idle = self._idle + interval if self.steps == self._steps_seen else 0.0
+        self._steps_seen = self.steps
+        # One long prompt holds up every stream on its replica.
+        allowance = sum(watch.prefill for watch in self._watches) / self.settings.prefill_rate
+        for watch in self._watches:
+            if watch.listening:
+                watch.allowance = max(watch.allowance, allowance)
+                self._judge(watch)
+                watch.silence += interval
+        self._ticking = bool(self._watches)
+        if self._ticking:
+            self._schedule()
+
+    def _judge(self, watch: Watch) -> None:
+        timeout = self.settings.first_token if watch.prefill else self.settings.between_tokens
+        others_advance = self._idle < timeout / 2
+        if self.suspicious and self._idle >= self.settings.between_tokens:
+            limit = min(timeout, self.settings.between_tokens)
+        else:
+            patience = _BUSY_PATIENCE if watch.prefill and others_advance else 1
+            limit = timeout * patience + watch.allowance + watch.grace
+        if watch.silence >= limit:
+            watch.trip(StallError(whole_replica=not others_advance))
