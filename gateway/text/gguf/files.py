@@ -1,0 +1,85 @@
+"""From what the operator typed to a GGUF file on this machine."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from tokenway.gateway.errors import ConfigError
+
+_ON_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+):([\w./-]+)")
+_PART = re.compile(r"(.*)-\d{5}(-of-(\d{5})\.gguf)", re.IGNORECASE)
+_QUANTIZATION = re.compile(
+    r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_(?:\d|K|NL|X*[SML]))*|BF16|FP?16|FP?32|MXFP4(?:_MOE)?)(?![A-Z0-9])"
+)
+
+
+def find_gguf(source: str) -> Path | None:
+    """The file, or the first part, that a path or `org/repo:QUANTIZATION` names. None if `source` is neither."""
+    path = Path(source).expanduser()
+    if not path.exists() and (on_hub := _ON_HUB.fullmatch(source)):
+        path = _download(on_hub[1], on_hub[2])
+    elif path.is_dir() or path.suffix.lower() != ".gguf":
+        return None
+    parts = [Path(part) for part in _parts(str(path))]
+    if missing := next((part for part in parts if not part.is_file()), None):
+        remedy = f"put all {len(parts)} parts in one folder" if len(parts) > 1 else "check the path"
+        raise ConfigError(f"{missing} does not exist: {remedy}")
+    return parts[0]
+
+
+def _parts(name: str) -> list[str]:
+    if not (part := _PART.fullmatch(name)):
+        return [name]
+    return [f"{part[1]}-{number:05}{part[2]}" for number in range(1, int(part[3]) + 1)] or [name]
+
+
+def _download(repo: str, wanted: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download, list_repo_files
+
+    try:
+        first, *_ = [hf_hub_download(repo, part) for part in _parts(_choose(repo, wanted, list_repo_files(repo)))]
+        return Path(first)
+    except ConfigError:
+        raise
+    except errors.GatedRepoError:
+        problem = f"{repo} is gated: accept its terms at https://huggingface.co/{repo}, then set HF_TOKEN"
+    except Exception as error:  # the Hub's client lets its HTTP library's errors through
+        problem = (
+            f"the Hub did not give {repo}:{wanted} ({type(error).__name__}): "
+            "check the name and the network, and set HF_TOKEN if the model is private or gated"
+        )
+    if cached := _find_in_cache(repo, wanted):
+        return cached
+    raise ConfigError(problem)
+
+
+def _find_in_cache(repo: str, wanted: str) -> Path | None:
+    from huggingface_hub import constants
+
+    snapshots = Path(constants.HF_HUB_CACHE).glob(f"models--{repo.replace('/', '--')}/snapshots/*")
+    for snapshot in sorted(snapshots, key=lambda folder: folder.stat().st_mtime, reverse=True):
+        try:
+            return snapshot / _choose(repo, wanted, (str(file.relative_to(snapshot)) for file in snapshot.rglob("*")))
+        except ConfigError:
+            continue
+    return None
+
+
+def _choose(repo: str, wanted: str, files: Iterable[str]) -> str:
+    """`wanted` is a quantization, or a file's name where the repository has several models."""
+    labels = {
+        _parts(file)[0]: (_QUANTIZATION.findall(file.upper()) or [file])[-1]
+        for file in files
+        if file.lower().endswith(".gguf") and "mmproj" not in PurePosixPath(file).name.lower()
+    }
+    if (named := _parts(wanted)[0]) in labels:
+        return named
+    for label in wanted.upper(), f"UD-{wanted.upper()}":
+        match sorted(file for file in labels if labels[file] == label):
+            case [file]:
+                return file
+            case [first, *others]:
+                raise ConfigError(f"{repo} has several {label} files: name one, {repo}:{first} or {', '.join(others)}")
+    if not labels:
+        raise ConfigError(f"{repo} has no GGUF files: leave out ':{wanted}', or name a repository that has them")
+    raise ConfigError(f"{repo} has no {wanted}: choose one of {', '.join(sorted(set(labels.values())))}")
