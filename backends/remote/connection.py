@@ -1,0 +1,131 @@
+"""One HTTP/1.1 connection. Every streamed token passes through here, so a read costs one future and no more."""
+
+import asyncio
+from collections.abc import Callable
+from typing import cast
+
+import httptools
+
+from tokenway.backends.interface import EngineError
+
+MAX_HEAD_BYTES = 64 << 10
+PAUSE_AT_BYTES = 64 << 10  # unread body; beyond it the engine is left to wait on TCP
+
+
+class Connection(asyncio.Protocol):
+    """Sends a request and is then its response: `status`, `read` until it gives nothing, and `release`."""
+
+    _transport: asyncio.Transport
+
+    def __init__(self, keep: Callable[["Connection"], None]) -> None:
+        self._keep = keep
+        self._loop = asyncio.get_running_loop()
+        self._parser = httptools.HttpResponseParser(self)
+        self._waiter: asyncio.Future[None] | None = None
+        self._unread = bytearray()
+        self._head_bytes = 0
+        self._failure: str | None = None
+        self._complete = True
+        self._has_length = self._reusable = self._paused = False
+        self.status = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self._failure is None
+
+    @property
+    def has_answered(self) -> bool:
+        return self._head_bytes > 0
+
+    async def send(self, request: bytes) -> None:
+        """Returns once the response's head has come."""
+        self.status = self._head_bytes = 0
+        self._complete = self._has_length = self._reusable = False
+        if self.is_open:
+            self._transport.write(request)
+        while not self.status:
+            await self._more()
+
+    async def read(self) -> bytes:
+        """All of the body that has come since the last read. Empty at its end."""
+        while not self._unread and not self._complete:
+            await self._more()
+        return self.take()
+
+    def take(self) -> bytes:
+        """As `read`, without waiting."""
+        data = bytes(self._unread)
+        self._unread.clear()
+        if self._paused and self.is_open:
+            self._paused = False
+            self._transport.resume_reading()
+        return data
+
+    def release(self) -> None:
+        """Keep the connection if its response has ended. If not, closing it is what makes the engine stop."""
+        if self._reusable and self.is_open:
+            self.take()
+            self._keep(self)
+        else:
+            self.close()
+
+    def close(self) -> None:
+        self._fail("the connection was closed")
+
+    def _more(self) -> asyncio.Future[None]:
+        if self._failure:
+            raise EngineError(self._failure)
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _fail(self, reason: str) -> None:
+        if self.is_open:
+            self._failure = reason
+            self._transport.abort()
+            self._wake()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        if not self.status:
+            self._head_bytes += len(data)
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._fail("the reply is not HTTP/1.1")
+        if not self.status and self._head_bytes > MAX_HEAD_BYTES:
+            self._fail("the reply's headers are too long")
+        if len(self._unread) > PAUSE_AT_BYTES and not self._paused and self.is_open:
+            self._paused = True
+            self._transport.pause_reading()
+        self._wake()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self.is_open and self.status and not self._has_length and exc is None:
+            self._complete = True
+        self._fail(f"the engine closed the connection{f': {exc}' if exc else ''}")
+
+    def on_message_begin(self) -> None:
+        if self._complete:
+            raise EngineError("a reply to no request")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if name.lower() in (b"content-length", b"transfer-encoding"):
+            self._has_length = True
+
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) >= 200:
+            self.status = status
+
+    def on_body(self, body: bytes) -> None:
+        self._unread += body
+
+    def on_message_complete(self) -> None:
+        if self.status:
+            self._complete = True
+            self._reusable = self._parser.should_keep_alive()

@@ -1,0 +1,166 @@
+"""What the remote adapters share: calls, the sorting of failures, and the checks made on connecting."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from tokenway.backends.interface import (
+    Backend,
+    Capabilities,
+    EngineError,
+    EngineSpec,
+    RequestError,
+    SetupError,
+    TokenRequest,
+)
+from tokenway.backends.remote.client import Client, read_whole
+from tokenway.backends.remote.connection import Connection
+
+T = TypeVar("T")
+
+CHECK_SECONDS = 60.0
+VOCABULARY_SAMPLE = 512
+_OVERFLOW = ("context length", "context size", "max_model_len", "maximum model length", "too large to process")
+_FIELDS = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "stop_token_ids", "logprobs", "max_tokens"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+)
+
+
+class _Embedding(Struct):
+    index: int
+    embedding: list[float]
+
+
+class _Embeddings(Struct):
+    data: list[_Embedding]
+
+
+class RemoteEngine(Backend):
+    def __init__(self, spec: EngineSpec) -> None:
+        if spec.options:
+            raise SetupError(f"an engine with a URL takes no options: remove {', '.join(spec.options)}")
+        self.spec = spec
+        self.client = Client(spec)
+        self.served_name = spec.served_name
+        self.context_length = 0
+
+    @abstractmethod
+    async def inspect(self) -> Capabilities:
+        """Check the engine and read its limits."""
+
+    async def connect(self) -> Capabilities:
+        try:
+            async with asyncio.timeout(CHECK_SECONDS):
+                capabilities = await self.inspect()
+        except TimeoutError:
+            raise EngineError(f"the engine did not answer in {CHECK_SECONDS:g} s") from None
+        except RequestError as error:
+            raise SetupError(f"the engine refused the gateway's check: {error.__cause__}") from None
+        self.context_length = capabilities.context_length
+        return capabilities
+
+    async def probe(self) -> None:
+        response = await self.client.send("/health")
+        await read_whole(response)
+        if response.status != 200:
+            raise EngineError(f"/health answered {response.status}")
+
+    async def close(self) -> None:
+        self.client.close()
+
+    async def embed(self, inputs: Sequence[Sequence[int]]) -> list[list[float]]:
+        if not self.spec.embeddings:
+            return await super().embed(inputs)
+        body = {"model": self.served_name or "", "input": inputs, "encoding_format": "float"}
+        reply = await self.call("/v1/embeddings", body, _Embeddings)
+        if len(reply.data) != len(inputs):
+            raise EngineError(f"the engine gave {len(reply.data)} embeddings for {len(inputs)} inputs")
+        return [item.embedding for item in sorted(reply.data, key=lambda item: item.index)]
+
+    async def open(self, path: str, body: Mapping[str, Any] | None, headers: Mapping[str, str] = {}) -> Connection:
+        """A response whose status is 200."""
+        response = await self.client.send(path, body, headers)
+        if response.status == 200:
+            return response
+        report = (await read_whole(response)).decode(errors="replace")
+        if response.status in (401, 403):
+            raise EngineError(f"{path} answered {response.status}: check the replica's api_key")
+        constrained = any(key in (body or {}) for key in ("structured_outputs", "json_schema", "grammar"))
+        raise failure(response.status, report, constrained)
+
+    async def call(
+        self, path: str, body: Mapping[str, Any] | None, shape: type[T], headers: Mapping[str, str] = {}
+    ) -> T:
+        reply = await read_whole(await self.open(path, body, headers))
+        try:
+            return msgspec.json.decode(reply, type=shape)
+        except ValueError as error:
+            raise EngineError(
+                f"{path} gave an unexpected reply, so is this the right kind of engine? {error}"
+            ) from None
+
+    def room(self, request: TokenRequest) -> int:
+        """How many tokens to ask for. The answer is cut where the context ends."""
+        length = len(request.prompt) + len(request.generated)
+        if length + min(request.max_tokens, 1) > self.context_length:
+            raise overflow()
+        return min(request.max_tokens, self.context_length - length)
+
+    async def check_vocabulary(self, reply_field: str, engine_size: int | None = None) -> None:
+        """Have the engine spell words from all over the vocabulary, and the ids that end a turn."""
+        vocabulary = self.spec.vocabulary
+        spread = range(vocabulary.size - 1, -1, -max(1, vocabulary.size // VOCABULARY_SAMPLE))
+        words = [i for i in spread if vocabulary.token_bytes(i).strip().isalpha() and i not in vocabulary.control_ids]
+        ids = [*words, *sorted(vocabulary.end_ids)]
+        if engine_size is None or max(ids) < engine_size:
+            body = {"model": self.served_name, "tokens": ids}
+            spelled = (await self.call("/detokenize", body, dict[str, Any])).get(reply_field)
+            if _letters(str(spelled).encode()) == _letters(b"".join(map(vocabulary.token_bytes, ids))):
+                return
+        raise SetupError(
+            f"the engine's vocabulary is not that of {self.spec.model}: name the model that it runs, or its tokenizer"
+        )
+
+
+def _letters(text: bytes) -> bytes:
+    """Detokenizers disagree on the marks between words."""
+    return text.translate(None, b" #")
+
+
+def overflow() -> RequestError:
+    return RequestError("the input is longer than the engine accepts", code="context_length_exceeded")
+
+
+def failure(status: int, report: str, constrained: bool = False) -> Exception:
+    """Whose fault an engine's error is. Its own words may quote a prompt or a path, so no client gets them."""
+    cause = EngineError(f"the engine answered {status}: {' '.join(report[:400].split())}")
+    error: Exception
+    if status == 413 or (status in (400, 500) and any(phrase in report for phrase in _OVERFLOW)):
+        # llama-server answers 500 both to an input beyond its batch and to a cache that others have filled.
+        if status == 500 and "too large to process" not in report:
+            return cause
+        error = overflow()
+    elif status not in (400, 422):
+        return cause
+    elif field := next((name for name in _FIELDS if name in report[:200]), None):
+        error = RequestError(f"{field}: the engine does not accept this value", param=field)
+    elif constrained:
+        error = unenforceable("this constraint")
+    else:
+        error = RequestError("the engine refused the request as invalid")
+    error.__cause__ = cause
+    return error
+
+
+def unenforceable(what: str) -> RequestError:
+    return RequestError(f"this model's engine cannot enforce {what}", code="unsupported_constraint")
+
+
+def resumed_seed(seed: int, produced: int) -> int:
+    """An engine starts its random numbers afresh, and would otherwise draw the answer's first ones again."""
+    return (seed + produced * 0x9E3779B97F4A7C15) % 2**63

@@ -1,0 +1,163 @@
+"""llama.cpp's own server."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from tokenway.backends.interface import (
+    Backend,
+    Capabilities,
+    EngineError,
+    EngineSpec,
+    RequestError,
+    Score,
+    SetupError,
+    Step,
+    TokenRequest,
+)
+from tokenway.backends.remote import llama_wire as wire
+from tokenway.backends.remote.engine import RemoteEngine, resumed_seed, unenforceable
+from tokenway.backends.remote.hidden_tokens import HiddenTokens, ends_inside_character
+
+COMPLETION = "/completion"
+SEARCHES = (64, 2048)  # how many alternatives to search for a hidden token, before asking for them all
+
+
+def create(spec: EngineSpec) -> Backend:
+    if spec.url is None:
+        raise SetupError("llama-server needs its URL, as in --backend llama-server=http://HOST:8080")
+    return LlamaServer(spec)
+
+
+class LlamaServer(RemoteEngine):
+    _hidden: HiddenTokens
+    _logits: int
+
+    async def inspect(self) -> Capabilities:
+        props = await self.call("/props", None, wire.Props)
+        self._logits = (await self.call("/v1/models", None, wire.Models)).data[0].meta.n_vocab
+        await self.check_vocabulary("content", self._logits)
+        self._hidden = await asyncio.to_thread(HiddenTokens, self.spec.vocabulary)
+        return Capabilities(
+            context_length=props.default_generation_settings.n_ctx,
+            max_concurrency=props.total_slots,
+            constraints=frozenset({"json_schema", "choice"}),
+        )
+
+    async def generate(self, request: TokenRequest) -> AsyncGenerator[Step, None]:
+        if request.score_prompt_from is not None:
+            raise RequestError("this model's engine gives no logprobs for a prompt", param="prompt_logprobs")
+        ids = [*request.prompt, *request.generated]
+        end = len(ids) + self.room(request)
+        body = wire.sampling_body(request, self.spec.vocabulary, self.context_length)
+        if request.constraint and len(ids) < end:
+            body |= await self._checked_grammar(ids, wire.grammar_body(request.constraint), request)
+        seed = secrets.randbits(63) if request.sampling.seed is None else request.sampling.seed
+        cached = None
+        # The server stops at its own end tokens, whatever the request says, so an answer can take several streams.
+        while (start := len(ids)) < end:
+            body["seed"] = resumed_seed(seed, start - len(request.prompt)) % wire.RANDOM_SEED
+            async with aclosing(self._stream(ids, body | {"n_predict": end - start}, request)) as steps:
+                async for step in steps:
+                    if cached is None and step.ids:
+                        cached = step.cached_tokens = min(step.cached_tokens, len(request.prompt))
+                    else:
+                        step.cached_tokens = 0
+                    if not request.stop_ids.isdisjoint(step.ids):
+                        kept = 1 + next(i for i, token in enumerate(step.ids) if token in request.stop_ids)
+                        step.ids, step.scores, step.finish = step.ids[:kept], step.scores[:kept], "stop"
+                    elif len(ids) >= end and not step.finish:
+                        step.finish = "length"
+                    yield step
+                    if step.finish:
+                        return
+            if len(ids) == start:
+                raise EngineError("the engine ended a stream without a token")
+        yield Step(finish="length")
+
+    async def _stream(self, ids: list[int], body: dict[str, Any], request: TokenRequest) -> AsyncGenerator[Step, None]:
+        """Follows one stream, adding its tokens to `ids`."""
+        start, count = len(ids), request.top_logprobs
+        asked = {"prompt": ids, "stream": True, "n_probs": 0 if count is None else count or 1}
+        stream = wire.EventStream(await self.open(COMPLETION, body | asked, request.headers))
+        try:
+            while True:
+                sent, scores = len(ids), list[Score]()
+                for event in await stream.read():
+                    if (missing := start + event.tokens_predicted - len(ids) - len(event.tokens)) > 0:
+                        spellings = self._hidden.spellings(event.content, missing, event.tokens)
+                        if not spellings:
+                            # The answer was cut inside a character, or is not UTF-8. Only a whole reply has such ids.
+                            stream.close()
+                            event = wire.Event(stop_type="limit", timings=event.timings)
+                            spellings = [[] if request.constraint else await self._draw(ids, missing, body, request)]
+                        recovery = asyncio.create_task(self._recover(ids, spellings, request))
+                        try:
+                            # With every slot taken this waits, and only the stream can show that the engine lives.
+                            while not (await asyncio.wait([recovery], timeout=1))[0]:
+                                if stream.has_advanced():
+                                    yield Step()
+                        finally:
+                            recovery.cancel()
+                        ids += recovery.result()[0]
+                        scores += recovery.result()[1]
+                    if event.tokens and not self._ends_grammar_alone(event.tokens[0], request):
+                        ids += event.tokens
+                        scores += [] if count is None else [wire.event_score(event, count)]
+                    if event.stop_type:
+                        break
+                step = Step(ids[sent:], scores, cached_tokens=event.timings.cache_n)
+                if event.stop_type and request.constraint:
+                    step.finish = "stop" if event.stop_type == "eos" else "length"
+                yield step
+                if event.stop_type:
+                    return
+        finally:
+            stream.close()
+
+    def _ends_grammar_alone(self, token: int, request: TokenRequest) -> bool:
+        """A finished grammar ends on one of the server's end tokens, which is no part of the answer."""
+        control_ids = self.spec.vocabulary.control_ids
+        return request.constraint is not None and token in control_ids and token not in request.stop_ids
+
+    async def _draw(self, ids: list[int], count: int, body: dict[str, Any], request: TokenRequest) -> list[int]:
+        return list((await self._complete(body | {"prompt": ids, "n_predict": count}, request)).tokens)
+
+    async def _recover(
+        self, ids: list[int], spellings: list[list[int]], request: TokenRequest
+    ) -> tuple[list[int], list[Score]]:
+        """The likeliest of the spellings that fit a gap, and its scores if they are wanted."""
+        if len(spellings) == 1 and request.top_logprobs is None:
+            return spellings[0], []
+        scored = [
+            (spelling, [await self._score(ids + spelling[:i], token, request) for i, token in enumerate(spelling)])
+            for spelling in spellings
+        ]
+        spelling, scores = max(scored, key=lambda pair: sum(score.logprob for score in pair[1]))
+        return spelling, [] if request.top_logprobs is None else scores
+
+    async def _score(self, before: list[int], token: int, request: TokenRequest) -> Score:
+        """One decode step, given the cache. A hidden token is found among the alternatives to a forced plain one."""
+        vocabulary, count = self.spec.vocabulary, request.top_logprobs or 0
+        if not ends_inside_character(vocabulary.token_bytes(token)):
+            return wire.event_score(await self._complete(wire.forcing_body(before, token, count or 1), request), count)
+        for breadth in (*SEARCHES, self._logits):
+            body = wire.forcing_body(before, vocabulary.encode_plain("a")[0], breadth)
+            for position in (await self._complete(body, request)).completion_probabilities:
+                for other in position.top_logprobs:
+                    if other.id == token:
+                        return wire.score(other.logprob, position.top_logprobs, count)
+        raise EngineError(f"the engine gave no logprob for token {token}")
+
+    async def _checked_grammar(self, ids: list[int], grammar: dict[str, Any], request: TokenRequest) -> dict[str, Any]:
+        """The server ignores a grammar that it cannot parse. No JSON starts with `~`, so forcing that shows it."""
+        if "json_schema" in grammar:
+            tilde = self.spec.vocabulary.encode_plain("~")[0]
+            if tilde in (await self._complete(wire.forcing_body(ids, tilde, 0) | grammar, request)).tokens:
+                raise unenforceable("this JSON Schema: one of its patterns is the likely cause")
+        return grammar
+
+    async def _complete(self, body: dict[str, Any], request: TokenRequest) -> wire.Event:
+        return await self.call(COMPLETION, body, wire.Event, request.headers)

@@ -1,0 +1,182 @@
+"""llama-server's /completion, as far as it carries ids and logprobs."""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import inf
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from tokenway.backends.interface import Constraint, EngineError, Score, TokenRequest, Vocabulary
+from tokenway.backends.remote.client import EventSplitter
+from tokenway.backends.remote.connection import Connection
+from tokenway.backends.remote.engine import failure, unenforceable
+from tokenway.backends.remote.schemas import llama_server_schema
+
+IMPOSSIBLE = -1e30  # a probability that is zero in float32 is sent as the lowest float
+RANDOM_SEED = 2**32 - 1
+FORCE = 1e4  # a bias that outweighs any logit
+# The server's own flags can turn on any of these.
+NEUTRAL = {
+    "samplers": ["penalties", "top_k", "temperature", "min_p", "top_p"],
+    "mirostat": 0,
+    "dynatemp_range": 0,
+    "min_keep": 0,
+    "ignore_eos": False,
+    "stop": [],
+    "backend_sampling": False,
+    "post_sampling_probs": False,
+    "cache_prompt": True,
+    # The server parses its output as a chat message, and fails on bytes that are not UTF-8. This parser reads nothing.
+    "chat_parser": '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}',
+    "return_tokens": True,
+    "timings_per_token": True,
+    "response_fields": ["tokens", "tokens_predicted", "stop_type", "timings", "completion_probabilities"],
+}
+
+
+class Alternative(Struct, gc=False):
+    id: int
+    logprob: float
+
+
+class Probabilities(Struct, gc=False):
+    logprob: float
+    top_logprobs: list[Alternative]
+
+
+class Timings(Struct, frozen=True, gc=False):
+    cache_n: int = 0
+
+
+class Error(Struct, gc=False):
+    message: str = ""
+    code: int = 500
+
+
+class Event(Struct, gc=False):
+    """One token of a stream, the end of a stream, or a whole reply."""
+
+    tokens: Sequence[int] = ()
+    content: str = ""
+    tokens_predicted: int = 0
+    completion_probabilities: Sequence[Probabilities] = ()
+    stop_type: str | None = None
+    timings: Timings = Timings()
+    error: Error | None = None
+
+
+class SlotSettings(Struct):
+    n_ctx: int
+
+
+class Props(Struct):
+    default_generation_settings: SlotSettings
+    total_slots: int
+
+
+class ModelMeta(Struct):
+    n_vocab: int
+
+
+class ModelCard(Struct):
+    meta: ModelMeta
+
+
+class Models(Struct):
+    data: tuple[ModelCard]
+
+
+decode_event = msgspec.json.Decoder(Event).decode
+
+
+class EventStream:
+    def __init__(self, response: Connection) -> None:
+        self._response = response
+        self._splitter = EventSplitter()
+        self._unread: list[bytes] = []
+        self._is_closed = False
+
+    async def read(self) -> list[Event]:
+        """At least one event."""
+        while not self._unread:
+            if not (data := await self._response.read()):
+                raise EngineError("the stream ended with no finish")
+            self._unread += self._splitter.feed(data)
+        lines, self._unread = self._unread, []
+        try:
+            events = list(map(decode_event, lines))
+        except ValueError as error:
+            raise EngineError(f"the engine sent a malformed event: {error}") from None
+        for event in events:
+            if event.error:
+                raise failure(event.error.code, event.error.message)
+        return events
+
+    def has_advanced(self) -> bool:
+        lines = [] if self._is_closed else self._splitter.feed(self._response.take())
+        self._unread += lines
+        return bool(lines)
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._response.release()
+
+
+def event_score(event: Event, count: int) -> Score:
+    if not event.completion_probabilities:
+        raise EngineError("the engine sent a token without its logprob")
+    position = event.completion_probabilities[0]
+    return score(position.logprob, position.top_logprobs, count)
+
+
+def score(logprob: float, alternatives: Sequence[Alternative], count: int) -> Score:
+    top = [(other.id, other.logprob if other.logprob > IMPOSSIBLE else -inf) for other in alternatives[:count]]
+    return Score(logprob if logprob > IMPOSSIBLE else -inf, top)
+
+
+def sampling_body(request: TokenRequest, vocabulary: Vocabulary, context_length: int) -> dict[str, Any]:
+    sampling = request.sampling
+    bias = dict(sampling.logit_bias)
+    if sampling.frequency_penalty:
+        # The server counts the prompt's tokens too, and this hands back what it takes for them.
+        for token, count in Counter(request.prompt).items():
+            bias[token] = bias.get(token, 0.0) + count * sampling.frequency_penalty
+    if request.constraint:
+        # Its grammars take a control token for the text that spells it.
+        bias |= dict.fromkeys(vocabulary.control_ids - request.stop_ids, -FORCE)
+    is_penalised = sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty != 1
+    return NEUTRAL | {
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": min(sampling.top_k, vocabulary.size) if sampling.temperature else 1,
+        "min_p": sampling.min_p,
+        "logit_bias": list(bias.items()),
+        "frequency_penalty": sampling.frequency_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "repeat_penalty": sampling.repetition_penalty,
+        "repeat_last_n": context_length if is_penalised else 0,
+    }
+
+
+def forcing_body(prompt: Sequence[int], token: int, alternatives: int) -> dict[str, Any]:
+    return NEUTRAL | {
+        "prompt": prompt,
+        "n_predict": 1,
+        "n_probs": alternatives,
+        "samplers": ["top_k"],
+        "top_k": 1,
+        "logit_bias": [(token, FORCE)],
+    }
+
+
+def grammar_body(constraint: Constraint) -> dict[str, Any]:
+    if constraint.kind == "json_schema":
+        return {"json_schema": llama_server_schema(constraint.source)}
+    if constraint.kind == "choice":
+        choices = msgspec.json.decode(constraint.source, type=list[str])
+        literals = ("".join(f"\\U{ord(character):08x}" for character in choice) for choice in choices)
+        return {"grammar": "root ::= " + " | ".join(f'"{literal}"' for literal in literals)}
+    raise unenforceable("a regular expression")

@@ -1,0 +1,93 @@
+"""Both engines pass over some JSON Schema keywords without a word. Those are refused by name instead."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from tokenway.backends.remote.engine import unenforceable
+
+Schema = dict[str, Any]
+
+_DATA = {"const", "enum", "default", "examples", "example"}
+_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
+_IGNORED_BY_BOTH = ("multipleOf", "uniqueItems", "contains", "not", "if", "dependentRequired", "dependentSchemas")
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_LLAMA_FORMATS = {"date", "time", "date-time", "uuid"}
+_XGRAMMAR_FORMATS = _LLAMA_FORMATS | {"email", "duration", "ipv4", "ipv6", "hostname", "uri", "uri-reference"}
+_CLASSES = {r"\d": "0-9", r"\w": "0-9A-Za-z_", r"\s": " "}
+
+
+def vllm_schema(source: str) -> Any:
+    return _checked(source, _ignored_by_vllm)
+
+
+def llama_server_schema(source: str) -> Any:
+    document = _checked(source, _ignored_by_llama_server)
+    for schema in _subschemas(document):
+        if isinstance(pattern := schema.get("pattern"), str):
+            schema["pattern"] = re.sub(r"\[(?:\\.|[^]\\])*\]|\\.|\(\?:", _plainer, pattern)
+    return document
+
+
+def _plainer(match: re.Match[str]) -> str:
+    """llama-server's patterns have no shorthand classes, and no groups that do not capture."""
+    part = match[0]
+    if part.startswith("[^") and r"\s" in part:
+        return part  # a space alone would leave too much in
+    if part.startswith("["):
+        return re.sub(r"\\.", lambda escape: _CLASSES.get(escape[0], escape[0]), part)
+    if part in _CLASSES:
+        return f"[{_CLASSES[part]}]"
+    return "(" if part == "(?:" else part
+
+
+def _checked(source: str, ignored: Callable[[Schema], Iterator[str]]) -> Any:
+    document = msgspec.json.decode(source)
+    for schema in _subschemas(document):
+        for keyword in ignored(schema):
+            if schema.get(keyword, False) is not False:
+                raise unenforceable(f"the JSON Schema keyword {keyword!r} as it is used here")
+    return document
+
+
+def _ignored_by_vllm(schema: Schema) -> Iterator[str]:
+    yield from _ignored_by_both(schema, _XGRAMMAR_FORMATS)
+    if "properties" in schema or len(schema.get("patternProperties", ())) > 1:
+        yield from ("patternProperties", "propertyNames")
+    if len(schema.get("allOf", ())) > 1:
+        yield "allOf"
+
+
+def _ignored_by_llama_server(schema: Schema) -> Iterator[str]:
+    yield from _ignored_by_both(schema, _LLAMA_FORMATS)
+    yield from ("patternProperties", "propertyNames", "minProperties", "maxProperties")
+    types = schema.get("type", "number")
+    if "number" in types:
+        yield from _BOUNDS
+
+
+def _ignored_by_both(schema: Schema, formats: set[str]) -> Iterator[str]:
+    yield from _IGNORED_BY_BOTH
+    if "string" in schema.get("type", "string") and schema.get("format") not in formats:
+        yield "format"
+    if "pattern" in schema or "format" in schema:
+        yield from ("minLength", "maxLength")
+    if "pattern" in schema:
+        yield "format"
+
+
+def _subschemas(document: object) -> Iterator[Schema]:
+    waiting = [document]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, list):
+            waiting += node
+        elif isinstance(node, dict):
+            yield node
+            for keyword, value in node.items():
+                if keyword in _BY_NAME and isinstance(value, dict):
+                    waiting += value.values()
+                elif keyword not in _DATA:
+                    waiting.append(value)

@@ -1,0 +1,188 @@
+"""vLLM, through its OpenAI-compatible server."""
+
+import re
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing, suppress
+from math import exp, log
+from typing import Any
+
+from tokenway.backends.interface import (
+    Backend,
+    Capabilities,
+    EngineError,
+    EngineSpec,
+    RequestError,
+    Score,
+    SetupError,
+    Step,
+    TokenRequest,
+)
+from tokenway.backends.remote import vllm_wire as wire
+from tokenway.backends.remote.client import EventSplitter
+from tokenway.backends.remote.connection import Connection
+from tokenway.backends.remote.engine import RemoteEngine, failure, resumed_seed
+
+COMPLETIONS = "/v1/completions"
+MAX_TOP_LOGPROBS = 20
+
+
+def create(spec: EngineSpec) -> Backend:
+    if spec.url is None:
+        from tokenway.backends.remote.vllm_process import SupervisedVllm
+
+        return SupervisedVllm(spec)
+    return Vllm(spec)
+
+
+class Vllm(RemoteEngine):
+    async def inspect(self) -> Capabilities:
+        context_length = await self._find_model()
+        await self.check_vocabulary("prompt")
+        if self.spec.embeddings:
+            return Capabilities(context_length=context_length)
+        return Capabilities(
+            context_length=context_length,
+            max_top_logprobs=await self._check_logprobs(MAX_TOP_LOGPROBS),
+            prompt_logprobs=True,
+            constraints=frozenset({"json_schema", "regex", "choice"}),
+        )
+
+    def generate(self, request: TokenRequest) -> AsyncGenerator[Step, None]:
+        is_scored = request.score_prompt_from is not None or (request.constraint and request.top_logprobs is not None)
+        return self._stream_and_score(request) if is_scored else self._stream(request)
+
+    async def _stream(self, request: TokenRequest) -> AsyncGenerator[Step, None]:
+        ids = [*request.prompt, *request.generated]
+        end = len(ids) + self.room(request)
+        body = wire.stream_body(self.served_name, request, self.spec.vocabulary.size)
+        count = request.top_logprobs or 0
+        cached = 0
+        while len(ids) < end:
+            if request.sampling.seed is not None:
+                body["seed"] = resumed_seed(request.sampling.seed, len(ids) - len(request.prompt))
+            response = await self._start(body | {"prompt": ids, "max_tokens": end - len(ids)}, request)
+            events, finish = EventSplitter(), None
+            fresh: list[int] = []
+            scores: list[Score] = []
+            try:
+                # The usage follows the finish, so the last tokens wait for the end of the body.
+                while data := await response.read():
+                    for event in events.feed(data):
+                        if finish and b"[DONE]" in event:
+                            continue
+                        chunk = wire.decode_chunk(event)
+                        for choice in chunk.choices:
+                            fresh += choice.token_ids
+                            finish = choice.finish_reason
+                            if logprobs := choice.logprobs:
+                                for logprob, top in zip(logprobs.token_logprobs, logprobs.top_logprobs, strict=True):
+                                    scores.append(wire.score(logprob, top, count))
+                        if chunk.usage and (details := chunk.usage.prompt_tokens_details):
+                            cached = min(details.cached_tokens or 0, len(request.prompt))
+                        if chunk.error:
+                            raise failure(chunk.error.code, chunk.error.message, request.constraint is not None)
+                    if fresh and not finish:
+                        ids += fresh
+                        yield Step(fresh, scores)
+                        fresh, scores = [], []
+            except ValueError as error:
+                raise EngineError(f"the engine sent a malformed event: {error}") from None
+            finally:
+                response.release()
+            if finish not in ("stop", "length") or not fresh:
+                raise EngineError(f"the stream ended before its last token ({finish or 'no finish'})")
+            ids += fresh
+            if request.constraint and finish == "stop" and ids[-1] not in request.stop_ids:
+                del fresh[-1:]  # the engine's own EOS is no part of the answer
+            if finish == "length" or request.constraint or ids[-1] in request.stop_ids:
+                yield Step(fresh, scores, "stop" if finish == "stop" else "length", None, cached)
+                return
+            # The server adds stop ids of its own for some models, whatever the request says.
+            yield Step(fresh, scores)
+        yield Step(finish="length")
+
+    async def _start(self, body: dict[str, Any], request: TokenRequest) -> Connection:
+        if request.constraint:
+            *preferred, last = wire.structured_outputs(request.constraint)
+            for way in preferred:
+                with suppress(RequestError):
+                    return await self.open(COMPLETIONS, body | {"structured_outputs": way}, request.headers)
+            body["structured_outputs"] = last
+        return await self.open(COMPLETIONS, body, request.headers)
+
+    async def _stream_and_score(self, request: TokenRequest) -> AsyncGenerator[Step, None]:
+        self.room(request)
+        prompt_scores = None
+        if request.score_prompt_from is not None:
+            prompt_scores = await self._score(request.prompt, request.score_prompt_from, request)
+        # Under a grammar vLLM reports logprobs after the mask. Raw ones take a pass over the whole text, so there is
+        # just one, and the tokens wait for it.
+        holds_tokens = request.constraint is not None and request.top_logprobs is not None
+        held: list[int] = []
+        async with aclosing(self._stream(request)) as steps:
+            async for step in steps:
+                if holds_tokens:
+                    held += step.ids
+                    step.ids = ()
+                    if step.finish:
+                        before = [*request.prompt, *request.generated]
+                        step.ids, step.scores = held, await self._score(before + held, len(before), request)
+                step.prompt_scores, prompt_scores = prompt_scores, None
+                yield step
+
+    async def _score(self, ids: Sequence[int], start: int, request: TokenRequest) -> list[Score]:
+        if start >= len(ids):
+            return []
+        count, wanted = request.top_logprobs or 0, len(ids) - start
+        body = wire.scoring_body(self.served_name, ids, count, echo=wanted > 1)
+        return await self._scores(body, wanted, request.headers)
+
+    async def _scores(self, body: dict[str, Any], wanted: int, headers: Mapping[str, str]) -> list[Score]:
+        """The scores of the last `wanted` tokens of a whole reply."""
+        logprobs = (await self.call(COMPLETIONS, body, wire.Echo, headers)).choices[0].logprobs
+        pairs = zip(logprobs.token_logprobs[-wanted:], logprobs.top_logprobs[-wanted:], strict=False)
+        scores = [
+            wire.score(value, wire.decode_top(top), body["logprobs"]) for value, top in pairs if value is not None
+        ]
+        if len(scores) != wanted:
+            raise EngineError(f"the engine scored {len(scores)} tokens of {wanted}")
+        return scores
+
+    async def _find_model(self) -> int:
+        """Settle which of the engine's models is meant, and give its context length."""
+        cards = {card.id: card for card in (await self.call("/v1/models", None, wire.Models)).data}
+        bases = [name for name, card in cards.items() if card.parent is None]
+        name = self.spec.served_name or (self.spec.model if self.spec.model in cards else next(iter(bases), ""))
+        if name not in cards:
+            raise SetupError(f"the engine has no model named {name!r}: it serves {', '.join(cards)}")
+        card = cards[name]
+        context_length = card.max_model_len or cards.get(card.parent or "", card).max_model_len
+        if context_length is None:
+            raise SetupError("the engine gives no max_model_len: check that the URL is that of a vLLM server")
+        self.served_name = name
+        return context_length
+
+    async def _check_logprobs(self, count: int) -> int:
+        """Force a token to see that logprobs are raw. Gives how many alternatives the engine will report."""
+        vocabulary = self.spec.vocabulary
+        body = {
+            "model": self.served_name,
+            "prompt": vocabulary.encode_plain("The capital of France is"),
+            "max_tokens": 1,
+            "temperature": 0,
+            "logit_bias": {vocabulary.encode_plain("zebra")[0]: 100},
+            "logprobs": count,
+            "return_tokens_as_token_ids": True,
+        }
+        try:
+            [forced] = await self._scores(body, 1, {"x-request-id": "tokenway-check"})
+        except RequestError as error:
+            cap = re.search(r"max allowed: (\d+)", str(error.__cause__))
+            if cap and int(cap[1]) < count:
+                return await self._check_logprobs(int(cap[1]))
+            raise
+        top = [logprob for _, logprob in forced.top]
+        is_distribution = not top or (-log(2 * vocabulary.size) < top[0] <= 0 and sum(map(exp, top)) < 1.01)
+        if forced.logprob > -0.01 or not is_distribution:
+            raise SetupError("the engine's logprobs are not raw: start vLLM with --logprobs-mode raw_logprobs")
+        return count

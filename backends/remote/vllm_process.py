@@ -1,0 +1,111 @@
+"""A vLLM that the gateway starts, restarts and stops."""
+
+import asyncio
+import os
+import secrets
+import shlex
+import signal
+import socket
+import sys
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from tokenway.backends.interface import Capabilities, EngineError, EngineSpec, SetupError
+from tokenway.backends.remote import lifeline
+from tokenway.backends.remote.vllm import Vllm
+
+HUNG_SECONDS = 30.0
+STDERR = 2  # the gateway's standard output is kept for its own log
+
+
+class Options(Struct, forbid_unknown_fields=True):
+    dtype: str | None = None
+    context_length: int | None = None
+    args: str | list[str] = ""  # more of vLLM's own flags
+    python: str = sys.executable  # an interpreter that has vLLM
+
+
+class SupervisedVllm(Vllm):
+    in_process = True
+
+    def __init__(self, spec: EngineSpec) -> None:
+        try:
+            options = msgspec.convert(dict(spec.options), Options, strict=False)
+            args = shlex.split(options.args) if isinstance(options.args, str) else options.args
+        except ValueError as error:
+            raise SetupError(f"vllm takes the options {', '.join(Options.__struct_fields__)}: {error}") from None
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        # Loopback is open to every user of the machine, so the engine gets a key that only the gateway has.
+        key = secrets.token_urlsafe()
+        super().__init__(msgspec.structs.replace(spec, url=f"http://127.0.0.1:{port}", api_key=key, options={}))
+        self._environment = {**os.environ, "VLLM_API_KEY": key}
+        self._python = os.fspath(Path(options.python).expanduser())
+        self._args = ["--model", spec.model, "--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
+        self._args += ["--dtype", options.dtype] if options.dtype else []
+        self._args += ["--max-model-len", str(options.context_length)] if options.context_length else []
+        self._args += ["--runner", "pooling"] if spec.embeddings else []
+        self._args += [*args, "--host", "127.0.0.1", "--port", str(port)]
+        self._process: Process | None = None
+        self._is_starting, self._has_served = True, False
+
+    async def connect(self) -> Capabilities:
+        """Starts vLLM if it is not running, and again if it has died or hung."""
+        has_failed = not self._is_starting and not await self._is_well()
+        if self._process is None or self._process.returncode is not None or has_failed:
+            await self._stop()
+            self._process = await self._launch()
+            self._is_starting = True
+        while not await self._is_well():
+            if self._process.returncode is not None:
+                kind = EngineError if self._has_served else SetupError
+                raise kind("vLLM exited while starting: its own message is above")
+            await asyncio.sleep(0.2)
+        self._is_starting, self._has_served = False, True
+        return await super().connect()
+
+    async def close(self) -> None:
+        await super().close()
+        await self._stop()
+
+    async def _is_well(self) -> bool:
+        try:
+            await asyncio.wait_for(self.probe(), HUNG_SECONDS)
+        except (EngineError, TimeoutError):
+            return False
+        return True
+
+    async def _launch(self) -> Process:
+        if not await self._has_vllm():
+            raise SetupError(
+                f"{self._python} has no vLLM: pip install 'tokenway[vllm]', or set the option python to one that has"
+            )
+        command = [self._python, "-m", "vllm.entrypoints.openai.api_server", *self._args]
+        return await asyncio.create_subprocess_exec(
+            *(sys.executable, "-I", lifeline.__file__, *command),
+            stdin=PIPE,
+            stdout=STDERR,
+            env=self._environment,
+            start_new_session=True,
+        )
+
+    async def _has_vllm(self) -> bool:
+        script = "import importlib.util as u; raise SystemExit(u.find_spec('vllm') is None)"
+        try:
+            check = await asyncio.create_subprocess_exec(self._python, "-c", script, stdin=DEVNULL)
+        except OSError:
+            return False
+        return await check.wait() == 0
+
+    async def _stop(self) -> None:
+        if process := self._process:
+            assert process.stdin
+            process.stdin.close()
+            await process.wait()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # in case the lifeline itself was killed
+            self._process = None

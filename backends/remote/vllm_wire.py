@@ -1,0 +1,132 @@
+"""vLLM's /v1/completions, as far as it carries ids and logprobs."""
+
+from collections.abc import Sequence
+from math import inf
+from operator import itemgetter
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from tokenway.backends.interface import Constraint, Score, TokenRequest
+from tokenway.backends.remote.schemas import vllm_schema
+
+IMPOSSIBLE = -9999.0  # stands for -inf
+MAX_WHITESPACE = 20  # characters in a row between JSON tokens; unbounded, a model can pad until max_tokens
+_by_logprob = itemgetter(1)
+
+
+class Logprobs(Struct, gc=False):
+    token_logprobs: list[float]
+    top_logprobs: list[dict[str, float]]
+
+
+class Choice(Struct, gc=False):
+    token_ids: list[int]
+    logprobs: Logprobs | None = None
+    finish_reason: str | None = None
+
+
+class UsageDetails(Struct, gc=False):
+    cached_tokens: int | None = None
+
+
+class Usage(Struct, gc=False):
+    prompt_tokens_details: UsageDetails | None = None  # needs --enable-prompt-tokens-details
+
+
+class Error(Struct, gc=False):
+    message: str = ""
+    code: int = 500
+
+
+class Chunk(Struct, gc=False):
+    choices: Sequence[Choice] = ()
+    usage: Usage | None = None
+    error: Error | None = None
+
+
+class EchoedLogprobs(Struct):
+    token_logprobs: list[float | None]
+    top_logprobs: list[Raw]  # most of a long prompt's are never read
+
+
+class EchoedChoice(Struct):
+    logprobs: EchoedLogprobs
+
+
+class Echo(Struct):
+    choices: tuple[EchoedChoice]
+
+
+class ModelCard(Struct):
+    id: str
+    max_model_len: int | None = None  # a LoRA adapter has its parent's
+    parent: str | None = None
+
+
+class Models(Struct):
+    data: list[ModelCard]
+
+
+decode_chunk = msgspec.json.Decoder(Chunk).decode
+decode_top = msgspec.json.Decoder(dict[str, float]).decode
+
+
+def score(logprob: float, alternatives: dict[str, float], count: int) -> Score:
+    """The sampled token comes first whatever its rank, and each key is `token_id:N`."""
+    top = [(int(key[9:]), value if value > IMPOSSIBLE else -inf) for key, value in alternatives.items()]
+    top.sort(key=_by_logprob, reverse=True)
+    return Score(logprob if logprob > IMPOSSIBLE else -inf, top[:count])
+
+
+def stream_body(model: str | None, request: TokenRequest, vocabulary_size: int) -> dict[str, Any]:
+    """All but the prompt and its length. A setting left out would come from the model's generation_config.json."""
+    sampling = request.sampling
+    top_k = sampling.top_k if sampling.top_k < vocabulary_size else 0
+    return {
+        "model": model,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+        "logprobs": None if request.constraint else request.top_logprobs,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p or 1.0,  # vLLM refuses 0, which keeps the best token alone
+        "top_k": top_k if sampling.top_p else 1,
+        "min_p": sampling.min_p,
+        "logit_bias": dict(sampling.logit_bias) or None,
+        "frequency_penalty": sampling.frequency_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "repetition_penalty": sampling.repetition_penalty,
+        "stop_token_ids": request.stop_ids,
+        "ignore_eos": request.constraint is None,  # a finished grammar may end on the engine's own EOS
+    }
+
+
+def scoring_body(model: str | None, ids: Sequence[int], count: int, echo: bool) -> dict[str, Any]:
+    """The last id is forced rather than echoed, so that ids which fill the context can be scored."""
+    return {
+        "model": model,
+        "prompt": ids[:-1],
+        "max_tokens": 1,
+        "allowed_token_ids": ids[-1:],
+        "temperature": 0,
+        "echo": echo,
+        "logprobs": count,
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+    }
+
+
+def structured_outputs(constraint: Constraint) -> list[dict[str, Any]]:
+    """The ways to ask for a constraint, best first."""
+    if constraint.kind == "regex":
+        return [{"regex": constraint.source}]
+    if constraint.kind == "choice":
+        return [{"choice": msgspec.json.decode(constraint.source)}]
+    # Whitespace can be bounded only in a structural tag, which only vLLM's default grammar backend reads.
+    schema = vllm_schema(constraint.source)
+    bounded = {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": MAX_WHITESPACE}
+    tag = msgspec.json.encode({"type": "structural_tag", "format": bounded}).decode()
+    return [{"structural_tag": tag}, {"json": constraint.source}]
