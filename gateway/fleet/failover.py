@@ -1,12 +1,11 @@
-"""What follows when a replica fails a sequence: whose fault it was, whether to go on, and from where."""
+"""What follows when a replica fails a sequence: whose fault it was, and whether to go on."""
 
 from collections.abc import Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from tokenway.backends import Step, TokenRequest
-from tokenway.gateway.errors import ApiError
+from tokenway.backends import RequestError
+from tokenway.gateway.errors import ApiError, bad_field
 from tokenway.gateway.fleet.admission import unavailable
 from tokenway.gateway.fleet.needs import Needs
 from tokenway.gateway.fleet.replica import Replica
@@ -21,6 +20,7 @@ class Journey(Struct, kw_only=True):
     ticket: Ticket
     needs: Needs
     key: int | None = None  # of its prefix
+    admitted: bool = False  # it has had a replica, so it goes ahead of the queue
     retries: int = 0
     crashes: int = 0  # replicas that went down on it since its last token
     ejections: int = 0  # of its present replica, when it arrived there
@@ -86,22 +86,16 @@ async def _went_down(journey: Journey, replica: Replica, error: Exception, fleet
     failing = not isinstance(error, StallError) and replica not in journey.needs.avoided and health.count_failure()
     # Failed requests never eject the last replica, since the next request may fare better. Only its probe does.
     if (hung or failing) and any(other.health.up for other in fleet if other is not replica):
-        health.eject("it has gone silent" if hung else "its requests fail")
+        health.eject("it has gone silent" if hung else "its requests fail", until_it_serves=True)
     return not await health.confirm()
 
 
-def lost_finish(request: TokenRequest, produced: Sequence[int]) -> Step | None:
-    """The last step, if the answer was complete and only its finish was lost."""
-    if produced and produced[-1] in request.stop_ids:
-        return Step(finish="stop")
-    return Step(finish="length") if len(produced) >= request.max_tokens else None
-
-
-def remainder(request: TokenRequest, produced: Sequence[int]) -> TokenRequest:
-    """What is left to ask for. The prompt's scores came with the first step."""
-    return replace(
-        request,
-        generated=[*request.generated, *produced],
-        max_tokens=request.max_tokens - len(produced),
-        score_prompt_from=None,
-    )
+def pass_over(
+    journey: Journey, replica: Replica, error: RequestError, fleet: Sequence[Replica], *, advanced: bool
+) -> None:
+    """Raise the engine's refusal, unless it is of a constraint that another kind of engine may know better."""
+    if error.code != "unsupported_constraint":
+        raise ApiError(str(error), param=error.param, code=error.code)
+    journey.needs.barred.update(peer for peer in fleet if peer.settings.backend == replica.settings.backend)
+    if advanced or not any(map(journey.needs.met_by, fleet)):
+        raise bad_field(error.param or "response_format", str(error), code="unsupported")

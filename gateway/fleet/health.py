@@ -4,9 +4,9 @@ import asyncio
 import random
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
-from tokenway.backends import Backend, Capabilities, SetupError
+from tokenway.backends import Backend, Capabilities, RequestError, SetupError, TokenRequest
 from tokenway.gateway.fleet.reporting import log
 from tokenway.gateway.fleet.settings import HealthSettings
 from tokenway.gateway.fleet.watchdog import Watchdog
@@ -14,7 +14,14 @@ from tokenway.gateway.fleet.watchdog import Watchdog
 
 class Health:
     def __init__(
-        self, label: str, backend: Backend, watchdog: Watchdog, settings: HealthSettings, changed: Callable[[], None]
+        self,
+        label: str,
+        backend: Backend,
+        watchdog: Watchdog,
+        settings: HealthSettings,
+        changed: Callable[[], None],
+        *,
+        embeds: bool,
     ) -> None:
         self.settings = settings
         self.up = False
@@ -26,6 +33,8 @@ class Health:
         self._backend = backend
         self._watchdog = watchdog
         self._changed = changed
+        self._embeds = embeds
+        self._on_trial = False
         self._ejected = asyncio.Event()
         self._probing: asyncio.Task[bool] | None = None
         self._failed_requests = 0
@@ -36,7 +45,9 @@ class Health:
         async with asyncio.timeout(None if self._backend.in_process else self._watchdog.settings.first_token):
             capabilities = await self._backend.connect()
             await self._backend.probe()
-        self.capabilities, self.setup_error = capabilities, None
+        if self._on_trial:
+            await self._try_request()
+        self.capabilities, self.setup_error, self._on_trial = capabilities, None, False
         self._failed_requests = 0
         self._ejected.clear()
         self._set_up(True)
@@ -72,7 +83,9 @@ class Health:
         self._failed_requests += 1
         return self._failed_requests >= self.settings.failures
 
-    def eject(self, reason: str) -> None:
+    def eject(self, reason: str, *, until_it_serves: bool = False) -> None:
+        """A wedged engine may pass its probes, so one that failed at real work has to do some before it returns."""
+        self._on_trial |= until_it_serves and self.up
         if self.up:
             log.warning("%s is ejected: %s", self._label, reason)
             self.ejections += 1
@@ -84,6 +97,16 @@ class Health:
         self._watchdog.suspicious = not up
         self._changed()
 
+    async def _try_request(self) -> None:
+        with suppress(RequestError):  # a refusal is an answer too
+            async with asyncio.timeout(self._watchdog.settings.first_token):
+                if self._embeds:
+                    await self._backend.embed([[0]])
+                    return
+                async with aclosing(self._backend.generate(TokenRequest(prompt=[0], max_tokens=1))) as steps:
+                    async for _ in steps:
+                        pass
+
     async def _connect_at_last(self) -> None:
         while not self.up:
             try:
@@ -91,7 +114,7 @@ class Health:
             except Exception as error:
                 self._report_unreachable(error)
                 self.attempted.set()
-                await self._pause()
+                await asyncio.sleep(self.settings.interval * random.uniform(0.5, 1))
 
     def _report_unreachable(self, error: Exception) -> None:
         log.debug("%s did not connect", self._label, exc_info=error)
@@ -112,9 +135,6 @@ class Health:
             failures = 0 if await self._probe() else failures + 1
             if failures >= self.settings.failures:
                 self.eject("its probes fail")
-
-    async def _pause(self) -> None:
-        await asyncio.sleep(self.settings.interval * random.uniform(0.5, 1))
 
     async def _probe(self) -> bool:
         """Hundreds of streams may ask at the same moment, and share one probe."""

@@ -7,7 +7,6 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from tokenway.backends import EngineSpec, SetupError
-from tokenway.backends.registry import create_backend
 from tokenway.gateway.fleet.discovery import Discovery
 from tokenway.gateway.fleet.replica import Replica, stable_hash
 from tokenway.gateway.fleet.reporting import log
@@ -97,13 +96,13 @@ class _Entry:
     async def start(self) -> None:
         if self._settings.discover:
             # Bad options are refused now, and not when the first address turns up.
-            await create_backend(self._settings.backend, self._spec(self._settings, self._fleet)).close()
-            label = f"replica {self._name} of {self._members.model}"
+            pattern = self._build(self._name, None)
+            await pattern.close()
             host = urlsplit(self._settings.url or "").hostname or ""
-            self._discovery = Discovery(label, host, self._fleet.discovery, self._found)
+            self._discovery = Discovery(pattern.label, host, self._fleet.discovery, self._found)
             self._following = asyncio.create_task(self._discovery.follow())
             return
-        replica = self._add(self._name, None)
+        replica = self.replicas[None] = self._build(self._name, None)
         if replica.backend.in_process:
             await replica.health.connect()
         replica.start()
@@ -132,19 +131,18 @@ class _Entry:
             return
         for new in sorted(addresses):
             if new not in self.replicas:
-                self._add(f"{self._name}-{_tag(new)}", new).start()
+                self.replicas[new] = self._build(f"{self._name}-{_tag(new)}", new)
+                self.replicas[new].start()
         for gone in self.replicas.keys() - addresses:
             log.info("%s has left DNS", self.replicas[gone].label)
             self._members.retire(self.replicas.pop(gone))
         self._members.refresh()
 
-    def _add(self, name: str, address: str | None) -> Replica:
+    def _build(self, name: str, address: str | None) -> Replica:
         spec = replace(self._spec(self._settings, self._fleet), address=address)
-        backend = create_backend(self._settings.backend, spec)
         members = self._members
-        replica = Replica(members.model, name, backend, self._settings, self._fleet, members.health_changed)
+        replica = Replica(members.model, name, spec, self._settings, self._fleet, members.health_changed)
         log.debug("%s is at %s", replica.label, address or spec.url or spec.model)
-        self.replicas[address] = replica
         return replica
 
     def _spec(self, settings: ReplicaSettings, fleet: FleetSettings) -> EngineSpec:

@@ -8,18 +8,16 @@ from contextlib import aclosing
 from msgspec.structs import replace
 
 from tokenway.backends import EngineError, EngineSpec, RequestError, SetupError, Step, TokenRequest
-from tokenway.gateway.errors import ApiError
 from tokenway.gateway.fleet.admission import Admission
-from tokenway.gateway.fleet.failover import Failover, Journey, lost_finish, remainder
+from tokenway.gateway.fleet.failover import Failover, Journey, pass_over
 from tokenway.gateway.fleet.members import Members
 from tokenway.gateway.fleet.needs import Needs
 from tokenway.gateway.fleet.prefixes import Prefixes
+from tokenway.gateway.fleet.progress import Progress
 from tokenway.gateway.fleet.replica import Replica
 from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus, Ticket
 from tokenway.gateway.fleet.routing import home
 from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings, RoutingSettings
-
-_SIGN_OF_LIFE = Step()
 
 
 class Pool:
@@ -79,54 +77,34 @@ class Pool:
         journey.needs.describe(request, open_ended=ticket.open_ended)
         if self._routing.prefix_affinity and len(self._members.replicas) > 1:
             journey.key = self._prefixes.key(request.prompt, ticket)
-        counted_cache = False
-        last: Step | None = None
+        progress = Progress(request)
         self._sequences += 1
         try:
-            while last is None:
+            while progress.last is None:
                 replica = await self._acquire(journey)
-                asked = _clipped(request, replica) if ticket.open_ended else request
-                produced: list[int] = []
-                scored = False
+                asked = _clipped(progress.request, replica) if ticket.open_ended else progress.request
+                failure: Exception = EngineError("the stream ended without a finish")
                 try:
                     async with aclosing(replica.backend.generate(asked)) as steps:
                         with replica.watchdog.watch_generation(asked) as watch:
                             async for step in steps:
                                 watch.heard()
-                                if step.cached_tokens:
-                                    # After a move, the engine's figure is about work that was already counted.
-                                    step.cached_tokens *= not counted_cache
-                                    counted_cache = True
-                                if step.finish:
-                                    last = step
-                                    break
-                                produced += step.ids
-                                scored = scored or step.prompt_scores is not None
-                                if step.ids or step != _SIGN_OF_LIFE:
+                                if progress.record(step):
                                     yield step
+                                elif progress.last:
+                                    break
                                 watch.listen()
-                            else:
-                                raise EngineError("the stream ended without a finish")
-                    break
-                except RequestError as error:
-                    raise _refusal(error) from None
                 except Exception as error:
                     failure = error
                 finally:
                     self._admission.release(replica, ticket.tenant)
-
-                advanced = scored or bool(produced)
-                if last is None and advanced:
-                    last = lost_finish(asked, produced)
-                    request = remainder(request, produced)
-                    journey.needs.describe(request, open_ended=ticket.open_ended)
-                    counted_cache = True
-                if last is None:
+                advanced = progress.break_off(asked)
+                if progress.last is None:
+                    journey.needs.describe(progress.request, open_ended=ticket.open_ended)
                     await self._recover(journey, replica, failure, advanced=advanced)
         finally:
             self._sequences -= 1
-        assert last is not None
-        yield last  # with the slot already free, however slowly the client reads
+        yield progress.last  # with the slot already free, however slowly the client reads
 
     async def embed(self, inputs: Sequence[Sequence[int]], ticket: Ticket) -> list[list[float]]:
         """One vector for each input. Raises only ApiError."""
@@ -140,8 +118,6 @@ class Pool:
                         vectors = await replica.backend.embed(inputs)
                         watch.heard()
                     return vectors
-                except RequestError as error:
-                    raise _refusal(error) from None
                 except Exception as error:
                     failure = error
                 finally:
@@ -153,10 +129,11 @@ class Pool:
     async def _acquire(self, journey: Journey) -> Replica:
         ticket, began = journey.ticket, time.monotonic()
         try:
-            if journey.retries:
+            if journey.admitted:
                 replica = await self._acquire_confirmed(journey)
             else:
                 replica = await self._admission.acquire(ticket.tenant, journey.needs, journey.key, resuming=False)
+                journey.admitted = True
                 self._failover.earn()
                 self._observer.routed(self._model, replica.name, self._is_home(replica, journey))
         finally:
@@ -180,6 +157,9 @@ class Pool:
                 return replica
 
     async def _recover(self, journey: Journey, replica: Replica, error: Exception, *, advanced: bool) -> None:
+        if isinstance(error, RequestError):
+            pass_over(journey, replica, error, self._members.replicas, advanced=advanced)
+            return
         await self._failover.judge(journey, replica, error, self._members.replicas, advanced=advanced)
         journey.ticket.failovers += 1
         (self._observer.failed_over if advanced else self._observer.retried)(self._model, replica.name)
@@ -198,7 +178,3 @@ def _clipped(request: TokenRequest, replica: Replica) -> TokenRequest:
     assert replica.health.capabilities is not None
     room = replica.health.capabilities.context_length - len(request.prompt) - len(request.generated)
     return request if request.max_tokens <= room else replace(request, max_tokens=room)
-
-
-def _refusal(error: RequestError) -> ApiError:
-    return ApiError(str(error), param=error.param, code=error.code)

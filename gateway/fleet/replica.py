@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Callable
 from hashlib import blake2b
 
-from tokenway.backends import Backend
+from tokenway.backends import EngineSpec
+from tokenway.backends.registry import create_backend
 from tokenway.gateway.fleet.health import Health
 from tokenway.gateway.fleet.reporting import ReplicaStatus, log
 from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
@@ -23,7 +24,7 @@ class Replica:
         self,
         model: str,
         name: str,
-        backend: Backend,
+        spec: EngineSpec,
         settings: ReplicaSettings,
         fleet: FleetSettings,
         changed: Callable[["Replica"], None],
@@ -31,11 +32,13 @@ class Replica:
         self.name = name
         self.label = f"replica {name} of {model}"
         self.seed = stable_hash(name)
-        self.backend = backend
+        self.backend = create_backend(settings.backend, spec)
         self.settings = settings
         self.running = 0
         self.watchdog = Watchdog(fleet.timeouts)
-        self.health = Health(self.label, backend, self.watchdog, fleet.health, lambda: changed(self))
+        self.health = Health(
+            self.label, self.backend, self.watchdog, fleet.health, lambda: changed(self), embeds=spec.embeddings
+        )
         self._maintaining: asyncio.Task[None] | None = None
 
     @property

@@ -8,7 +8,6 @@ from tokenway.backends import EngineError, TokenRequest
 from tokenway.gateway.fleet.settings import TimeoutSettings
 
 _BUSY_PATIENCE = 4  # times as long for a first token while other streams advance: the engine has its own queue
-_SLOWEST_DECODE = 2.0  # tokens a second
 
 
 class StallError(EngineError):
@@ -72,16 +71,16 @@ class Watchdog:
         self._watches: set[Watch] = set()
         self._ticking = False
         self._steps_seen = 0
-        self._idle = 0.0
+        self._idle = 0.0  # seconds since any stream had a step
+        self._longest_prefill = 0.0  # seconds, of any prompt in that time
 
     def watch_generation(self, request: TokenRequest) -> Watch:
         prefill = len(request.prompt) + len(request.generated)
         grace = 0.0
-        if request.constraint and request.top_logprobs is not None:
-            # An engine may have to finish the answer and score it in a second pass, to get raw logprobs.
-            grace = request.max_tokens / _SLOWEST_DECODE + (prefill + request.max_tokens) / self.settings.prefill_rate
-        elif request.constraint:
+        if request.constraint:
             grace = self.settings.first_token  # to compile the grammar
+            if request.top_logprobs is not None:  # raw ones may take a second pass over the whole text
+                grace += (prefill + request.max_tokens) / self.settings.prefill_rate
         if request.score_prompt_from is not None:
             prefill *= 2  # logits at every position, and no help from the cache
         return Watch(self, prefill, grace)
@@ -90,10 +89,11 @@ class Watchdog:
         return Watch(self, tokens, 0.0)
 
     def add(self, watch: Watch) -> None:
+        if not self._watches:
+            self._idle = self._longest_prefill = 0.0
         self._watches.add(watch)
         if not self._ticking:
             self._ticking = True
-            self._idle = 0.0
             self._schedule()
 
     def remove(self, watch: Watch) -> None:
@@ -104,13 +104,18 @@ class Watchdog:
         asyncio.get_running_loop().call_later(interval, self._tick, interval)
 
     def _tick(self, interval: float) -> None:
-        self._idle = self._idle + interval if self.steps == self._steps_seen else 0.0
-        self._steps_seen = self.steps
-        # One long prompt holds up every stream on its replica.
-        allowance = sum(watch.prefill for watch in self._watches) / self.settings.prefill_rate
+        if self.steps == self._steps_seen:
+            self._idle += interval
+        else:
+            self._steps_seen, self._idle, self._longest_prefill = self.steps, 0.0, 0.0
+        # Prompts hold up every stream on their replica. But a replica that works has something to show after any one
+        # of them, so requests that pile up on a hung one do not put off its ejection.
+        prefills = [watch.prefill / self.settings.prefill_rate for watch in self._watches]
+        self._longest_prefill = max([self._longest_prefill, *prefills])
+        backlog = sum(prefills)
         for watch in self._watches:
             if watch.listening:
-                watch.allowance = max(watch.allowance, allowance)
+                watch.allowance = max(watch.allowance, backlog)
                 self._judge(watch)
                 watch.silence += interval
         self._ticking = bool(self._watches)
@@ -119,11 +124,11 @@ class Watchdog:
 
     def _judge(self, watch: Watch) -> None:
         timeout = self.settings.first_token if watch.prefill else self.settings.between_tokens
-        others_advance = self._idle < timeout / 2
-        if self.suspicious and self._idle >= self.settings.between_tokens:
-            limit = min(timeout, self.settings.between_tokens)
+        if self.suspicious:
+            hung = min(self._idle, watch.silence) >= min(timeout, self.settings.between_tokens)
         else:
-            patience = _BUSY_PATIENCE if watch.prefill and others_advance else 1
-            limit = timeout * patience + watch.allowance + watch.grace
-        if watch.silence >= limit:
-            watch.trip(StallError(whole_replica=not others_advance))
+            hung = min(self._idle, watch.silence) >= timeout + self._longest_prefill + watch.grace
+        others_advance = self._idle < timeout / 2
+        patience = _BUSY_PATIENCE if watch.prefill and self._idle < watch.silence - timeout / 4 else 1
+        if hung or watch.silence >= timeout * patience + watch.allowance + watch.grace:
+            watch.trip(StallError(whole_replica=hung or not others_advance))

@@ -43,8 +43,9 @@ async def test_a_probe_that_hangs_counts_as_failed(lab):
 
 
 async def test_a_replica_whose_requests_fail_is_ejected_for_longer_each_time(lab, monkeypatch):
-    async def fail(*_):
-        raise EngineError("500")
+    async def fail(engine, request, index):
+        if request.max_tokens > 1:
+            raise EngineError("500")
 
     sleep, pauses = asyncio.sleep, []
 
@@ -68,6 +69,24 @@ async def test_a_silent_engine_counts_as_dead_though_its_probes_pass(lab, index)
     assert await answer(pool, request()) == WHOLE
     assert healthy(pool) == {"b"}
     assert asyncio.current_task().cancelling() == 0
+
+
+async def test_a_wedged_engine_returns_only_when_it_gives_a_token(lab):
+    pool = await lab.pool(in_order("a", "b"), timeouts=IMPATIENT, health=QUICK)
+    gate = lab["a"].hold()
+    assert await answer(pool, request()) == WHOLE
+    await until(lambda: lab["a"].connects > 3)
+    assert (healthy(pool), lab.events["ejected"]) == ({"b"}, 1)
+    gate.set()
+    await until(lambda: healthy(pool) == {"a", "b"})
+
+
+async def test_requests_that_pile_up_on_a_hung_engine_do_not_put_off_its_ejection(lab):
+    pool = await lab.pool(in_order("a", "b", max_concurrency=1000), timeouts=IMPATIENT)
+    lab["a"].hold()
+    async with asyncio.timeout(30):  # their prompts add up to 100 seconds
+        await asyncio.gather(*[answer(pool, request(range(100), 1)) for _ in range(1000)])
+    assert lab.events["retried"] == 1000
 
 
 async def test_a_stall_reaches_whichever_task_is_reading(lab):
@@ -102,10 +121,10 @@ async def test_a_long_prompt_is_given_time_and_so_are_the_streams_it_holds_up(la
     assert lab["b"].requests == []
 
 
-async def test_a_constraint_with_logprobs_may_be_silent_for_the_whole_answer(lab):
+async def test_a_constraint_with_logprobs_is_given_time_for_a_second_pass(lab):
     lab["a"].can(constraints=frozenset({"regex"}))
-    pool = await lab.pool(replicas("a"), timeouts=IMPATIENT)
-    lab["a"].before_token = pause_at(0, 0.3)
+    pool = await lab.pool(replicas("a"), timeouts={**IMPATIENT, "prefill_rate": 1})
+    lab["a"].before_token = pause_at(7, 0.3)
     assert await answer(pool, request(constraint=Constraint("regex", ".*"), top_logprobs=0)) == WHOLE
 
 

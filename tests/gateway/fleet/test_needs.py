@@ -1,9 +1,9 @@
 import pytest
 
 from tests.gateway.fleet.fakes import answer, in_order, replicas, request, steps_of, until
-from tokenway.backends import Constraint
+from tokenway.backends import Constraint, RequestError
 from tokenway.gateway.errors import ApiError
-from tokenway.gateway.fleet import Ticket
+from tokenway.gateway.fleet import ReplicaSettings, Ticket
 
 LIMITED = {"context_length": 100, "prompt_logprobs": False, "max_top_logprobs": 5}
 DEMANDS = [
@@ -53,3 +53,20 @@ async def test_an_open_ended_answer_is_clipped_to_each_replicas_context(lab):
     steps = await steps_of(pool, request(max_tokens=5000), Ticket(open_ended=True))
     assert (lab["a"].requests[0].max_tokens, lab["b"].requests[0].max_tokens) == (997, 87)
     assert steps[-1].finish == "length"
+
+
+async def test_a_schema_that_one_kind_of_engine_cannot_enforce_goes_to_another_kind(lab):
+    async def refuse(*_):
+        raise RequestError("this engine ignores `multipleOf`", code="unsupported_constraint")
+
+    for name in "abc":
+        lab[name].can(constraints=frozenset({"json_schema"}))
+    lab["a"].before_token = lab["b"].before_token = refuse
+    pool = await lab.pool([*in_order("a", "b"), ReplicaSettings(backend="other", url="c", tier=2)])
+    constrained = request(constraint=Constraint("json_schema", "{}"))
+    await answer(pool, constrained)
+    assert [len(lab[name].requests) for name in "abc"] == [1, 0, 1]
+    lab["c"].before_token = refuse
+    with pytest.raises(ApiError, match=r"response_format: .*multipleOf") as raised:
+        await answer(pool, constrained)
+    assert (raised.value.status, raised.value.code) == (400, "unsupported")

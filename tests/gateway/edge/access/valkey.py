@@ -1,0 +1,47 @@
+import signal
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+
+from tests.support.engines import free_port
+from tests.support.tools import conda_bin
+
+
+class Valkey:
+    """A real server, which can be killed, hung and started again on the same port."""
+
+    def __init__(self):
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}"
+
+    def start(self):
+        program = conda_bin("valkey", "valkey-server") / "valkey-server"
+        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
+        self.process = subprocess.Popen([program, *options], stdout=subprocess.DEVNULL)
+        while self.process.poll() is None:
+            with socket.socket() as client:
+                if client.connect_ex(("127.0.0.1", self.port)) == 0:
+                    return
+            time.sleep(0.01)
+        raise RuntimeError("valkey-server did not start")
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def hang(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+
+@contextmanager
+def valkey_server():
+    server = Valkey()
+    server.start()
+    try:
+        yield server
+    finally:
+        server.kill()
