@@ -80,7 +80,7 @@ def grammar_source(constraint: Constraint) -> str:
             choices = msgspec.json.decode(constraint.source, type=list[str])
             if not choices:
                 raise ValueError("there is nothing to choose from")
-            literals = (msgspec.json.encode(choice).decode() for choice in choices)
+            literals = (msgspec.json.encode(choice).decode().replace("\x7f", r"\u007f") for choice in choices)
             return LLMatcher.grammar_from_lark(f"start: {' | '.join(literals)}")
 
 

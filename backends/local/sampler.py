@@ -77,7 +77,7 @@ def nucleus_floor(weights: Logits, top_p: float) -> float:
     total = float(weights.sum())
     # Tokens lighter than this hold less than 1 - top_p between them, so they need no sorting.
     heavy = np.sort(weights[weights >= min(1, (1 - top_p) * total / len(weights))])[::-1]
-    last = np.searchsorted(np.cumsum(heavy, dtype=np.float64), top_p * total)
+    last = int(np.searchsorted(np.cumsum(heavy, dtype=np.float64), top_p * total))
     return float(heavy[min(last, len(heavy) - 1)])
 
 

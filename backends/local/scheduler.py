@@ -9,7 +9,7 @@ from tokenway.backends.local.job import Job
 from tokenway.backends.local.model import Ids, Model, Span
 
 MAX_SCORED_ROWS = 128  # prompt positions whose logits one step holds
-WORTH_WAITING_FOR = 8  # shared tokens; fewer are cheaper to compute twice than to wait a step for
+WORTH_WAITING_FOR = 8  # tokens that prompts share in part; fewer are cheaper to compute twice
 
 Plan = list[tuple[Job, Span]]
 
@@ -78,7 +78,9 @@ class Scheduler:
             job = self.waiting[0]
             reusable = np.array(job.tokens[: job.first_output if self._limits.reuses_prefixes else 0], np.int64)
             source, shared = self._cache.find(reusable)
-            if self._being_computed(reusable) >= shared + WORTH_WAITING_FOR:
+            if shared < len(reusable) and self._being_computed(reusable) >= min(
+                len(reusable), shared + WORTH_WAITING_FOR
+            ):
                 deferred.append(self.waiting.popleft())
                 continue
             # The margin lets every running job take its next token without pushing this one out again.

@@ -34,9 +34,7 @@ def load_model(spec: EngineSpec, options: LlamaCppOptions) -> Model:
         tokens = llama_cpp.llama_model_get_vocab(weights)
         assert tokens
         size = llama_cpp.llama_vocab_n_tokens(tokens)
-        check_vocabulary(
-            spec.vocabulary, size, lambda token: llama_cpp.llama_vocab_get_text(tokens, token).decode(errors="replace")
-        )
+        check_vocabulary(spec.vocabulary, size, own_tokens(tokens))
         limits = choose_limits(weights, options)
         context = open_context(weights, limits, options.threads or default_threads())
         resources.callback(llama_cpp.llama_free, context)
@@ -59,10 +57,17 @@ def load_weights(path: str, gpu_layers: int) -> Weights:
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
         params.progress_callback = llama_cpp.llama_progress_callback(advance)
-        weights = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+        weights: Weights | None = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
     if not weights:
         raise SetupError(f"cannot load {path}: check that it is a whole GGUF file, or the first part ({take_cause()})")
     return weights
+
+
+def own_tokens(tokens: llama_cpp.llama_vocab_p) -> dict[int, str]:
+    if llama_cpp.llama_vocab_type(tokens) == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
+        return {}  # asking for a token's text would abort the process
+    ids = range(llama_cpp.llama_vocab_n_tokens(tokens))
+    return {token: llama_cpp.llama_vocab_get_text(tokens, token).decode(errors="replace") for token in ids}
 
 
 def choose_limits(weights: Weights, options: LlamaCppOptions) -> Limits:
@@ -105,7 +110,7 @@ def open_context(weights: Weights, limits: Limits, threads: int) -> llama_cpp.ll
     params.n_threads = params.n_threads_batch = threads
     # One pool of cells, of one size in every layer: what the scheduler's books assume.
     params.kv_unified = params.swa_full = True
-    context = llama_cpp.llama_init_from_model(weights, params)
+    context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(weights, params)
     if not context:
         raise SetupError(f"no room for a cache of {limits.cache_tokens} tokens: lower cache_tokens ({take_cause()})")
     return context

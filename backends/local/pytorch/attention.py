@@ -69,7 +69,7 @@ class Group:
         self._masks: dict[Rule, Tensor] = {}
 
     def gather(self, pool: Tensor) -> Tensor:
-        return pool.index_select(0, self.cells).unflatten(0, (self.size, self.length)).transpose(1, 2)
+        return pool.index_select(0, self.cells).view(self.size, self.length, *pool.shape[1:]).transpose(1, 2)
 
     def mask(self, rule: Rule, dtype: torch.dtype) -> Tensor:
         if rule not in self._masks:
@@ -129,14 +129,17 @@ def attend(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes (1, heads, tokens, width), and returns (1, tokens, heads, width)."""
+    for name, other in others.items():
+        if isinstance(other, Tensor) and name not in ("position_ids", "cache_position"):
+            raise NotImplementedError(f"attention with {name}")  # fails the trial, so the plain path serves the model
     batch = current_batch.get()
     keys, values = batch.pool.store(batch.layer, batch.new_cells, key[0].transpose(0, 1), value[0].transpose(0, 1))
     batch.layer += 1
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    queries = query[0].unflatten(0, (key.shape[1], -1))  # (KV heads, query heads for each, tokens, width)
+    queries = torch.unflatten(query[0], 0, (key.shape[1], -1))  # (KV heads, query heads for each, tokens, width)
     outputs = []
     for group in batch.groups:
         q, k, v = queries[:, :, group.rows], group.gather(keys), group.gather(values)

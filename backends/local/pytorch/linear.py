@@ -4,6 +4,8 @@ A general matrix product rearranges the weights on every call, which costs more 
 them. oneDNN can do that once, ahead of time.
 """
 
+from functools import cached_property
+
 import torch
 from torch import Tensor, nn
 
@@ -13,11 +15,17 @@ TYPICAL_ROWS = 8
 class PrepackedLinear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), TYPICAL_ROWS)
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), TYPICAL_ROWS)
         self.bias = linear.bias
 
+    @cached_property
+    def weight(self) -> Tensor:
+        """For the few models that multiply by a layer's weights themselves."""
+        dense: Tensor = self._packed.to_dense()
+        return dense
+
     def forward(self, rows: Tensor) -> Tensor:
-        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, self.weight, self.bias, "none", [], "")
+        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, self._packed, self.bias, "none", [], "")
         return product
 
 

@@ -1,7 +1,10 @@
 """Loads weights, and picks the fastest way of running them that is exact."""
 
+# mypy: allow-untyped-calls
+
 import logging
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
@@ -34,7 +37,7 @@ def load_model(spec: EngineSpec, options: TransformersOptions) -> Model:
     try:
         network = load_network(spec.model, device, options.dtype)
         trial = Trial(network)
-        check_vocabulary(spec.vocabulary, trial.vocabulary_size, own_tokens(spec.model).get)
+        check_vocabulary(spec.vocabulary, trial.vocabulary_size, own_tokens(spec.model))
         return packed_model(network, trial, options) or plain_model(network, trial, options)
     except torch.OutOfMemoryError:
         raise SetupError(f"{spec.model} does not fit on {device}: try dtype bfloat16, or less cache_tokens") from None
@@ -54,17 +57,19 @@ def choose_device(name: str) -> torch.device:
 def load_network(source: str, device: torch.device, dtype: str) -> PreTrainedModel:
     if dtype == "auto" and device.type == "cpu":
         dtype = "float32"
+    network: PreTrainedModel
     try:
-        network, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             source, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
     except Exception as error:
         raise SetupError(f"cannot load {source}: {explain(error, source)}") from error
+    network, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers would make them up at random
         raise SetupError(f"{source} lacks the weights {missing[0]}: name a complete causal language model")
     if getattr(network.config.get_text_config(), "attn_logit_softcapping", None):
         network.set_attn_implementation("eager")  # the default one leaves the cap out
-    return network.to(device).eval()  # type: ignore[no-any-return]
+    return network.to(device)  # type: ignore[arg-type]
 
 
 def explain(error: Exception, source: str) -> str:
@@ -84,7 +89,7 @@ def own_tokens(source: str) -> dict[int, str]:
         path = cached_file(source, "tokenizer.json", local_files_only=True)
     except OSError:
         return {}
-    return {token: text for text, token in Tokenizer.from_file(path).get_vocab().items()}
+    return {token: text for text, token in Tokenizer.from_file(str(path)).get_vocab().items()}
 
 
 def packed_model(network: PreTrainedModel, trial: Trial, options: TransformersOptions) -> Model | None:

@@ -45,7 +45,9 @@ class PlainModel(Model):
 
     def _run(self, history: History, end: int) -> torch.Tensor:
         device = self._network.device
-        optional = {"logits_to_keep": 1, "position_ids": torch.arange(history.cached, end, device=device)[None]}
+        optional: dict[str, Any] = {"logits_to_keep": 1}
+        if history.cached:
+            optional["position_ids"] = torch.arange(history.cached, end, device=device)[None]
         output = self._network(
             input_ids=torch.tensor([history.tokens[history.cached : end]], device=device),
             use_cache=self._use_cache,

@@ -20,7 +20,7 @@ class Trial:
 
     @torch.inference_mode()
     def __init__(self, network: PreTrainedModel) -> None:
-        embeddings = network.get_input_embeddings().weight.shape[0]  # type: ignore[index]
+        embeddings = len(network.get_input_embeddings().get_parameter("weight"))
         self._ids = np.random.default_rng(0).integers(min(embeddings, 2000), size=(2, LENGTH))
         logits = network(input_ids=torch.tensor(self._ids, device=network.device), use_cache=False).logits
         self._expected = logits.float().cpu().numpy()

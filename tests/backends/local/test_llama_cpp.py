@@ -1,0 +1,125 @@
+"""Tiny GGUF files with random weights. The contract suite runs this adapter on a real model."""
+
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+
+from tests.backends.local.toys import ByteVocabulary, Driver
+from tokenway.backends import EngineSpec, Sampling, SetupError
+from tokenway.backends.local.ggml.loading import load_model
+from tokenway.backends.local.llama_cpp import LlamaCppOptions, create
+
+WIDTH, VOCABULARY, LAYERS = 64, 272, 2
+SQUARE, NORM = (WIDTH, WIDTH), (WIDTH,)
+LLAMA = dict.fromkeys(["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"], SQUARE)
+LLAMA |= {"attn_norm": NORM, "ffn_norm": NORM}
+MAMBA = {"attn_norm": NORM, "ssm_in": (4 * WIDTH, WIDTH), "ssm_out": (WIDTH, 2 * WIDTH), "ssm_x": (36, 2 * WIDTH)}
+MAMBA |= {"ssm_conv1d": (2 * WIDTH, 4), "ssm_dt": (2 * WIDTH, 4)}
+TENSORS = {"llama": LLAMA, "gemma2": LLAMA | {"post_attention_norm": NORM, "post_ffw_norm": NORM}, "mamba": MAMBA}
+TEXT = np.random.default_rng(0).integers(3, 250, 1000).tolist()
+
+
+def write_gguf(folder, architecture="llama", **split):
+    random = np.random.default_rng(0)
+    writer = gguf.GGUFWriter(folder / "model.gguf", architecture, **split)
+    numbers = {"context_length": 256, "embedding_length": WIDTH, "block_count": LAYERS, "vocab_size": VOCABULARY}
+    if architecture == "mamba":
+        numbers |= {"ssm.conv_kernel": 4, "ssm.inner_size": 2 * WIDTH, "ssm.state_size": 16, "ssm.time_step_rank": 4}
+    else:
+        numbers |= {"feed_forward_length": WIDTH, "attention.head_count": 2}
+    if architecture == "gemma2":
+        numbers |= {"attention.sliding_window": 8}
+    for key, number in numbers.items():
+        writer.add_uint32(f"{architecture}.{key}", number)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("none")
+    shapes = {"token_embd.weight": (VOCABULARY, WIDTH), "output_norm.weight": NORM}
+    for layer in range(LAYERS):
+        shapes |= {f"blk.{layer}.{name}.weight": shape for name, shape in TENSORS[architecture].items()}
+        if architecture == "mamba":
+            shapes |= {f"blk.{layer}.{name}": (2 * WIDTH,) for name in ("ssm_conv1d.bias", "ssm_dt.bias", "ssm_d")}
+            writer.add_tensor(f"blk.{layer}.ssm_a", -np.ones((2 * WIDTH, 16), np.float32))
+    for name, shape in shapes.items():
+        writer.add_tensor(name, 0.2 * random.standard_normal(shape, np.float32) + np.float32(shape == NORM))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return min(folder.glob("*.gguf"))
+
+
+@pytest.fixture
+def load():
+    models = []
+
+    def load(path, **options):
+        spec = EngineSpec(model=str(path), vocabulary=ByteVocabulary())
+        models.append(load_model(spec, LlamaCppOptions(threads=1, **options)))
+        return models[-1]
+
+    yield load
+    for model in models:
+        model.close()
+
+
+def scored_alone(model, tokens):
+    driver = Driver(model)
+    step = driver.result(driver.add(prompt=tokens, max_tokens=0, top_logprobs=0, score_prompt_from=1))
+    return [score.logprob for score in step.prompt_scores]
+
+
+@pytest.mark.parametrize("architecture", TENSORS)
+def test_sharing_evicting_and_preempting_in_a_full_cache_change_no_logprob(tmp_path, load, architecture):
+    path = write_gguf(tmp_path, architecture)
+    driver = Driver(load(path, cache_tokens=256, batch_tokens=17, max_concurrency=3))
+    prompts = {}
+    for turn in range(8):
+        prompt = TEXT[: 60 - 5 * turn] + TEXT[100 * turn + 100 :][:20]
+        prompts[driver.add(prompt=prompt, max_tokens=90, top_logprobs=0, sampling=Sampling(seed=turn))] = prompt
+        driver.step(25)
+    for job, prompt in prompts.items():
+        step = driver.result(job)
+        expected = scored_alone(load(path, cache_tokens=256), prompt + step.ids)[-90:]
+        assert [score.logprob for score in step.scores] == pytest.approx(expected, abs=0.06)
+    assert any(driver.result(job).cached_tokens for job in prompts) == (architecture != "mamba")
+
+
+def test_a_split_file_loads_from_its_first_part(tmp_path, load):
+    (tmp_path / "parts").mkdir()
+    first = write_gguf(tmp_path / "parts", split_max_tensors=8)
+    assert first.name == "model-00001-of-00003.gguf"
+    assert scored_alone(load(first), TEXT[:9]) == scored_alone(load(write_gguf(tmp_path)), TEXT[:9])
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda path: path.unlink(), "is not a file"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "whole GGUF file.*magic"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-5000]), "whole GGUF file.*incomplete"),
+    ],
+)
+async def test_a_bad_file_gets_one_line_with_the_cause(tmp_path, damage, cause):
+    path = write_gguf(tmp_path)
+    damage(path)
+    with pytest.raises(SetupError, match=f"^[^\n]*{cause}[^\n]*$"):
+        await create(EngineSpec(model=str(path), vocabulary=ByteVocabulary())).connect()
+
+
+def test_it_runs_quietly_without_torch_and_exits_cleanly_unclosed(tmp_path):
+    script = """
+import asyncio, sys
+from tests.backends.local.toys import ByteVocabulary, answer
+from tokenway.backends import EngineSpec
+from tokenway.backends.local.llama_cpp import create
+backend = create(EngineSpec(model=sys.argv[1], vocabulary=ByteVocabulary(), options={"threads": 1}))
+asyncio.run(backend.connect())
+assert asyncio.run(answer(backend, prompt=[1], max_tokens=3)).finish == "length"
+assert not {"torch", "transformers", "llguidance"} & set(sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script, write_gguf(tmp_path)], capture_output=True, text=True)
+    noise = [line for line in done.stderr.splitlines() if line and not line.startswith("Loading weights")]
+    assert (done.returncode, done.stdout, noise) == (0, "", [])

@@ -1,0 +1,208 @@
+"""Tiny models with random weights, against a plain forward pass. The same bodies run on CPU and on CUDA."""
+
+import asyncio
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from tokenizers import Tokenizer, models
+
+from tests.backends.local.toys import ByteVocabulary, Driver, answer
+from tokenway.backends import EngineError, EngineSpec, Sampling, SetupError
+from tokenway.backends.local.pytorch import loading
+from tokenway.backends.local.pytorch.packed import PackedModel
+from tokenway.backends.local.pytorch.plain import PlainModel
+from tokenway.backends.local.transformers import TransformersOptions, create
+
+BASE = {"vocab_size": 272, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
+BASE |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+ATTENTION = {**BASE, "num_attention_heads": 4, "max_position_embeddings": 256}
+LLAMA = {**ATTENTION, "num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 48}
+WINDOWED = {**LLAMA, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 8}
+LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+
+BATCHED = {
+    "llama": LLAMA,
+    "qwen2": {**WINDOWED, "use_sliding_window": True},
+    "qwen3": LLAMA,
+    "mistral": {**LLAMA, "sliding_window": 9},
+    "mixtral": {**LLAMA, **EXPERTS},
+    "gemma2": {**WINDOWED, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 4},
+    "gemma3": {"text_config": WINDOWED, "vision_config": {**VISION, "image_size": 32}, "mm_tokens_per_image": 4},
+    "granite": {**LLAMA, "logits_scaling": 3.0, "attention_multiplier": 0.2},
+    "phi": {**ATTENTION, "intermediate_size": 48},
+    "phi3": LLAMA,
+    "gpt2": {**ATTENTION, "scale_attn_by_inverse_layer_idx": True},
+    "gpt_oss": {**WINDOWED, **EXPERTS},  # attention sinks
+    "deepseek_v3": {**LLAMA, **LATENT, "num_key_value_heads": 4},  # keys wider than values
+}
+UNBATCHED = {
+    "bloom": {**BASE, "n_head": 4},  # ALiBi
+    "mamba": BASE,
+    "lfm2": {**LLAMA, "layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": {**LLAMA, **LINEAR, "layer_types": ["linear_attention", "full_attention"]},
+}
+
+needs_gpu = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+def save(folder, architecture="llama", **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(architecture, **(BATCHED | UNBATCHED)[architecture] | changes)
+    network = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    network.save_pretrained(folder)
+    return network
+
+
+def spec(folder, **options):
+    return EngineSpec(model=str(folder), vocabulary=ByteVocabulary(), options={"threads": 1, **options})
+
+
+def load(folder, **options):
+    return loading.load_model(spec(folder), TransformersOptions(threads=1, **options))
+
+
+def reference(network, tokens):
+    with torch.no_grad():
+        logprobs = network(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
+    return logprobs[range(len(tokens) - 1), tokens[1:]].tolist()
+
+
+def check_a_busy_engine(model, network, tolerance):
+    """Chunked prompts, a shared prefix, latecomers and very unequal lengths, all in one run."""
+    driver, prompts = Driver(model), {}
+    text = np.random.default_rng(0).integers(3, 250, 200).tolist()
+    for prompt, first in [(text[:30], 1), (text[:20] + text[40:45], 20), (text[50:52], 1), (text[60:170], 107)]:
+        scoring = {"top_logprobs": 0, "score_prompt_from": first}
+        prompts[driver.add(prompt=prompt, max_tokens=12, sampling=Sampling(seed=1), **scoring)] = prompt, first
+        driver.step(2)
+    for job, (prompt, first) in prompts.items():
+        step = driver.result(job)
+        found = [score.logprob for score in [*step.prompt_scores, *step.scores]]
+        assert found == pytest.approx(reference(network, prompt + step.ids)[first - 1 :], abs=tolerance)
+    return sum(driver.result(job).cached_tokens for job in prompts)
+
+
+@pytest.mark.parametrize("architecture", BATCHED)
+def test_a_batched_architecture_equals_a_plain_forward_pass(tmp_path, device, architecture):
+    network = save(tmp_path, architecture)
+    model = load(tmp_path, device=device, dtype="float32", batch_tokens=17)
+    assert isinstance(model, PackedModel)
+    assert check_a_busy_engine(model, network, 1e-3) == 19
+
+
+@pytest.mark.parametrize("architecture", UNBATCHED)
+def test_any_other_architecture_equals_a_plain_forward_pass(tmp_path, device, architecture):
+    network = save(tmp_path, architecture)
+    model = load(tmp_path, device=device, dtype="float32", batch_tokens=17)
+    assert isinstance(model, PlainModel)
+    assert check_a_busy_engine(model, network, 1e-3) == 0
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.25), ("float16", 0.03)])
+def test_narrow_weights_are_batched_too(tmp_path, device, dtype, tolerance):
+    network = save(tmp_path)
+    model = load(tmp_path, device=device, dtype=dtype, batch_tokens=17)
+    assert isinstance(model, PackedModel)
+    check_a_busy_engine(model, network, tolerance)
+
+
+def test_the_trial_catches_state_that_an_architecture_does_not_declare(tmp_path, monkeypatch):
+    mlp = transformers.models.llama.modeling_llama.LlamaMLP
+    forward = mlp.forward
+    monkeypatch.setattr(mlp, "forward", lambda self, hidden: forward(self, hidden.cumsum(dim=1)))
+    network = save(tmp_path)
+    assert check_a_busy_engine(load(tmp_path, device="cpu"), network, 1e-3) == 0
+
+
+async def test_nan_in_one_sequence_does_not_reach_its_neighbours(tmp_path, device):
+    network = save(tmp_path)
+    network.get_input_embeddings().weight.data[255] = torch.nan
+    network.save_pretrained(tmp_path)
+    backend = create(spec(tmp_path, device=device))
+    await backend.connect()
+    prompts = [[255] * 40, [3, 4], [5] * 30]
+    steps = await asyncio.gather(
+        *(answer(backend, prompt=p, max_tokens=5, top_logprobs=0, sampling=Sampling(seed=1)) for p in prompts),
+        return_exceptions=True,
+    )
+    await backend.close()
+    assert isinstance(steps[0], EngineError)
+    for prompt, step in zip(prompts[1:], steps[1:], strict=True):
+        expected = reference(network, prompt + step.ids)[-5:]
+        assert [score.logprob for score in step.scores] == pytest.approx(expected, abs=1e-3)
+
+
+def test_the_context_ends_where_a_model_changes_its_position_encoding(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    save(tmp_path, "phi3", original_max_position_embeddings=64, rope_parameters=rope)
+    assert load(tmp_path).limits.context_length == 64
+
+
+@pytest.mark.parametrize(
+    ("options", "context_length", "cache_tokens"),
+    [({"max_concurrency": 2}, 256, 512), ({"cache_tokens": 100}, 100, 100), ({"context_length": 10}, 10, 160)],
+)
+def test_the_context_and_the_cache_follow_each_other(tmp_path, options, context_length, cache_tokens):
+    save(tmp_path)
+    limits = load(tmp_path, device="cpu", **options).limits
+    assert (limits.context_length, limits.cache_tokens) == (context_length, cache_tokens)
+
+
+async def refusal(folder, **options):
+    with pytest.raises(SetupError) as caught:
+        await create(spec(folder, **options)).connect()
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"device": "gpu"}, "try cpu, cuda"),
+        ({"device": "cuda:99"}, "try cpu, cuda"),
+        ({"context_length": 257}, "256 at most"),
+        ({"context_length": 200, "cache_tokens": 100}, "at least context_length"),
+    ],
+)
+async def test_an_option_that_cannot_be_met_gets_one_line(tmp_path, options, cause):
+    save(tmp_path)
+    assert cause in await refusal(tmp_path, **options)
+
+
+async def test_a_folder_without_a_whole_language_model_gets_one_line(tmp_path):
+    assert "causal language model" in await refusal(tmp_path)
+    save(tmp_path).model.save_pretrained(tmp_path)
+    assert "lacks the weights lm_head.weight" in await refusal(tmp_path)
+
+
+async def test_code_that_comes_with_a_model_is_not_run(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
+    assert "code of its own" in await refusal(tmp_path)
+
+
+@pytest.mark.parametrize(("kind", "cause"), [(GatedRepoError, "gated"), (RepositoryNotFoundError, "no such")])
+async def test_a_refusal_by_the_hub_gets_its_remedy(monkeypatch, kind, cause):
+    def refuse(*args, **options):
+        raise kind.__new__(kind)
+
+    monkeypatch.setattr(transformers.utils.hub, "hf_hub_download", refuse)
+    assert cause in await refusal("someone/something")
+
+
+async def test_another_models_tokenizer_is_refused(tmp_path):
+    save(tmp_path)
+    Tokenizer(models.WordLevel({"a": 97, "b": 99}, "a")).save(str(tmp_path / "tokenizer.json"))
+    assert "token 99 is 'b' in the model's vocabulary, but 'c'" in await refusal(tmp_path)
+    save(tmp_path, vocab_size=100)
+    assert "257 tokens, the model's 100" in await refusal(tmp_path)
