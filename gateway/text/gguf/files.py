@@ -34,10 +34,12 @@ def _parts(name: str) -> list[str]:
 
 
 def _download(repo: str, wanted: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download, list_repo_files
+    from huggingface_hub import errors, hf_hub_download, model_info
 
     try:
-        first, *_ = [hf_hub_download(repo, part) for part in _parts(_choose(repo, wanted, list_repo_files(repo)))]
+        info = model_info(repo, timeout=10)  # unlike `list_repo_files`, it fails at once without a network
+        chosen = _choose(repo, wanted, (file.rfilename for file in info.siblings or ()))
+        first, *_ = [hf_hub_download(repo, part, revision=info.sha) for part in _parts(chosen)]
         return Path(first)
     except ConfigError:
         raise
@@ -59,9 +61,11 @@ def _find_in_cache(repo: str, wanted: str) -> Path | None:
     snapshots = Path(constants.HF_HUB_CACHE).glob(f"models--{repo.replace('/', '--')}/snapshots/*")
     for snapshot in sorted(snapshots, key=lambda folder: folder.stat().st_mtime, reverse=True):
         try:
-            return snapshot / _choose(repo, wanted, (str(file.relative_to(snapshot)) for file in snapshot.rglob("*")))
+            chosen = _choose(repo, wanted, (str(file.relative_to(snapshot)) for file in snapshot.rglob("*")))
         except ConfigError:
             continue
+        if all((snapshot / part).is_file() for part in _parts(chosen)):
+            return snapshot / chosen
     return None
 
 

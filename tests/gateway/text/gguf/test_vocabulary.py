@@ -1,0 +1,180 @@
+import gguf
+import llama_cpp
+import pytest
+from tokenizers import pre_tokenizers
+
+from tests.support.engines import converter, gguf_file, model_folder
+from tokenway.gateway.errors import ConfigError
+from tokenway.gateway.text import tokenizer as gateway
+from tokenway.gateway.text.gguf import read_model_text
+from tokenway.gateway.text.gguf.splitting import SPLITTINGS
+from tokenway.gateway.text.loading import load_model_text
+
+AWKWARD = "I'LL say it's camelCase, HTTPServer\n\n1234567 + 89;\r\n\t/a/b.txt ?!\n/ 你好，世界 かな é $x 😀  \n   end  "
+BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
+NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5
+
+
+def write_gguf(path, *, extra=(), templates=None, **fields):
+    """A byte-level vocabulary, followed by the `extra` pairs of a token and its type."""
+    fields = {"model": "gpt2", "pre": "gpt-2", "tokens": [*BYTES, "ab"], "merges": ["a b"], **fields}
+    fields.setdefault("token_type", [NORMAL] * len(fields["tokens"]) + [kind for _, kind in extra])
+    fields["tokens"] = fields["tokens"] + [text for text, _ in extra]
+    writer = gguf.GGUFWriter(path, "llama")
+    for key, value in fields.items():
+        kind = gguf.GGUFValueType.UINT32 if key.endswith("_id") else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(f"tokenizer.ggml.{key}", value, kind)
+    if templates:
+        writer.add_chat_template([{"name": name, "template": source} for name, source in templates.items()])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
+
+
+def llama_cpps(path):
+    parameters = llama_cpp.llama_model_default_params()
+    parameters.vocab_only = True
+    return llama_cpp._internals.LlamaModel(path_model=str(path), params=parameters, verbose=False)
+
+
+def vocabulary_file(name):
+    return converter().parent / "models" / f"ggml-vocab-{name}.gguf"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        *["command-r", "deepseek-coder", "deepseek-llm", "falcon", "gemma-4", "gpt-2", "llama-bpe", "llama-spm"],
+        *["mpt", "phi-3", "qwen2", "qwen35", "refact", "starcoder"],
+    ],
+)
+def test_real_vocabularies_give_the_ids_of_llama_cpps_test_vectors(name):
+    path = vocabulary_file(name)
+    tokenizer = read_model_text(path).tokenizer
+    if name == "qwen35":  # its vectors have decomposed accents, which transformers composes and llama.cpp does not
+        assert tokenizer.encode("e\u0301").ids == tokenizer.encode("\u00e9").ids
+        tokenizer.normalizer = None
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix("\n__ggml_vocab_test__\n")
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    for text, line in zip(texts.split("\n__ggml_vocab_test__\n"), lines, strict=True):
+        ids = tokenizer.encode(text, add_special_tokens=False).ids
+        assert ids == [int(number) for number in line.split()], text
+        assert tokenizer.decode(ids) == text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama-spm", "phi-3"])
+def test_sentencepiece_treats_space_after_control_tokens_as_llama_cpp_does(name):
+    path = vocabulary_file(name)
+    text = f"[INST] {AWKWARD}</s>\n<s>[INST]<|user|>\n Hi<|end|>\n"
+    ids = gateway.Tokenizer(read_model_text(path)).encode(text, add_special_tokens=True)
+    assert ids == llama_cpps(path).tokenize(text.encode(), True, True)
+
+
+@pytest.mark.slow
+def test_the_test_models_gguf_says_what_its_hub_files_say():
+    converted, original = read_model_text(gguf_file()), load_model_text(str(model_folder()))
+    assert converted.templates == original.templates
+    assert converted.special_tokens == original.special_tokens
+    assert converted.end_ids >= original.end_ids
+    ours, theirs = gateway.Tokenizer(converted), gateway.Tokenizer(original)
+    text = f"<|im_start|>user\n{AWKWARD}<|im_end|>"
+    assert ours.encode(text, add_special_tokens=True) == theirs.encode(text, add_special_tokens=True)
+    assert (ours.size, ours.control_ids) == (theirs.size, theirs.control_ids)
+    assert ours.spell(range(ours.size)) == theirs.spell(range(ours.size))
+
+
+@pytest.fixture(scope="module")
+def joins_everything():
+    """A vocabulary in which any stretch of AWKWARD is one token, so that the ids show exactly where it was cut."""
+    [(spelled, _)] = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(AWKWARD)
+    stretches = {spelled[start : start + length] for start in range(len(spelled)) for length in range(2, 21)}
+    words = sorted((word for word in stretches if len(word) > 1), key=lambda word: (len(word), word))
+    merges = [f"{word[:cut]} {word[cut:]}" for word in words for cut in range(1, len(word))]
+    return {"tokens": BYTES + words, "merges": merges}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pre", sorted(SPLITTINGS.keys() - {"smollm"}))
+def test_every_pre_tokenizer_cuts_where_llama_cpp_does(tmp_path, joins_everything, pre):
+    path = write_gguf(tmp_path / "m.gguf", pre=pre, bos_token_id=0, **joins_everything)
+    tokenizer = read_model_text(path).tokenizer
+    expected = llama_cpps(path).tokenize(AWKWARD.encode(), True, False)
+    assert tokenizer.encode(AWKWARD).tokens == [tokenizer.id_to_token(i) for i in expected]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "controls",
+    [
+        "<|eot_id|> <|eom_id|> <|end_of_text|> <|start_header_id|>",
+        "<|im_start|> <|im_end|> <|endoftext|> <|fim_pad|> <|repo_name|> <|file_sep|> <|fim_prefix|>",
+        "<|user|> <|end|> </s>",
+        "<|start|> <|end|> <|return|> <|call|>",
+        "<eos> <turn|> <|tool_response> </s>",
+    ],
+)
+def test_a_turn_ends_at_the_ids_where_llama_cpp_ends_it(tmp_path, controls):
+    extra = [(text, CONTROL) for text in ["<own>", *controls.split()]]
+    path = write_gguf(tmp_path / "m.gguf", extra=extra, eos_token_id=257)
+    model = llama_cpps(path)
+    expected = {i for i in range(model.n_vocab()) if llama_cpp.llama_vocab_is_eog(model.vocab, i)}
+    assert read_model_text(path).end_ids == expected
+
+
+def test_tokens_keep_their_roles(tmp_path):
+    extra = [("<b>", CONTROL), ("<|im_end|>", NORMAL), ("<think>", USER_DEFINED), ("</s>", NORMAL), ("[PAD9]", UNUSED)]
+    templates = {"default": "one", "tool_use": "two"}
+    framing = {"bos_token_id": 257, "eos_token_id": 258, "add_bos_token": True, "add_eos_token": True}
+    text = read_model_text(write_gguf(tmp_path / "m.gguf", extra=extra, templates=templates, **framing))
+    assert text.templates == templates
+    assert text.special_tokens == {"bos_token": "<b>", "eos_token": "<|im_end|>"}
+    assert text.end_ids == {258}
+    tokenizer = gateway.Tokenizer(text)
+    assert (tokenizer.size, tokenizer.control_ids) == (261, {257, 258})
+    assert tokenizer.encode("ab<think>", add_special_tokens=True) == [257, 256, 259, 258]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"model": "bert"}, "'bert'"),
+        ({"pre": "unheard-of"}, "'unheard-of'"),
+        ({"model": "llama"}, "score"),
+        ({"token_type": [NORMAL]}, "type"),
+        ({"merges": [1]}, "merges"),
+        ({"tokens": ["a", "a"]}, "same text"),
+    ],
+)
+def test_a_vocabulary_that_cannot_be_built_points_to_the_tokenizer_flag(tmp_path, fields, cause):
+    with pytest.raises(ConfigError, match=f"{cause}.*--tokenizer"):
+        read_model_text(write_gguf(tmp_path / "m.gguf", **fields))
+
+
+def test_a_file_cut_short_anywhere_says_so(tmp_path):
+    path = write_gguf(tmp_path / "m.gguf")
+    whole = path.read_bytes()
+    for length in [*range(4, 200), *range(200, len(whole), 97), len(whole) - 1]:
+        path.write_bytes(whole[:length])
+        with pytest.raises(ConfigError, match="cut short"):
+            read_model_text(path)
+
+
+@pytest.mark.slow
+def test_a_file_cut_short_in_its_weights_says_so(tmp_path):
+    with gguf_file().open("rb") as whole:
+        (tmp_path / "m.gguf").write_bytes(whole.read(4_000_000))
+    with pytest.raises(ConfigError, match="cut short"):
+        read_model_text(tmp_path / "m.gguf")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(b"", "not a GGUF"), (b"version https://git-lfs", "Git LFS"), (b"GGUF\0\0\0\3" + bytes(16), "little-endian")],
+)
+def test_another_kind_of_file_is_named_as_such(tmp_path, content, cause):
+    (tmp_path / "m.gguf").write_bytes(content)
+    with pytest.raises(ConfigError, match=cause):
+        read_model_text(tmp_path / "m.gguf")
