@@ -13,6 +13,8 @@ from tokenway.gateway.fleet.reporting import Ticket, log
 from tokenway.gateway.fleet.settings import FailoverSettings
 from tokenway.gateway.fleet.watchdog import StallError
 
+_HEADWAY = 16  # tokens which show that a sequence is unlucky rather than harmful
+
 
 class Journey(Struct, kw_only=True):
     """One sequence's way through the fleet."""
@@ -21,9 +23,11 @@ class Journey(Struct, kw_only=True):
     needs: Needs
     key: int | None = None  # of its prefix
     admitted: bool = False  # it has had a replica, so it goes ahead of the queue
-    retries: int = 0
+    moves: int = 0
+    retries: int = 0  # moves since it last made headway
     crashes: int = 0  # replicas that went down on it since its last token
     ejections: int = 0  # of its present replica, when it arrived there
+    blameless: bool = False  # that replica had gone silent before
 
 
 class Failover:
@@ -35,23 +39,30 @@ class Failover:
         self._spent = max(0.0, self._spent - self.settings.retry_ratio)
 
     async def judge(
-        self, journey: Journey, replica: Replica, error: Exception, fleet: Sequence[Replica], *, advanced: bool
+        self, journey: Journey, replica: Replica, error: Exception, fleet: Sequence[Replica], *, produced: int | None
     ) -> None:
-        """Eject the replica if that is due. Raise unless the sequence may be tried again."""
+        """Eject the replica if that is due. Raise unless the sequence may be tried again.
+
+        `produced` counts the tokens that it gave, and is None if it gave nothing at all.
+        """
+        advanced = produced is not None
         cause = str(error) if isinstance(error, StallError) else type(error).__name__
         log.info("%s failed a request: %s", replica.label, cause)
         log.debug("%s failed a request", replica.label, exc_info=error)
         needs = journey.needs
         went_down = await _went_down(journey, replica, error, fleet)
-        if advanced:
+        if produced is not None:
             journey.crashes = 0
+            if produced >= _HEADWAY:
+                journey.retries = 0
             if not self.settings.across_checkpoints:
                 needs.checkpoint = replica.checkpoint
         elif went_down:
-            journey.crashes += 1
+            journey.crashes += not journey.blameless
         elif replica in needs.avoided or isinstance(error, StallError):
             needs.barred.add(replica)
         needs.avoided.add(replica)
+        journey.moves += 1
         journey.retries += 1
 
         if journey.crashes >= self.settings.max_crashes:
@@ -65,6 +76,7 @@ class Failover:
         free = went_down or advanced
         if (
             journey.retries > self.settings.max_retries
+            or journey.moves > self.settings.max_moves
             or not any(map(needs.met_by, fleet))
             or not (free or self._pay())
         ):

@@ -98,10 +98,10 @@ class Pool:
                     failure = error
                 finally:
                     self._admission.release(replica, ticket.tenant)
-                advanced = progress.break_off(asked)
+                produced = progress.break_off(asked)
                 if progress.last is None:
                     journey.needs.describe(progress.request, open_ended=ticket.open_ended)
-                    await self._recover(journey, replica, failure, advanced=advanced)
+                    await self._recover(journey, replica, failure, produced=produced)
         finally:
             self._sequences -= 1
         yield progress.last  # with the slot already free, however slowly the client reads
@@ -122,7 +122,7 @@ class Pool:
                     failure = error
                 finally:
                     self._admission.release(replica, ticket.tenant)
-                await self._recover(journey, replica, failure, advanced=False)
+                await self._recover(journey, replica, failure, produced=None)
         finally:
             self._sequences -= 1
 
@@ -140,6 +140,7 @@ class Pool:
             ticket.queue_seconds = max(ticket.queue_seconds, time.monotonic() - began)
         ticket.replica = replica.name
         journey.ejections = replica.health.ejections
+        journey.blameless = replica.watchdog.silent and not journey.moves
         return replica
 
     async def _acquire_confirmed(self, journey: Journey) -> Replica:
@@ -156,11 +157,12 @@ class Pool:
             if up:
                 return replica
 
-    async def _recover(self, journey: Journey, replica: Replica, error: Exception, *, advanced: bool) -> None:
+    async def _recover(self, journey: Journey, replica: Replica, error: Exception, *, produced: int | None) -> None:
+        advanced = produced is not None
         if isinstance(error, RequestError):
             pass_over(journey, replica, error, self._members.replicas, advanced=advanced)
             return
-        await self._failover.judge(journey, replica, error, self._members.replicas, advanced=advanced)
+        await self._failover.judge(journey, replica, error, self._members.replicas, produced=produced)
         journey.ticket.failovers += 1
         (self._observer.failed_over if advanced else self._observer.retried)(self._model, replica.name)
 

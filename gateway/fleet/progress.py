@@ -28,11 +28,11 @@ class Progress:
             return True
         return step.cached_tokens > 0
 
-    def break_off(self, asked: TokenRequest) -> bool:
-        """The replica that was `asked` has failed. Says whether it had got anywhere."""
+    def break_off(self, asked: TokenRequest) -> int | None:
+        """The replica that was `asked` is done. Gives how many tokens it added, or None if nothing is to resume."""
         produced, request = self._produced, self.request
         if self.last or not self._advanced:
-            return False
+            return None
         # The answer may be complete, with only its finish lost.
         if produced and produced[-1] in request.stop_ids:
             self.last = Step(finish="stop")
@@ -46,4 +46,4 @@ class Progress:
         )
         # What the next replica has cached saves the client nothing: the prompt has been read already.
         self._produced, self._advanced, self._cache_counted = [], False, True
-        return True
+        return len(produced)

@@ -81,7 +81,8 @@ class RoutingSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
 
 class FailoverSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    max_retries: Annotated[int, Meta(ge=0, description="Times that one sequence may be retried or moved.")] = 3
+    max_moves: Annotated[int, Meta(ge=0, description="Times that one sequence may be retried or moved, in all.")] = 10
+    max_retries: Annotated[int, Meta(ge=0, description="Times in a row, with fewer than 16 tokens in between.")] = 3
     max_crashes: Annotated[
         int, Meta(ge=1, description="A sequence is given up once this many replicas died on it without a token.")
     ] = 2

@@ -74,6 +74,11 @@ class Watchdog:
         self._idle = 0.0  # seconds since any stream had a step
         self._longest_prefill = 0.0  # seconds, of any prompt in that time
 
+    @property
+    def silent(self) -> bool:
+        """Streams are waiting, and none has had a step of late."""
+        return bool(self._watches) and self._idle > 0
+
     def watch_generation(self, request: TokenRequest) -> Watch:
         prefill = len(request.prompt) + len(request.generated)
         grace = 0.0

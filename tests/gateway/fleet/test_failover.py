@@ -111,6 +111,16 @@ async def test_a_request_that_kills_engines_is_stopped_at_two(lab):
     assert sum(engine.alive for engine in lab.engines.values()) == 2
 
 
+@pytest.mark.parametrize(("tokens_between", "killed"), [(2, 4), (16, 11)])
+async def test_an_answer_that_makes_headway_may_move_more_often_but_not_forever(lab, tokens_between, killed):
+    pool = await lab.pool(replicas(*"abcdefghijklmn"))
+    for engine in lab.engines.values():
+        engine.die_at(tokens_between)
+    with pytest.raises(ApiError):
+        await answer(pool, request(max_tokens=900))
+    assert sum(not engine.alive for engine in lab.engines.values()) == killed
+
+
 async def test_replicas_that_were_dead_already_cost_no_retry(lab):
     pool = await lab.pool(in_order(*"abcdef"), health={"interval": 600})
     for name in "abcde":

@@ -1,0 +1,55 @@
+"""Many engines behind one name. Only the look-up is a stand-in: the adapter and its connections are real."""
+
+import asyncio
+from contextlib import AsyncExitStack
+
+import pytest
+
+from tests.gateway.fleet.fakes import answer, healthy, request, settings, until
+from tests.support.engines import MODEL, free_port, model_folder
+from tests.support.fake_vllm import continuation, fake_vllm
+from tokenway.backends import EngineSpec
+from tokenway.gateway.fleet import Observer, Pool, ReplicaSettings
+from tokenway.gateway.text.loading import load_model_text
+from tokenway.gateway.text.tokenizer import Tokenizer
+
+pytestmark = pytest.mark.slow
+
+
+async def test_every_pod_of_a_service_is_replaced_under_load(monkeypatch):
+    port, pods = free_port(), {}
+
+    async def resolve(host):
+        assert host == "engines.test"
+        return set(pods)
+
+    async def add_pod(number):
+        life = await stack.enter_async_context(AsyncExitStack())
+        engines.append(await life.enter_async_context(fake_vllm(0.005, host=f"127.0.0.{number}", port=port)))
+        pods[f"127.0.0.{number}"] = life
+
+    async def replace_pods():
+        for old in list(pods):
+            await add_pod(len(engines) + 2)
+            await until(lambda: engines[-1].stats.requests)
+            await pods.pop(old).aclose()
+
+    async def keep_asking(number, rollout):
+        while not rollout.done():
+            assert await answer(pool, request([number], 30)) == continuation([number], 30)
+
+    monkeypatch.setattr("tokenway.gateway.fleet.discovery.resolve", resolve)
+    pool = Pool(MODEL, EngineSpec(model=MODEL, vocabulary=Tokenizer(load_model_text(str(model_folder())))), Observer())
+    engines = []
+    async with AsyncExitStack() as stack:
+        for number in range(2, 22):
+            await add_pod(number)
+        service = ReplicaSettings(backend="vllm", url=f"http://engines.test:{port}", discover=True)
+        await pool.configure([service], settings(discovery={"interval": 0.05}))
+        stack.push_async_callback(pool.close)
+        await until(lambda: len(healthy(pool)) == 20)
+        first = healthy(pool)
+        rollout = asyncio.create_task(replace_pods())
+        await asyncio.gather(rollout, *[keep_asking(number, rollout) for number in range(1000, 1040)])
+        await until(lambda: len(pool.status()) == len(healthy(pool) - first) == 20)
+        assert engines[-1].last_headers["host"] == f"engines.test:{port}"
