@@ -62,9 +62,10 @@ def as_definition(schema: Mapping[str, Any], name: str) -> Schema:
 
 
 def respell(document: Schema) -> None:
-    """Say what schema generators commonly write in keywords that a grammar can enforce. Never allows more."""
+    """Say what schema generators commonly write in keywords that a grammar can enforce."""
     for schema in subschemas(document):
         modernize(schema)
+        schema.pop("deprecated", None)  # beside a recursive reference, llguidance takes it for a rule
         if schema.get("uniqueItems") is False:
             del schema["uniqueItems"]
         format = str(schema.get("format"))
@@ -72,19 +73,55 @@ def respell(document: Schema) -> None:
             del schema["format"]
         elif re.fullmatch("uuid[1-8]", format) and "pattern" not in schema:
             schema.update(format="uuid", pattern=f"^.{{14}}{format[-1]}.{{4}}[89ab]")
-        # Where the tag has a default it is optional, and the branches of a tagged union then overlap.
-        match schema:
-            case {"oneOf": _, "discriminator": {"propertyName": str(tag)}} if "required" not in schema:
-                schema["required"] = [tag]
+        if isinstance(schema.get("oneOf"), list) and "anyOf" not in schema:
+            _respell_one_of(schema, document)
         if "propertyNames" in schema:
             _respell_property_names(schema, document)
 
 
-def _respell_property_names(schema: Schema, document: Schema) -> None:
-    names = schema["propertyNames"]
-    match names, document:
+def _resolved(schema: Any, document: Schema) -> Any:
+    match schema, document:
         case {"$ref": str(target), **others}, {"$defs": dict(definitions)} if not others:
-            names = definitions.get(target.removeprefix("#/$defs/"))
+            return definitions.get(target.removeprefix("#/$defs/"))
+    return schema
+
+
+def _respell_one_of(schema: Schema, document: Schema) -> None:
+    """Branches with different constants or tags cannot overlap, which llguidance cannot always prove by itself."""
+    branches = [_resolved(branch, document) for branch in schema["oneOf"]]
+    discriminator = schema.get("discriminator")
+    tag = str(discriminator.get("propertyName")) if isinstance(discriminator, dict) else None
+    seen: set[str | int] = set()
+    for branch in branches:
+        values = _constants(branch if tag is None else _property(branch, tag))
+        if not values or not seen.isdisjoint(values):
+            return
+        seen.update(values)
+    schema["anyOf"] = schema.pop("oneOf")
+    schema.pop("discriminator", None)
+    for branch in branches:
+        if tag is not None and tag not in branch.setdefault("required", []):  # a tag with a default is optional
+            branch["required"].append(tag)
+
+
+def _property(schema: object, name: str) -> object:
+    match schema:
+        case {"type": "object", "properties": dict(properties), **rest} if isinstance(rest.get("required", []), list):
+            return properties.get(name)
+    return None
+
+
+def _constants(schema: object) -> list[str | int]:
+    match schema:
+        case {"const": str() | int() as value}:
+            return [value]
+        case {"enum": list(values)} if all(isinstance(value, str | int) for value in values):
+            return values
+    return []
+
+
+def _respell_property_names(schema: Schema, document: Schema) -> None:
+    names = _resolved(schema["propertyNames"], document)
     if not isinstance(names, dict):
         return
     rules = {key: value for key, value in names.items() if key not in ("title", "description")}

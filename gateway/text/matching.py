@@ -14,6 +14,7 @@ from tokenway.gateway.text.json_schemas import Schema, modernize, subschemas
 _BYTES_AT_ONCE = 1024  # llguidance holds the GIL while it reads
 _NAME_PATTERNS = jsonschema_rs.RegexOptions(size_limit=512 * 1024, syntax="engine")
 _PLAINER_WORDS = {
+    "panic:": "it is too complex",
     "NoExtension": "no text can satisfy it",
     "oneOf constraints": "the branches of oneOf may overlap; use anyOf, or give each a required const property",
 }
@@ -39,6 +40,8 @@ class Grammar:
             problem = "it is malformed"
         if problem:
             problem = next((words for start, words in _PLAINER_WORDS.items() if start in problem), problem)
+            if "regex parse error" in problem:  # the cause comes after two copies of the pattern
+                problem = "in a regular expression: " + problem.rpartition("\nerror: ")[2].partition("\n")[0]
             raise ValueError(f"cannot be enforced: {' '.join(problem.split())[:400]}")
 
     def accepts(self, text: str) -> bool:

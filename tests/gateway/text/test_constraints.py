@@ -70,7 +70,13 @@ class Tree(pydantic.BaseModel):
     format: str | None = pydantic.Field(None, deprecated=True, examples=[{"x-guidance": 1}])
 
 
+class Box(pydantic.BaseModel):
+    kind: Literal["box", "crate"]
+    holds: Annotated["Box | Cat", pydantic.Field(discriminator="kind")]
+
+
 PYDANTIC_TYPES = [
+    Box,
     Tree,
     dict[Colour, bool],
     dict[Literal["a", "b"], bool],
@@ -156,6 +162,8 @@ def test_only_the_right_form_conforms(constraint, good, bad):
         (schema({"if": {"type": "null"}, "then": False}), '"if"'),
         (schema({"propertyNames": {"maxLength": 3}}), "propertyNames"),
         (schema({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "oneOf"),
+        (schema({"oneOf": [{"const": 1}, {"enum": [2, 1]}]}), "oneOf"),
+        (Constraint("regex", "a" * 900 + "(?=b)"), "look-around"),
         (schema({"x-guidance": {"lenient": True}, "not": {}}), "x-guidance"),
         (schema({"$ref": "other.json"}), "$ref must point into"),
         (schema({"$ref": "#/$defs/missing"}), "$defs/missing"),
@@ -197,6 +205,11 @@ def test_a_keyword_that_the_named_draft_would_ignore_is_refused_or_respelled():
     with pytest.raises(ApiError, match="prefixItems"):
         check_constraint(constraint, "p")
     assert "$schema" not in prepare_constraint(constraint, "p").source
+
+
+def test_a_choice_between_titled_constants_is_accepted():
+    constraint = prepare_constraint(schema({"oneOf": [{"const": n, "title": str(n)} for n in range(3)]}), "p")
+    assert [conforms(constraint, text) for text in "23"] == [True, False]
 
 
 def test_the_longest_allowed_chain_of_references_fits_a_threads_stack():
