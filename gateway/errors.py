@@ -25,6 +25,12 @@ class ApiError(Exception):
         if retry_after is not None:
             self.headers["retry-after"] = str(max(1, ceil(retry_after)))
 
+    def renamed(self, names: Mapping[str, str]) -> "ApiError":
+        """The gateway names fields as the chat API does, and another dialect may have its own name for one."""
+        if name := names.get(self.param or ""):
+            self.args, self.param = (str(self).replace(f"{self.param}:", f"{name}:", 1),), name
+        return self
+
 
 def bad_field(param: str, cause: str, *, code: str | None = None) -> ApiError:
     return ApiError(f"{param}: {cause}", param=param, code=code)

@@ -1,13 +1,20 @@
 """The request and the events in the gateway's own terms. Every dialect decodes to these and encodes from them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from tokenway.backends import Constraint, Score, Vocabulary
+from tokenway.backends import Constraint, Score
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+Spellings = Mapping[int, tuple[str, Sequence[int]]]  # by token id: its name on the wire, and its bytes
+
+Temperature = Annotated[float, Meta(ge=0, le=100)]
+TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # 0 and -1 keep every token
+Share = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Repetition = Annotated[float, Meta(ge=0.01, le=100)]
 
 
 class Tool(Struct, frozen=True):
@@ -47,16 +54,16 @@ class Chat(Struct, frozen=True):
     template_variables: Mapping[str, Any] = {}
 
 
-class SamplingChoices(Struct, frozen=True, kw_only=True):
+class SamplingChoices(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """What the client chose. None leaves a setting to the model's defaults."""
 
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    repetition_penalty: float | None = None
+    temperature: Temperature | None = None
+    top_p: Share | None = None
+    top_k: TopK | None = None
+    min_p: Share | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    repetition_penalty: Repetition | None = None
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -93,7 +100,7 @@ class Context(Struct, frozen=True):
     model: str
     created: int
     prompts: Sequence[Prompt]
-    vocabulary: Vocabulary
+    spellings: Spellings
 
 
 class Entry(Struct, frozen=True, gc=False):
@@ -116,6 +123,11 @@ class Delta(Struct, gc=False):
     prompt_scores: Sequence[Score] | None = None  # for prompt[1:], on a choice's first delta, when asked for
     finish: FinishReason | None = None  # on a choice's last delta
     stop_string: str | None = None  # the one that ended it
+
+
+class ScoredCandidate(Struct, frozen=True):
+    ids: Sequence[int]
+    scores: Sequence[Score]
 
 
 class Usage(Struct, gc=False):

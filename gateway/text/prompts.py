@@ -9,10 +9,11 @@ from msgspec import Struct
 
 from tokenway.gateway.errors import ApiError, bad_field
 from tokenway.gateway.schema import Chat, Message, Tool, ToolCall
+from tokenway.gateway.text import reasoning
 from tokenway.gateway.text.template import ChatTemplate, shipped_templates
 from tokenway.gateway.text.tokenizer import Tokenizer
-from tokenway.gateway.text.tool_calls import describe_tools
 from tokenway.gateway.text.tool_formats import TOOL_FORMATS, ToolFormat, detect_tool_format
+from tokenway.gateway.text.tool_prompts import describe_tools
 
 # Marks the end of a message, to find it again in the rendered text. Its last space shows whether the template trims.
 _END_MARK = f"{secrets.randbits(128):039d} "
@@ -45,7 +46,9 @@ class ChatFormat:
         # Where the template cannot show tools in a form that we can read back, the gateway describes them itself.
         self._describes_tools = native is None
         self.tool_format: ToolFormat = native or TOOL_FORMATS["hermes"]
+        self.knows_reasoning = self.template is not None and reasoning.CLOSE in self.template.source
         self.end_of_turn = self._find_end_of_turn()
+        self.end_ids = tokenizer.end_ids if self.end_of_turn is None else tokenizer.end_ids | {self.end_of_turn}
 
     def render(self, chat: Chat) -> Rendered:
         toolset = chat.toolset if chat.toolset and chat.toolset.mode != "none" else None

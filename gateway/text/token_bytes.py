@@ -1,6 +1,7 @@
 """The bytes that each token stands for."""
 
 import re
+from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
@@ -38,3 +39,19 @@ class TokenBytes(dict[int, bytes]):
         if self._byte_fallback and (byte := BYTE_FALLBACK.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         return piece.replace("▁", " ").encode()
+
+
+class TokenSpellings(dict[int, tuple[str, Sequence[int]]]):
+    """Each token's name and bytes as a reply lists them, worked out once."""
+
+    def __init__(self, bytes_of: TokenBytes) -> None:
+        self._bytes_of = bytes_of
+
+    def __missing__(self, token_id: int) -> tuple[str, Sequence[int]]:
+        data = self._bytes_of[token_id]
+        try:
+            name = data.decode()
+        except UnicodeDecodeError:  # part of a character, which OpenAI names like this
+            name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        spelling = self[token_id] = name, tuple(data)
+        return spelling

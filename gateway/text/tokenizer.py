@@ -3,12 +3,13 @@
 import secrets
 from array import array
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from tokenizers import AddedToken
 
 from tokenway.gateway.text.control_tokens import ControlTokens
 from tokenway.gateway.text.model_text import ModelText
-from tokenway.gateway.text.token_bytes import TokenBytes
+from tokenway.gateway.text.token_bytes import TokenBytes, TokenSpellings
 
 # Stands in for the control token before a stretch of text: SentencePiece treats the start of a document differently.
 _SEAM = f"<seam {secrets.token_hex(16)}>"
@@ -35,6 +36,7 @@ class Tokenizer:
         self.controls = ControlTokens({i: t for i, t in library.get_added_tokens_decoder().items() if t.special})
         self.control_ids = self.controls.ids
         self.bytes_of = TokenBytes(library, self.size)
+        self.spellings = TokenSpellings(self.bytes_of)
 
         framed: list[int] = library.encode(_SEAM).ids
         seam = framed.index(self.size)
@@ -44,6 +46,11 @@ class Tokenizer:
         self._recent_characters = 0
         newline = self._encode_uncached(_SEAM + "\n")
         self._prefixed_newline = len(newline) if self.spell(newline) == b" \n" else 0
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters."""
+        return max(map(len, self._library.get_vocab()))
 
     def token_bytes(self, token_id: int, /) -> bytes:
         return self.bytes_of[token_id]

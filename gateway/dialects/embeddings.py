@@ -1,0 +1,47 @@
+"""/v1/embeddings."""
+
+from base64 import b64encode
+from collections.abc import Sequence
+from struct import pack
+from typing import Literal
+
+from msgspec import Struct
+
+from tokenway.gateway.dialects.decoding import raw_prompts
+from tokenway.gateway.errors import bad_field
+from tokenway.gateway.limits import MAX_PROMPTS
+
+
+class Embedding(Struct, tag_field="object", tag="embedding"):
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddingsUsage(Struct):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class EmbeddingsReply(Struct, tag_field="object", tag="list"):
+    model: str
+    data: list[Embedding]
+    usage: EmbeddingsUsage
+
+
+class EmbeddingsBody(Struct, kw_only=True):
+    model: str
+    input: str | list[str | int | list[int]]
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: int | None = None
+
+    def inputs(self) -> Sequence[str | Sequence[int]]:
+        return raw_prompts(self.input, "input", MAX_PROMPTS)
+
+    def reply(self, model: str, vectors: Sequence[list[float]], tokens: int) -> EmbeddingsReply:
+        if self.dimensions not in (None, width := len(vectors[0])):
+            raise bad_field("dimensions", f"this model's vectors have {width}, and are not cut", code="unsupported")
+        data = [Embedding(index, self._encoded(vector)) for index, vector in enumerate(vectors)]
+        return EmbeddingsReply(model, data, EmbeddingsUsage(tokens, tokens))
+
+    def _encoded(self, vector: list[float]) -> list[float] | str:
+        return b64encode(pack(f"<{len(vector)}f", *vector)).decode() if self.encoding_format == "base64" else vector

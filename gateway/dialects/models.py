@@ -1,0 +1,15 @@
+"""/v1/models."""
+
+from msgspec import Struct
+
+
+class ModelCard(Struct, tag_field="object", tag="model"):
+    id: str
+    created: int
+    root: str  # the model that an alias stands for
+    max_model_len: int | None  # null until an engine has been reached
+    owned_by: str = "tokenway"
+
+
+class ModelList(Struct, tag_field="object", tag="list"):
+    data: list[ModelCard]
