@@ -1,0 +1,5 @@
+import sys
+
+from tokenway.gateway.commands.main import main
+
+sys.exit(main())

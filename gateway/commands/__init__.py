@@ -1,0 +1,1 @@
+"""The `tokenway` command: one module for each of its subcommands."""

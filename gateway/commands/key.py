@@ -1,0 +1,16 @@
+"""Make an API key, and the config entry that holds its hash."""
+
+import argparse
+import json
+
+from tokenway.gateway.edge.access import new_key
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", nargs="?", default="default", help="its name in logs and metrics")
+
+
+def run(args: argparse.Namespace) -> None:
+    key, sha256 = new_key()
+    print(f"# The key, which is shown only now: {key}")
+    print(f'keys:\n  - name: {json.dumps(args.name, ensure_ascii=False)}\n    sha256: "{sha256}"')

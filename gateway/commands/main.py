@@ -1,0 +1,25 @@
+"""The command line's entry point."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from tokenway.gateway.commands import check, key, render, serve
+from tokenway.gateway.commands.failures import reporting_failures
+
+COMMANDS = (serve, check, key, render)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # texts come one at a time: a thread pool only adds a hop
+    parser = argparse.ArgumentParser(prog="tokenway", description="An inference gateway with exact logprobs.")
+    parser.add_argument("--version", action="version", version=f"tokenway {version('tokenway')}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in COMMANDS:
+        name = command.__name__.rpartition(".")[2]
+        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    args = parser.parse_args(argv)
+    return reporting_failures(lambda: args.run(args))

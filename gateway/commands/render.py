@@ -1,0 +1,68 @@
+"""Print the prompt and the ids that a conversation becomes, without loading weights."""
+
+import argparse
+import json
+import sys
+from functools import partial
+from pathlib import Path
+
+from tokenway.gateway.commands.model_flags import MODEL_HELP, add_text_flags
+from tokenway.gateway.dialects.conversation import MessagesOrPrompt
+from tokenway.gateway.dialects.decoding import decode
+from tokenway.gateway.errors import ConfigError
+from tokenway.gateway.schema import Chat
+from tokenway.gateway.text.model_files import ModelFiles
+from tokenway.gateway.text.prompts import ChatFormat
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    for role in ("system", "user", "assistant"):
+        parser.add_argument(
+            f"--{role}",
+            dest="turns",
+            action="append",
+            type=partial(_message, role),
+            metavar="TEXT",
+            help=f"add a message from the {role}",
+        )
+    parser.add_argument(
+        "--messages",
+        type=Path,
+        metavar="FILE",
+        help="a JSON list of messages, or a chat request with its tools; without any messages, standard input is read",
+    )
+    add_text_flags(parser)
+    parser.add_argument("--json", action="store_true", help="print text, ids and tokens as JSON")
+
+
+def run(args: argparse.Namespace) -> None:
+    chat = _conversation(args)
+    files = ModelFiles(args.tokenizer or args.model)
+    tokenizer = files.tokenizer
+    masked = ChatFormat(tokenizer, files.templates(args.template)).render(chat).text
+    text, ids = tokenizer.controls.unmask(masked), tokenizer.encode(masked)
+    if args.json:
+        print(json.dumps({"text": text, "ids": ids, "tokens": [tokenizer.spellings[i][0] for i in ids]}))
+    else:
+        print(f"{text}\n--- {len(ids)} tokens\n{ids}")
+
+
+def _message(role: str, text: str) -> dict[str, str]:
+    return {"role": role, "content": text}
+
+
+def _conversation(args: argparse.Namespace) -> Chat:
+    if args.turns and args.messages:
+        raise ConfigError("give either --messages, or --system, --user and --assistant")
+    if not (args.turns or args.messages) and sys.stdin.isatty():
+        raise ConfigError("give a message with --user TEXT, or a JSON file with --messages")
+    try:
+        given = args.turns or json.loads(args.messages.read_bytes() if args.messages else sys.stdin.buffer.read())
+        body = json.dumps({"messages": given} if isinstance(given, list) else given).encode()
+    except (OSError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{args.messages or 'standard input'} cannot be read as JSON: {error}") from None
+    chat = decode(body, MessagesOrPrompt).model_input()
+    if not isinstance(chat, Chat):
+        raise ConfigError("a raw `prompt` has no template: give `messages`")
+    return chat

@@ -1,0 +1,115 @@
+"""Serve one model, or everything in a config file."""
+
+import argparse
+import ipaddress
+import json
+import os
+import shlex
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+from tokenway.gateway.commands.failures import reporting_failures
+from tokenway.gateway.commands.model_flags import MODEL_HELP, add_engine_flags, add_text_flags, replica_entries
+from tokenway.gateway.edge.config import Config, ConfigFile, build_config
+from tokenway.gateway.edge.gateway import Gateway
+from tokenway.gateway.edge.logs import Logs, log
+from tokenway.gateway.edge.server import serve
+from tokenway.gateway.edge.sockets import bind
+from tokenway.gateway.edge.workers import Workers
+from tokenway.gateway.errors import ConfigError
+
+SERVER_FLAGS = ("host", "port", "metrics_port", "workers", "inspector", "drain_delay")
+MODEL_FLAGS = (
+    "name",
+    "alias",
+    "embeddings",
+    "template",
+    "tokenizer",
+    "backend",
+    "device",
+    "dtype",
+    "option",
+    "api_key",
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("model", nargs="?", metavar="MODEL", help=MODEL_HELP)
+    what.add_argument("--config", type=Path, metavar="FILE", help="a config file, followed as it changes")
+
+    server = parser.add_argument_group("the server (these override a config file)")
+    server.add_argument("--host", help="default: 127.0.0.1")
+    server.add_argument("--port", type=int, help="default: 8000; 0 takes a free one")
+    server.add_argument("--metrics-port", type=int, metavar="PORT", help="move /metrics to a port of its own")
+    server.add_argument("--workers", type=int, metavar="N", help="processes, with remote engines only (default: 1)")
+    server.add_argument("--no-inspector", dest="inspector", action="store_false", default=None, help="no page at /")
+    server.add_argument("--drain-delay", type=float, metavar="SECONDS", help="take requests this long after SIGTERM")
+
+    model = parser.add_argument_group("with MODEL")
+    model.add_argument("--name", help="what clients call the model (default: MODEL)")
+    model.add_argument("--alias", action="append", default=[], help="another name for it; may be repeated")
+    model.add_argument("--embeddings", action="store_true", help="it is an embedding model")
+    add_text_flags(model)
+    add_engine_flags(model)
+    model.add_argument(
+        "--api-key", action="append", default=[], metavar="KEY", help="require this key (default: $TOKENWAY_API_KEY)"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    overrides = {flag: value for flag in SERVER_FLAGS if (value := getattr(args, flag)) is not None}
+    file = ConfigFile(args.config, overrides) if args.config else None
+    if file and (stray := [flag for flag in MODEL_FLAGS if getattr(args, flag)]):
+        raise ConfigError(f"--{stray[0].replace('_', '-')} goes with MODEL: with --config, set it in the file")
+    config = file.read() if file else _one_model_config(args, overrides)
+    settings = config.server
+    Logs(config.log)
+    listener = bind(settings.host, settings.port)
+    host, port = listener.getsockname()[:2]
+    if not config.keys and not ipaddress.ip_address(host).is_loopback:
+        log.warning("serving on %s without keys: anyone who can reach it may use it. Set --api-key, or `keys`", host)
+
+    def work(listener: socket.socket, is_last_up: Callable[[], bool]) -> int:
+        def announce(gateway: Gateway) -> None:
+            if is_last_up():
+                print(_greeting(gateway, host, port), flush=True)
+
+        return reporting_failures(lambda: serve(config, file, listener, announce))
+
+    if settings.workers == 1:
+        return work(listener, lambda: True)
+    listener.close()
+    return Workers(settings.workers, host, port, work).run()
+
+
+def _one_model_config(args: argparse.Namespace, server: dict[str, object]) -> Config:
+    model = {
+        "name": args.name or args.model,
+        "source": args.model,
+        "aliases": args.alias,
+        "embeddings": args.embeddings,
+        "template": args.template,
+        "tokenizer": args.tokenizer,
+        "replicas": replica_entries(args),
+    }
+    secrets = args.api_key or os.environ.get("TOKENWAY_API_KEY", "").split()
+    keys = [{"name": f"key-{number}", "key": secret} for number, secret in enumerate(secrets, 1)]
+    return build_config({"version": 1, "server": server, "models": [model], "keys": keys})
+
+
+def _greeting(gateway: Gateway, host: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    model = gateway.catalog.models[0]
+    fields: dict[str, object]
+    if model.embeddings:
+        path, fields = "embeddings", {"input": "Hello"}
+    elif model.chat.template:
+        path, fields = "chat/completions", {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}
+    else:
+        path, fields = "completions", {"prompt": "Hello"}
+    key = ' -H "authorization: Bearer $TOKENWAY_API_KEY"' if gateway.config.keys else ""
+    body = shlex.quote(json.dumps({"model": model.name, **fields}))
+    return f"Serving on {url}  Try: curl {url}/v1/{path}{key} -d {body}"

@@ -1,0 +1,53 @@
+"""The Starlette application."""
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import BaseRoute, Route
+
+from tokenway.gateway.dialects.errors import openai_error
+from tokenway.gateway.dialects.writer import encode
+from tokenway.gateway.edge.endpoint import Endpoint
+from tokenway.gateway.edge.gateway import Gateway
+from tokenway.gateway.edge.routes import API
+from tokenway.gateway.errors import ApiError
+
+
+def create_app(gateway: Gateway) -> Starlette:
+    async def health(_: Request) -> Response:
+        return JSONResponse({"status": "alive"})
+
+    async def ready(_: Request) -> Response:
+        if gateway.ready:
+            return JSONResponse({"status": "ready"})
+        cause = "the server is shutting down" if gateway.draining else "no model has an engine that is up"
+        return _error_response(ApiError(cause, status=503, code="not_ready", retry_after=1))
+
+    settings = gateway.config.server
+    routes: list[BaseRoute] = [Route(route.path, Endpoint(gateway, route), methods=[route.method]) for route in API]
+    routes += [Route("/health", health), Route("/ready", ready)]
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=settings.cors_origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        expose_headers=["*"],
+    )
+    app = Starlette(
+        routes=routes, middleware=[cors] if settings.cors_origins else [], exception_handlers={HTTPException: _no_route}
+    )
+    app.router.redirect_slashes = False  # behind a proxy, a redirect would point at the pod
+    return app
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = f"there is no route {request.method} {request.scope['path']!r:.200}"
+    return _error_response(ApiError(message, status=error.status_code, code="unknown_route", headers=error.headers))
+
+
+def _error_response(error: ApiError) -> Response:
+    return Response(encode(openai_error(error)), error.status, error.headers, "application/json")

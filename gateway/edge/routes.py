@@ -1,0 +1,51 @@
+"""The API, as one table."""
+
+from functools import partial
+from typing import Literal
+
+from msgspec import Struct
+
+from tokenway.gateway.dialects.chat import ChatBody
+from tokenway.gateway.dialects.chat_reply import ChatReply
+from tokenway.gateway.dialects.completions import CompletionBody, CompletionReply
+from tokenway.gateway.dialects.embeddings import EmbeddingsBody, EmbeddingsReply
+from tokenway.gateway.dialects.errors import OPENAI_ERRORS, ErrorFormat
+from tokenway.gateway.dialects.likelihoods import LikelihoodsBody, LikelihoodsReply
+from tokenway.gateway.dialects.models import ModelCard, ModelList
+from tokenway.gateway.dialects.tokens import DetokenizeBody, DetokenizeReply, TokenizeBody, TokenizeReply
+from tokenway.gateway.dialects.writer import GenerationBody
+from tokenway.gateway.edge import handlers
+from tokenway.gateway.edge.call import Handler
+
+
+class ApiRoute(Struct, frozen=True):
+    path: str
+    handler: Handler
+    body: type | None  # None for a GET
+    reply: type
+    errors: ErrorFormat = OPENAI_ERRORS
+    streams: bool = False
+
+    @property
+    def method(self) -> Literal["GET", "POST"]:
+        return "GET" if self.body is None else "POST"
+
+    @property
+    def name(self) -> str:
+        return self.path.replace(":path", "")
+
+
+def _generation(path: str, body: type[GenerationBody], reply: type, errors: ErrorFormat = OPENAI_ERRORS) -> ApiRoute:
+    return ApiRoute(path, partial(handlers.generate, body), body, reply, errors, streams=True)
+
+
+API = [
+    _generation("/v1/chat/completions", ChatBody, ChatReply),
+    _generation("/v1/completions", CompletionBody, CompletionReply),
+    ApiRoute("/v1/likelihoods", handlers.likelihoods, LikelihoodsBody, LikelihoodsReply),
+    ApiRoute("/v1/embeddings", handlers.embeddings, EmbeddingsBody, EmbeddingsReply),
+    ApiRoute("/v1/models", handlers.list_models, None, ModelList),
+    ApiRoute("/v1/models/{model:path}", handlers.show_model, None, ModelCard),
+    ApiRoute("/tokenize", handlers.tokenize, TokenizeBody, TokenizeReply),
+    ApiRoute("/detokenize", handlers.detokenize, DetokenizeBody, DetokenizeReply),
+]

@@ -1,0 +1,27 @@
+"""Takes the port before a model loads, so that a busy one is found at once. Nothing listens until there is a model."""
+
+import errno
+import socket
+
+from tokenway.gateway.errors import ConfigError
+
+
+def bind(host: str, port: int, *, flag: str = "--port", shared: bool = False) -> socket.socket:
+    """The kernel spreads connections over the `shared` sockets of a port."""
+    sock = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+    try:
+        sock.bind((host, port))
+    except OSError as error:
+        sock.close()
+        if error.errno == errno.EADDRINUSE:
+            raise ConfigError(f"port {port} is in use: stop what is on it, or choose another with {flag}") from None
+        raise ConfigError(f"cannot listen on {host}:{port} ({error.strerror}): check --host and {flag}") from None
+    return sock
+
+
+def drop_stalled_peers(listener: socket.socket, seconds: float) -> None:
+    """Closing a connection waits for its unsent bytes. Have the kernel give up on a peer that takes none."""
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000))
