@@ -1,0 +1,63 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+PYTHON ?= python3
+VENV ?= .venv
+export TOKENWAY_CACHE ?= $(HOME)/.cache/tokenway
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --constraint .ci/constraints.txt
+TORCH := $(shell grep '^torch==' .ci/constraints.txt)
+# A GGUF file, or org/repo:Q4_K_M, needs llama.cpp and no torch.
+ENGINE := $(if $(filter %.gguf,$(MODEL))$(findstring :,$(MODEL)),llama-cpp,transformers)
+
+.PHONY: run test quick lint bench chromium
+
+run: $(VENV)/.$(ENGINE)  ## Serve MODEL on port 8000; ARGS are more flags for `tokenway serve`
+	$(BIN)/tokenway serve $(MODEL) --alias gpt-3.5-turbo $(ARGS)
+
+test: $(VENV)/.test chromium  ## Every test, on the real engines; ARGS go to pytest
+	$(BIN)/pytest $(ARGS)
+
+quick: $(VENV)/.test  ## The tests that need no weights and no other program
+	$(BIN)/pytest -m 'not slow' $(ARGS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.test  ## Measure beside the peers; ARGS name the parts to run
+	$(BIN)/python -m benchmarks $(ARGS)
+
+chromium:
+	@command -v chromium >/dev/null || { apt-get update -qq && apt-get install -qq --yes chromium >/dev/null; } \
+		|| { echo "The browser test needs chromium on PATH: install it, and run this again." >&2; exit 1; }
+
+$(VENV)/.base: pyproject.toml .ci/constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tokenway needs Python 3.11 or later: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) pip
+	$(PIP) --editable .
+	touch $@
+
+# Without a GPU, take a CPU build of torch where one can be had: the default one brings gigabytes of CUDA.
+$(VENV)/.transformers: $(VENV)/.base
+	@echo "Installing torch and transformers"
+	@nvidia-smi >/dev/null 2>&1 || $(PIP) $(TORCH)+cpu 2>/dev/null \
+		|| { $(PIP) uv && $(BIN)/uv pip install --python $(BIN)/python --torch-backend cpu $(TORCH); } || true
+	$(PIP) --editable '.[transformers]'
+	touch $@
+
+# Its wheel is kept outside the checkout, since it takes minutes to compile.
+$(VENV)/.llama-cpp: $(VENV)/.base
+	@echo "Installing llama-cpp-python, which compiles for several minutes the first time"
+	mkdir -p $(TOKENWAY_CACHE)/wheels
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF $$CMAKE_ARGS" $(BIN)/pip wheel --quiet --constraint .ci/constraints.txt --no-deps \
+		--find-links $(TOKENWAY_CACHE)/wheels --wheel-dir $(TOKENWAY_CACHE)/wheels llama-cpp-python
+	$(PIP) --find-links $(TOKENWAY_CACHE)/wheels --editable '.[llama-cpp]'
+	touch $@
+
+$(VENV)/.test: $(VENV)/.transformers $(VENV)/.llama-cpp
+	$(PIP) --group test --group lint
+	touch $@
