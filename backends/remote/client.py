@@ -4,6 +4,7 @@ import asyncio
 import ssl
 from collections import deque
 from collections.abc import Mapping
+from functools import cached_property
 from time import monotonic
 from urllib.parse import quote, urlsplit
 
@@ -33,7 +34,8 @@ class Client:
         self._host = url.hostname
         self._address = spec.address or url.hostname
         self._connect_timeout = spec.connect_timeout
-        self._tls = _tls_context(spec.ca_file) if url.scheme == "https" else None
+        self._is_secure = url.scheme == "https"
+        self._ca_file = spec.ca_file
         self._prefix = quote(url.path.rstrip("/").removesuffix("/v1"), safe="/%:@")
         self._headers = f"host: {host}\r\ncontent-type: application/json\r\n"
         if api_key := (spec.api_key or "").strip():
@@ -60,6 +62,13 @@ class Client:
     def close(self) -> None:
         while self._idle:
             self._idle.pop()[1].close()
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext | None:
+        try:
+            return ssl.create_default_context(cafile=self._ca_file) if self._is_secure else None
+        except OSError as error:
+            raise SetupError(f"ca_file {self._ca_file} is not a readable PEM file: {error}") from None
 
     def _take_idle(self) -> Connection | None:
         oldest = monotonic() - IDLE_SECONDS
@@ -102,13 +111,6 @@ async def _send(connection: Connection, request: bytes) -> Connection:
 
 def _is_header_text(text: str) -> bool:
     return text.isascii() and text.isprintable()
-
-
-def _tls_context(ca_file: str | None) -> ssl.SSLContext:
-    try:
-        return ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise SetupError(f"ca_file {ca_file} is not a readable PEM file: {error}") from None
 
 
 async def read_whole(response: Connection, limit: int = MAX_REPLY_BYTES) -> bytearray:

@@ -90,7 +90,7 @@ class RemoteEngine(Backend):
         report = (await read_whole(response)).decode(errors="replace")
         if response.status in (401, 403):
             raise EngineError(f"{path} answered {response.status}: check the replica's api_key")
-        constrained = any(key in (body or {}) for key in ("structured_outputs", "json_schema", "grammar"))
+        constrained = any((body or {}).get(key) for key in ("structured_outputs", "json_schema", "grammar"))
         raise failure(response.status, report, constrained)
 
     async def call(
@@ -106,6 +106,8 @@ class RemoteEngine(Backend):
 
     def room(self, request: TokenRequest) -> int:
         """How many tokens to ask for. The answer is cut where the context ends."""
+        if request.constraint and request.constraint.start < len(request.generated):
+            raise unenforceable("a constraint from part-way through")
         length = len(request.prompt) + len(request.generated)
         if length + min(request.max_tokens, 1) > self.context_length:
             raise overflow()
@@ -147,10 +149,10 @@ def failure(status: int, report: str, constrained: bool = False) -> Exception:
         error = overflow()
     elif status not in (400, 422):
         return cause
+    elif constrained and not any(f'"param":"{name}"' in report.replace(" ", "") for name in _FIELDS):
+        error = unenforceable("this constraint")
     elif field := next((name for name in _FIELDS if name in report[:200]), None):
         error = RequestError(f"{field}: the engine does not accept this value", param=field)
-    elif constrained:
-        error = unenforceable("this constraint")
     else:
         error = RequestError("the engine refused the request as invalid")
     error.__cause__ = cause

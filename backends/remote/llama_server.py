@@ -103,7 +103,9 @@ class LlamaServer(RemoteEngine):
                             recovery.cancel()
                         ids += recovery.result()[0]
                         scores += recovery.result()[1]
-                    if event.tokens and not self._ends_grammar_alone(event.tokens[0], request):
+                    if event.tokens and self._ends_grammar_alone(event.tokens[0], request):
+                        event = wire.Event(stop_type="eos", timings=event.timings)
+                    elif event.tokens:
                         ids += event.tokens
                         scores += [] if count is None else [wire.event_score(event, count)]
                     if event.stop_type:

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from math import exp, log
 from typing import Any
 
 from tokenway.backends.interface import (
     Backend,
     Capabilities,
+    Constraint,
     EngineError,
     EngineSpec,
     RequestError,
@@ -19,7 +20,6 @@ from tokenway.backends.interface import (
 )
 from tokenway.backends.remote import vllm_wire as wire
 from tokenway.backends.remote.client import EventSplitter
-from tokenway.backends.remote.connection import Connection
 from tokenway.backends.remote.engine import RemoteEngine, failure, resumed_seed
 
 COMPLETIONS = "/v1/completions"
@@ -48,19 +48,21 @@ class Vllm(RemoteEngine):
         )
 
     def generate(self, request: TokenRequest) -> AsyncGenerator[Step, None]:
-        is_scored = request.score_prompt_from is not None or (request.constraint and request.top_logprobs is not None)
-        return self._stream_and_score(request) if is_scored else self._stream(request)
+        is_plain = request.score_prompt_from is None and request.constraint is None
+        return self._stream(request) if is_plain else self._stream_and_score(request)
 
-    async def _stream(self, request: TokenRequest) -> AsyncGenerator[Step, None]:
+    async def _stream(self, request: TokenRequest, grammar: object = None) -> AsyncGenerator[Step, None]:
         ids = [*request.prompt, *request.generated]
         end = len(ids) + self.room(request)
-        body = wire.stream_body(self.served_name, request, self.spec.vocabulary.size)
+        body = wire.stream_body(self.served_name, request, self.spec.vocabulary.size) | {"structured_outputs": grammar}
         count = request.top_logprobs or 0
         cached = 0
         while len(ids) < end:
             if request.sampling.seed is not None:
                 body["seed"] = resumed_seed(request.sampling.seed, len(ids) - len(request.prompt))
-            response = await self._start(body | {"prompt": ids, "max_tokens": end - len(ids)}, request)
+            response = await self.open(
+                COMPLETIONS, body | {"prompt": ids, "max_tokens": end - len(ids)}, request.headers
+            )
             events, finish = EventSplitter(), None
             fresh: list[int] = []
             scores: list[Score] = []
@@ -77,10 +79,12 @@ class Vllm(RemoteEngine):
                             if logprobs := choice.logprobs:
                                 for logprob, top in zip(logprobs.token_logprobs, logprobs.top_logprobs, strict=True):
                                     scores.append(wire.score(logprob, top, count))
+                            elif body["logprobs"] is not None and choice.token_ids:
+                                raise EngineError("the engine sent a token without its logprob")
                         if chunk.usage and (details := chunk.usage.prompt_tokens_details):
                             cached = min(details.cached_tokens or 0, len(request.prompt))
                         if chunk.error:
-                            raise failure(chunk.error.code, chunk.error.message, request.constraint is not None)
+                            raise failure(chunk.error.code, event.decode(), grammar is not None)
                     if fresh and not finish:
                         ids += fresh
                         yield Step(fresh, scores)
@@ -101,14 +105,21 @@ class Vllm(RemoteEngine):
             yield Step(fresh, scores)
         yield Step(finish="length")
 
-    async def _start(self, body: dict[str, Any], request: TokenRequest) -> Connection:
-        if request.constraint:
-            *preferred, last = wire.structured_outputs(request.constraint)
-            for way in preferred:
-                with suppress(RequestError):
-                    return await self.open(COMPLETIONS, body | {"structured_outputs": way}, request.headers)
-            body["structured_outputs"] = last
-        return await self.open(COMPLETIONS, body, request.headers)
+    async def _stream_constrained(self, request: TokenRequest, constraint: Constraint) -> AsyncGenerator[Step, None]:
+        """vLLM checks a grammar once the stream is open, so a refusal comes in place of the first token."""
+        ways = wire.structured_outputs(constraint)
+        for way in ways:
+            async with aclosing(self._stream(request, way)) as steps:
+                try:
+                    first = await anext(steps)
+                except RequestError:
+                    if way is ways[-1]:
+                        raise
+                    continue
+                yield first
+                async for step in steps:
+                    yield step
+                return
 
     async def _stream_and_score(self, request: TokenRequest) -> AsyncGenerator[Step, None]:
         self.room(request)
@@ -119,7 +130,8 @@ class Vllm(RemoteEngine):
         # just one, and the tokens wait for it.
         holds_tokens = request.constraint is not None and request.top_logprobs is not None
         held: list[int] = []
-        async with aclosing(self._stream(request)) as steps:
+        stream = self._stream_constrained(request, request.constraint) if request.constraint else self._stream(request)
+        async with aclosing(stream) as steps:
             async for step in steps:
                 if holds_tokens:
                     held += step.ids

@@ -36,7 +36,6 @@ class Usage(Struct, gc=False):
 
 
 class Error(Struct, gc=False):
-    message: str = ""
     code: int = 500
 
 

@@ -125,9 +125,9 @@ async def test_header_values_stay_text():
     ],
     ids=str,
 )
-def test_a_bad_setting_is_refused_without_its_secret(fields):
+async def test_a_bad_setting_is_refused_without_its_secret(fields):
     with pytest.raises(SetupError) as refusal:
-        Client(spec_for(**fields))
+        await fetch(Client(spec_for(**fields)))
     assert "secret" not in str(refusal.value)
 
 

@@ -10,7 +10,7 @@ from tests.backends.reference import tokenizer
 from tests.backends.remote.scripted import HANG_UP, eventually, scripted, spec_for, whole
 from tests.support.fake_replies import Completion
 from tests.support.fake_vllm import continuation, fake_vllm, scored_continuation
-from tokenway.backends.interface import EngineError, RequestError, SetupError, TokenRequest
+from tokenway.backends.interface import Constraint, EngineError, RequestError, SetupError, TokenRequest
 from tokenway.backends.remote import llama_server, vllm
 
 pytestmark = pytest.mark.slow
@@ -103,6 +103,24 @@ async def test_a_stop_id_that_vllm_adds_does_not_end_the_answer():
     async with scripted(whole(events(chunk(5, "stop"))), whole(events(chunk(6, "length")))) as server:
         assert (await ask(unchecked(vllm, server.url), [1], 2)).ids == [5, 6]
         assert b'"prompt":[1,5],"max_tokens":1' in server.requests[1]
+
+
+async def test_a_schema_is_sent_plainly_to_a_vllm_that_refuses_structural_tags():
+    refusal = whole(events({"error": {"message": "Invalid grammar: temperature", "param": None, "code": 400}}))
+    constraint = Constraint("json_schema", '{"type": "null"}')
+    async with scripted(refusal, whole(events(chunk(5, "length"))), refusal, refusal) as server:
+        backend = unchecked(vllm, server.url)
+        assert (await ask(backend, [1], 1, constraint=constraint)).ids == [5]
+        assert b'"structured_outputs":{"json":' in server.requests[1]
+        with pytest.raises(RequestError, match="cannot enforce"):
+            await ask(backend, [1], 1, constraint=constraint)
+
+
+@pytest.mark.parametrize("adapter", [vllm, llama_server])
+async def test_a_constraint_is_not_begun_again_part_way(adapter):
+    async with scripted() as server:
+        with pytest.raises(RequestError, match="part-way"):
+            await ask(unchecked(adapter, server.url), [1], 1, generated=[5], constraint=Constraint("choice", '["a"]'))
 
 
 async def test_the_fake_gives_its_exported_continuation_and_counts_its_cache():
