@@ -69,7 +69,7 @@ def load_network(source: str, device: torch.device, dtype: str) -> PreTrainedMod
         raise SetupError(f"{source} lacks the weights {missing[0]}: name a complete causal language model")
     if getattr(network.config.get_text_config(), "attn_logit_softcapping", None):
         network.set_attn_implementation("eager")  # the default one leaves the cap out
-    return network.to(device)  # type: ignore[arg-type]
+    return network.to(device)  # type: ignore[no-any-return]
 
 
 def explain(error: Exception, source: str) -> str:

@@ -1,0 +1,81 @@
+"""The contestants of the engine benchmark, and how each is started."""
+
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+
+from msgspec import Struct
+
+from benchmarks.figures import OURS
+from tests.support.engines import free_port, gguf_file, llama_bin, model_folder, serve
+from tests.support.tools import cached, run
+
+SLOTS = 8
+CONTEXT_LENGTH = 1024
+
+
+class Contestant(Struct, frozen=True):
+    name: str
+    model: str  # what a request calls it
+    command: list[str | Path]  # without the address
+    logprobs: bool = False  # is also measured with them
+
+
+def transformers_contestants(threads: int) -> list[Contestant]:
+    folder = str(model_folder())
+    python = layered_env("transformers-serve", f"transformers[serving]=={version('transformers')}")
+    peer: list[str | Path] = [python, "-m", "transformers.cli.transformers", "serve", folder]
+    peer += ["--device", "cpu", "--dtype", "float32"]
+    batching = ["--continuous-batching", "--cb-block-size", "32", "--cb-num-blocks", "256"]
+    return [
+        tokenway(folder, threads, "--device", "cpu", "--dtype", "float32"),
+        # Which of its modes is the faster depends on the load, so both run.
+        Contestant("transformers serve", folder, peer),
+        Contestant("transformers serve --continuous-batching", folder, [*peer, *batching, "--cb-max-batch-tokens=256"]),
+    ]
+
+
+def llama_cpp_contestants(threads: int, llama_server: Path | None) -> list[Contestant]:
+    gguf = str(gguf_file("q8_0"))
+    native: list[str | Path] = [llama_server or llama_bin() / "llama-server", "--model", gguf]
+    native += [f"{word}" for word in ("--threads", threads, "--parallel", SLOTS, "--ctx-size", SLOTS * CONTEXT_LENGTH)]
+    python = layered_env("llama-cpp-python-server", f"llama-cpp-python[server]=={version('llama-cpp-python')}")
+    binding: list[str | Path] = [python, "-m", "llama_cpp.server", "--model", gguf, f"--n_ctx={CONTEXT_LENGTH}"]
+    binding += [f"--n_threads={threads}", f"--n_threads_batch={threads}", "--verbose=false", "--logits_all=false"]
+    return [
+        tokenway(gguf, threads, logprobs=True),
+        Contestant("llama-server", gguf, native, logprobs=True),
+        # Left to itself, it cuts a stream short as soon as another request arrives.
+        Contestant("llama-cpp-python server", gguf, [*binding, "--interrupt_requests=false"]),
+    ]
+
+
+def tokenway(model: str, threads: int, *flags: str, logprobs: bool = False) -> Contestant:
+    program = Path(sysconfig.get_path("scripts")) / "tokenway"
+    command: list[str | Path] = [program, "serve", model, "--alias", "bench", "--option", f"threads={threads}", *flags]
+    return Contestant(OURS, "bench", command, logprobs=logprobs)
+
+
+def layered_env(name: str, requirement: str) -> Path:
+    """An interpreter that has a peer's extra packages on top of ours, so that both run the same build of the engine."""
+
+    def build(folder: Path) -> None:
+        run(sys.executable, "-m", "venv", folder)
+        next(folder.glob("lib/*/site-packages")).joinpath("ours.pth").write_text(ours)
+        run(folder / "bin/python", "-m", "pip", "install", requirement)
+
+    ours = "\n".join(site.getsitepackages())
+    return cached(name, f"{requirement} {ours}", build) / "bin/python"
+
+
+@contextmanager
+def running(contestant: Contestant, threads: int) -> Iterator[str]:
+    """The server's URL."""
+    port = free_port()
+    command = [*contestant.command, "--host", "127.0.0.1", "--port", str(port)]
+    with serve(command, port, {"OMP_NUM_THREADS": str(threads)}) as server:
+        yield server.url
