@@ -72,6 +72,8 @@ class Request(Struct, frozen=True, kw_only=True):
     stream: bool = False
     n: int = 1
     max_tokens: int | None = None
+    clips_max_tokens: bool = False  # one that overflows the context is cut to fit, and not refused
+    reasoning_budget: int | None = None  # after this many tokens, a thinking block is closed for the model
     sampling: SamplingChoices = SamplingChoices()
     seed: int | None = None
     logit_bias: Mapping[int, float] = {}

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import aclosing
 
+from tokenway.gateway.dialects.anthropic import CountTokensBody, TokenCountReply
 from tokenway.gateway.dialects.embeddings import EmbeddingsBody, EmbeddingsReply
 from tokenway.gateway.dialects.likelihoods import LikelihoodsBody, LikelihoodsReply
 from tokenway.gateway.dialects.models import ModelCard, ModelList
@@ -79,6 +80,15 @@ async def tokenize(call: Call) -> TokenizeReply:
     ids = await call.prepare(model.encode, body.model_input(), add_special_tokens=body.add_special_tokens is not False)
     tokenizer = model.tokenizer
     return await call.prepare(body.reply, ids, tokenizer.spellings, tokenizer.control_ids, model.pool.context_length)
+
+
+async def count_tokens(call: Call) -> TokenCountReply:
+    body = await call.read(CountTokensBody)
+    model = call.model(body.model, embeddings=False)
+    try:
+        return TokenCountReply(len(await call.prepare(lambda: model.encode(body.chat(), add_special_tokens=False))))
+    except ApiError as error:
+        raise error.renamed(body.FIELD_NAMES) from None
 
 
 async def detokenize(call: Call) -> DetokenizeReply:

@@ -5,6 +5,13 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tokenway.gateway.dialects.anthropic import (
+    ANTHROPIC_ERRORS,
+    CountTokensBody,
+    MessageReply,
+    MessagesBody,
+    TokenCountReply,
+)
 from tokenway.gateway.dialects.chat import ChatBody
 from tokenway.gateway.dialects.chat_reply import ChatReply
 from tokenway.gateway.dialects.completions import CompletionBody, CompletionReply
@@ -12,6 +19,7 @@ from tokenway.gateway.dialects.embeddings import EmbeddingsBody, EmbeddingsReply
 from tokenway.gateway.dialects.errors import OPENAI_ERRORS, ErrorFormat
 from tokenway.gateway.dialects.likelihoods import LikelihoodsBody, LikelihoodsReply
 from tokenway.gateway.dialects.models import ModelCard, ModelList
+from tokenway.gateway.dialects.responses import RESPONSES_ERRORS, ResponseReply, ResponsesBody
 from tokenway.gateway.dialects.tokens import DetokenizeBody, DetokenizeReply, TokenizeBody, TokenizeReply
 from tokenway.gateway.dialects.writer import GenerationBody
 from tokenway.gateway.edge import handlers
@@ -42,6 +50,9 @@ def _generation(path: str, body: type[GenerationBody], reply: type, errors: Erro
 API = [
     _generation("/v1/chat/completions", ChatBody, ChatReply),
     _generation("/v1/completions", CompletionBody, CompletionReply),
+    _generation("/v1/responses", ResponsesBody, ResponseReply, RESPONSES_ERRORS),
+    _generation("/v1/messages", MessagesBody, MessageReply, ANTHROPIC_ERRORS),
+    ApiRoute("/v1/messages/count_tokens", handlers.count_tokens, CountTokensBody, TokenCountReply, ANTHROPIC_ERRORS),
     ApiRoute("/v1/likelihoods", handlers.likelihoods, LikelihoodsBody, LikelihoodsReply),
     ApiRoute("/v1/embeddings", handlers.embeddings, EmbeddingsBody, EmbeddingsReply),
     ApiRoute("/v1/models", handlers.list_models, None, ModelList),

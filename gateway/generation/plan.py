@@ -25,6 +25,7 @@ class Plan(Struct, kw_only=True):
     toolset: Toolset | None = None  # when the answer may hold calls
     may_think: bool = False  # a leading <think> block is reasoning
     thinking: bool = False  # the template has opened that block
+    reasoning_budget: int | None = None
     affinity: int | None = None  # how many prompt tokens identify the conversation
 
 
@@ -45,6 +46,7 @@ def make_plan(request: Request, model: Model) -> Plan:
         stop_ids=frozenset(request.stop_token_ids).union(() if request.ignore_eos else end_ids),
         stop_strings=[stop for stop in request.stop if stop],
         toolset=_usable_tools(chat.toolset) if chat else None,
+        reasoning_budget=request.reasoning_budget,
     )
     plan.constraint = _constraint(request, plan)
     if isinstance(request.input, Chat):
@@ -57,7 +59,7 @@ def make_plan(request: Request, model: Model) -> Plan:
             for given in request.input
         ]
     longest = max(len(prompt.ids) for prompt in plan.prompts)
-    if request.max_tokens is None:
+    if request.max_tokens is None or request.clips_max_tokens:
         model.check_room(longest, 1, "messages")
     else:
         model.check_room(longest, request.max_tokens, "max_tokens")
@@ -93,8 +95,6 @@ def _constraint(request: Request, plan: Plan) -> Constraint | None:
     if plan.toolset and plan.toolset.mode == "required":
         schema = msgspec.json.encode(forced_call_schema(plan.toolset)).decode()
         constraint, param = Constraint("json_schema", schema), "tools"
-    elif constraint and plan.toolset:
-        raise bad_field(param, "would rule out every tool call: set `tool_choice` to none or required, or drop one")
     if constraint is None:
         return None
     cutting = {"stop": plan.stop_strings, "stop_token_ids": request.stop_token_ids, "ignore_eos": request.ignore_eos}

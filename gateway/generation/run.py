@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
-from functools import partial
 
 from tokenway.backends import Constraint, TokenRequest
 from tokenway.gateway.errors import ApiError
@@ -13,7 +12,7 @@ from tokenway.gateway.generation.merging import fold, merge
 from tokenway.gateway.generation.model import Model
 from tokenway.gateway.generation.plan import Plan
 from tokenway.gateway.generation.sampling import seeded
-from tokenway.gateway.generation.thinking import think_then_answer
+from tokenway.gateway.generation.steering import steer
 from tokenway.gateway.schema import Delta, FinishReason, Request, Usage
 from tokenway.gateway.text.answer import AnswerReader
 from tokenway.gateway.text.constraints import conforms
@@ -31,7 +30,7 @@ class Generation:
         self._ticket = ticket
         self._headers = headers
         self._count = len(plan.prompts) * request.n
-        ticket.open_ended = request.max_tokens is None
+        ticket.open_ended = request.max_tokens is None or request.clips_max_tokens
         ticket.affinity = plan.affinity
         self.usage = Usage(prompt_tokens=sum(len(prompt.ids) for prompt in plan.prompts))  # complete once closed
         self.first_token_at: float | None = None
@@ -50,13 +49,9 @@ class Generation:
         return [fold(deltas) for deltas in by_choice]
 
     async def _choice(self, index: int) -> AsyncGenerator[Delta, None]:
-        plan, pool = self._plan, self._model.pool
+        plan = self._plan
         asked, reader = self._token_request(index), self._reader(index)
-        if plan.constraint and plan.may_think:
-            generate = partial(pool.generate, ticket=self._ticket)
-            steps = think_then_answer(generate, asked, self._model.tokenizer.bytes_of, opened=plan.thinking)
-        else:
-            steps = pool.generate(asked, self._ticket)
+        steps, choice = steer(asked, plan, self._model, self._ticket)
         cached = 0
         try:
             async for step in steps:
@@ -66,6 +61,8 @@ class Generation:
                 if self.first_token_at is None:
                     self.first_token_at = time.monotonic()
                 delta = reader.read(step)
+                if choice and choice.calls and delta.finish != "length":  # clients would parse content as the answer
+                    delta.reasoning, delta.content = delta.reasoning + delta.content, ""
                 if delta.finish:
                     break
                 yield delta
@@ -76,7 +73,7 @@ class Generation:
                 self.usage.cached_tokens += min(cached, len(asked.prompt))
             await steps.aclose()
         assert delta.finish, "the fleet ends every stream with a finish or an error"
-        if plan.constraint and delta.finish != "length":
+        if plan.constraint and delta.finish != "length" and not (choice and choice.calls):
             await _check_answer(plan.constraint, reader.text)
         self.finishes.append(delta.finish)
         yield delta

@@ -1,0 +1,38 @@
+"""Errors in Anthropic's shape."""
+
+from msgspec import Struct
+
+from tokenway.gateway.dialects.errors import ErrorFormat
+from tokenway.gateway.dialects.writer import event
+from tokenway.gateway.errors import ApiError
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+class AnthropicErrorDetail(Struct):
+    type: str
+    message: str
+    param: str | None  # this and `code` are as on the other routes
+    code: str | None
+
+
+class AnthropicErrorReply(Struct, tag="error"):
+    error: AnthropicErrorDetail
+
+
+def anthropic_error(error: ApiError) -> AnthropicErrorReply:
+    kind = _TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+    # Agents know by these words that it is time to shorten the conversation.
+    message = f"prompt is too long: {error}" if error.code == "context_length_exceeded" else str(error)
+    return AnthropicErrorReply(AnthropicErrorDetail(kind, message, error.param, error.code))
+
+
+ANTHROPIC_ERRORS = ErrorFormat(body=anthropic_error, event=lambda error: event(anthropic_error(error), "error"))

@@ -1,0 +1,36 @@
+"""Settings that a request gives and its reply repeats."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from tokenway.backends import Constraint
+from tokenway.gateway.dialects.settings import ANY_OBJECT, LEAVE_OUT, schema_constraint
+from tokenway.gateway.dialects.turns import required
+from tokenway.gateway.errors import bad_field
+
+
+class TextFormat(Struct, omit_defaults=True):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    description: str | None = None
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class TextOptions(Struct, omit_defaults=True):
+    format: TextFormat | None = None
+    verbosity: str | None = None
+
+    def constraint(self) -> Constraint | None:
+        if self.verbosity not in (None, "medium"):
+            raise bad_field("text.verbosity", f"is not supported: {LEAVE_OUT}", code="unsupported")
+        if self.format is None or self.format.type == "text":
+            return None
+        if self.format.type == "json_object":
+            return schema_constraint(ANY_OBJECT, "text.format")
+        return schema_constraint(required(self.format.schema, "text.format.schema"), "text.format")
+
+
+class ReasoningOptions(Struct):
+    effort: str | None = None

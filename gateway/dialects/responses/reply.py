@@ -1,0 +1,133 @@
+"""/v1/responses: the shapes of the reply and of its stream's events."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import UNSET, Struct, UnsetType
+
+from tokenway.gateway.dialects.errors import ErrorDetail
+from tokenway.gateway.dialects.logprobs import TokenLogprob
+from tokenway.gateway.dialects.responses.options import ReasoningOptions, TextOptions
+from tokenway.gateway.dialects.responses.tools import ResponsesToolChoice, ToolOrNamespace
+
+ItemStatus = Literal["in_progress", "completed", "incomplete"]
+
+
+class OutputText(Struct, tag="output_text"):
+    text: str
+    logprobs: list[TokenLogprob] = []
+    annotations: tuple[()] = ()
+
+
+class ReasoningText(Struct, tag="reasoning_text"):
+    text: str
+
+
+class MessageItem(Struct, tag="message"):
+    id: str
+    status: ItemStatus
+    content: list[OutputText]
+    role: Literal["assistant"] = "assistant"
+
+
+class ReasoningItem(Struct, tag="reasoning"):
+    id: str
+    status: ItemStatus
+    content: list[ReasoningText]
+    summary: tuple[()] = ()
+
+
+class CallItem(Struct, tag="function_call"):
+    id: str
+    status: ItemStatus
+    call_id: str
+    name: str
+    arguments: str
+    namespace: str | UnsetType = UNSET
+
+
+OutputItem = MessageItem | ReasoningItem | CallItem
+
+
+class InputDetails(Struct):
+    cached_tokens: int
+    cache_write_tokens: int = 0
+
+
+class OutputDetails(Struct):
+    reasoning_tokens: int
+
+
+class ResponseUsage(Struct):
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    input_tokens_details: InputDetails
+    output_tokens_details: OutputDetails
+
+
+class Incomplete(Struct):
+    reason: Literal["max_output_tokens"] = "max_output_tokens"
+
+
+class Failure(Struct):
+    code: Literal["server_error", "invalid_prompt"]
+    message: str
+
+
+class ResponseReply(Struct, tag_field="object", tag="response", kw_only=True):
+    id: str
+    created_at: int
+    model: str
+    status: Literal["in_progress", "completed", "incomplete", "failed"] = "in_progress"
+    output: list[OutputItem] = []
+    usage: ResponseUsage | None = None
+    error: Failure | None = None
+    incomplete_details: Incomplete | None = None
+    instructions: str | None
+    max_output_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_logprobs: int
+    tools: Sequence[ToolOrNamespace]
+    tool_choice: ResponsesToolChoice
+    parallel_tool_calls: bool
+    text: TextOptions
+    reasoning: ReasoningOptions | None
+    metadata: dict[str, str]
+    store: bool = False
+
+
+class Event(Struct, gc=False):
+    type: str
+    sequence_number: int = 0
+
+
+class ResponseEvent(Event, kw_only=True):
+    response: ResponseReply
+
+
+class ItemEvent(Event, kw_only=True):
+    output_index: int
+    item: OutputItem
+
+
+class ContentEvent(Event, kw_only=True):
+    """About what is inside an item. Its type decides which of the optional fields it has."""
+
+    output_index: int
+    item_id: str
+    content_index: int | UnsetType = UNSET
+    part: OutputText | ReasoningText | UnsetType = UNSET
+    delta: str | UnsetType = UNSET
+    text: str | UnsetType = UNSET
+    logprobs: list[TokenLogprob] | UnsetType = UNSET
+    name: str | UnsetType = UNSET
+    arguments: str | UnsetType = UNSET
+
+
+class ErrorEvent(Event, kw_only=True):
+    message: str
+    param: str | None
+    code: str | None
+    error: ErrorDetail  # the same again: this key is what makes OpenAI's SDKs raise
