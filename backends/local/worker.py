@@ -8,7 +8,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from threading import Thread
 
-from tokenway.backends.interface import EngineError, Step
+from tokenway.backends.interface import EngineError, SetupError, Step
 from tokenway.backends.local.engine import Engine, Outcome, describe
 from tokenway.backends.local.job import Job
 from tokenway.backends.local.model import Limits, Model
@@ -89,7 +89,9 @@ class Worker:
         try:
             model = load()
         except Exception as error:
-            self.failure = error if isinstance(error, EngineError) else EngineError(describe(error))
+            self.failure = (
+                error if isinstance(error, SetupError) else SetupError(f"cannot load the model: {describe(error)}")
+            )
             self._loaded.set_exception(self.failure)
             return
         self._loaded.set_result((model.limits, model.vocabulary_size))

@@ -76,9 +76,10 @@ def choose_limits(weights: Weights, options: LlamaCppOptions) -> Limits:
     wanted = min(max(model_context, USUAL_CACHE_TOKENS), MAX_CACHE_TOKENS)
     affordable = max(MIN_CACHE_TOKENS, min(wanted, spare_bytes // bytes_per_token(weights)))
     recurrent = llama_cpp.llama_model_is_recurrent(weights) or llama_cpp.llama_model_is_hybrid(weights)
-    max_concurrency = options.max_concurrency or (8 if recurrent else 16)  # each recurrent slot has a state to hold
-    context_length, cache_tokens = options.fit(model_context, affordable, max_concurrency)
     on_gpu = options.gpu_layers != 0 and llama_cpp.llama_supports_gpu_offload()
+    # Slots are not free: attention steps over the cells of every other sequence, and a recurrent slot holds a state.
+    max_concurrency = options.max_concurrency or (32 if on_gpu and not recurrent else 8)
+    context_length, cache_tokens = options.fit(model_context, affordable, max_concurrency)
     return Limits(
         context_length=context_length,
         max_concurrency=max_concurrency,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 TYPICAL_ROWS = 8
+SMALL_LAYER = 1 << 20  # weights
 
 
 class PrepackedLinear(nn.Module):
@@ -17,6 +18,9 @@ class PrepackedLinear(nn.Module):
         super().__init__()
         self._packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), TYPICAL_ROWS)
         self.bias = linear.bias
+        # For one row through a small layer, calling oneDNN costs more than it saves, and a second copy is cheap.
+        small = linear.weight.numel() <= SMALL_LAYER
+        self._by_column = linear.weight.detach().T.contiguous().T if small else None
 
     @cached_property
     def weight(self) -> Tensor:
@@ -25,6 +29,8 @@ class PrepackedLinear(nn.Module):
         return dense
 
     def forward(self, rows: Tensor) -> Tensor:
+        if self._by_column is not None and rows.numel() == rows.shape[-1]:
+            return nn.functional.linear(rows, self._by_column, self.bias)
         product: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, self._packed, self.bias, "none", [], "")
         return product
 

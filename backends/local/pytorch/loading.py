@@ -6,6 +6,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from tokenizers import Tokenizer
@@ -15,7 +16,7 @@ from transformers.utils.hub import cached_file
 from tokenway.backends.interface import EngineSpec, SetupError
 from tokenway.backends.local.engine import describe
 from tokenway.backends.local.machine import default_threads, memory_bytes
-from tokenway.backends.local.model import Limits, Model
+from tokenway.backends.local.model import Limits, Model, Span
 from tokenway.backends.local.pytorch.attention import IMPLEMENTATION
 from tokenway.backends.local.pytorch.linear import prepack_linear_layers
 from tokenway.backends.local.pytorch.packed import PackedModel
@@ -119,7 +120,9 @@ def packed_model(network: PreTrainedModel, trial: Trial, options: TransformersOp
         cache_tokens=cache_tokens,
         batch_tokens=options.batch_tokens or (256 if on_cpu else 2048),
     )
-    return PackedModel(network, limits, trial.vocabulary_size)
+    model = PackedModel(network, limits, trial.vocabulary_size)
+    model.forward([Span(0, 0, [0], 1, np.zeros(1, np.int64))])  # allocates the cache now, not in the first request
+    return model
 
 
 def plain_model(network: PreTrainedModel, trial: Trial, options: TransformersOptions) -> Model:
@@ -135,7 +138,8 @@ def plain_model(network: PreTrainedModel, trial: Trial, options: TransformersOpt
     )
     for use_cache in (True, False):
         if trial.passes(PlainModel(network, limits, trial.vocabulary_size, use_cache=use_cache)):
-            log.warning("%s models are not batched: requests take turns, token by token", config.model_type)
+            cost = "requests take turns" if use_cache else "each token reads its whole sequence again"
+            log.warning("this %s model cannot be batched exactly, so %s", config.model_type, cost)
             return PlainModel(network, limits, trial.vocabulary_size, use_cache=use_cache)
     raise SetupError(f"this {config.model_type} model gives no steady next-token logits: try dtype float32, or vllm")
 

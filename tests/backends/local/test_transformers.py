@@ -11,9 +11,13 @@ from tokenizers import Tokenizer, models
 
 from tests.backends.local.toys import ByteVocabulary, Driver, answer
 from tokenway.backends import EngineError, EngineSpec, Sampling, SetupError
+from tokenway.backends.local.model import Span
 from tokenway.backends.local.pytorch import loading
+from tokenway.backends.local.pytorch.attention import IMPLEMENTATION
+from tokenway.backends.local.pytorch.linear import PrepackedLinear
 from tokenway.backends.local.pytorch.packed import PackedModel
 from tokenway.backends.local.pytorch.plain import PlainModel
+from tokenway.backends.local.pytorch.trial import TRIAL_LIMITS
 from tokenway.backends.local.transformers import TransformersOptions, create
 
 BASE = {"vocab_size": 272, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
@@ -25,6 +29,8 @@ EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 8}
 LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+SHARED_KV = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 16}
+SHARED_KV |= {"vocab_size_per_layer_input": 272, "hidden_size_per_layer_input": 8}
 
 BATCHED = {
     "llama": LLAMA,
@@ -34,6 +40,7 @@ BATCHED = {
     "mixtral": {**LLAMA, **EXPERTS},
     "gemma2": {**WINDOWED, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 4},
     "gemma3": {"text_config": WINDOWED, "vision_config": {**VISION, "image_size": 32}, "mm_tokens_per_image": 4},
+    "gemma4_text": {**LLAMA, **SHARED_KV, "sliding_window": 9, "layer_types": 2 * WINDOWED["layer_types"]},
     "granite": {**LLAMA, "logits_scaling": 3.0, "attention_multiplier": 0.2},
     "phi": {**ATTENTION, "intermediate_size": 48},
     "phi3": LLAMA,
@@ -125,22 +132,47 @@ def test_the_trial_catches_state_that_an_architecture_does_not_declare(tmp_path,
     assert check_a_busy_engine(load(tmp_path, device="cpu"), network, 1e-3) == 0
 
 
-async def test_nan_in_one_sequence_does_not_reach_its_neighbours(tmp_path, device):
+def test_nan_in_one_sequence_does_not_reach_its_neighbours(tmp_path, device):
     network = save(tmp_path)
     network.get_input_embeddings().weight.data[255] = torch.nan
     network.save_pretrained(tmp_path)
-    backend = create(spec(tmp_path, device=device))
-    await backend.connect()
     prompts = [[255] * 40, [3, 4], [5] * 30]
-    steps = await asyncio.gather(
-        *(answer(backend, prompt=p, max_tokens=5, top_logprobs=0, sampling=Sampling(seed=1)) for p in prompts),
-        return_exceptions=True,
-    )
-    await backend.close()
-    assert isinstance(steps[0], EngineError)
-    for prompt, step in zip(prompts[1:], steps[1:], strict=True):
+
+    async def ask_together():
+        backend = create(spec(tmp_path, device=device))
+        await backend.connect()
+        fields = {"max_tokens": 5, "top_logprobs": 0, "sampling": Sampling(seed=1)}
+        try:
+            return await asyncio.gather(*(answer(backend, prompt=p, **fields) for p in prompts), return_exceptions=True)
+        finally:
+            await backend.close()
+
+    error, *steps = asyncio.run(ask_together())
+    assert isinstance(error, EngineError)
+    for prompt, step in zip(prompts[1:], steps, strict=True):
         expected = reference(network, prompt + step.ids)[-5:]
         assert [score.logprob for score in step.scores] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "mistral", "gemma2", "phi3", "gpt2"])
+def test_a_step_first_waits_for_the_device_when_it_fetches_the_logits(tmp_path, architecture):
+    network = save(tmp_path, architecture).to("meta")  # a device without data: any read from it raises
+    network.set_attn_implementation(IMPLEMENTATION)
+    spans = [Span(0, 0, [1, 2, 3], 1, np.arange(3)), Span(1, 2, [1], 1, np.arange(3, 6))]
+    with pytest.raises(NotImplementedError, match="meta") as read:
+        PackedModel(network, TRIAL_LIMITS, 272).forward(spans)
+    assert "logits" in str(read.traceback[-1].statement)
+    assert read.traceback[-1].path.name == "packed.py"
+
+
+def test_a_prepacked_layer_is_the_same_layer():
+    torch.manual_seed(0)
+    linear = torch.nn.Linear(50, 70)
+    prepacked = PrepackedLinear(linear)
+    assert torch.equal(prepacked.weight, linear.weight)
+    for rows in (torch.randn(1, 1, 50), torch.randn(1, 50, 9).mT):
+        with torch.inference_mode():
+            torch.testing.assert_close(prepacked(rows), linear(rows))
 
 
 def test_the_context_ends_where_a_model_changes_its_position_encoding(tmp_path):
