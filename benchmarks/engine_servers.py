@@ -44,8 +44,9 @@ def llama_cpp_contestants(threads: int, llama_server: Path | None) -> list[Conte
     native: list[str | Path] = [llama_server or llama_bin() / "llama-server", "--model", gguf]
     native += [f"{word}" for word in ("--threads", threads, "--parallel", SLOTS, "--ctx-size", SLOTS * CONTEXT_LENGTH)]
     python = layered_env("llama-cpp-python-server", f"llama-cpp-python[server]=={version('llama-cpp-python')}")
-    binding: list[str | Path] = [python, "-m", "llama_cpp.server", "--model", gguf, f"--n_ctx={CONTEXT_LENGTH}"]
-    binding += [f"--n_threads={threads}", f"--n_threads_batch={threads}", "--verbose=false", "--logits_all=false"]
+    binding: list[str | Path] = [python, Path(__file__).with_name("engine_binding.py"), "--model", gguf]
+    binding += [f"--n_ctx={CONTEXT_LENGTH}", f"--n_threads={threads}", f"--n_threads_batch={threads}"]
+    binding += ["--verbose=false", "--logits_all=false"]
     return [
         tokenway(gguf, threads, logprobs=True),
         Contestant("llama-server", gguf, native, logprobs=True),

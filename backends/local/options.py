@@ -51,4 +51,4 @@ def require_extra(extra: str, *modules: str) -> None:
             raise SetupError(
                 f"the {extra} backend needs {module}: install tokenway's {extra} extra, "
                 f"with pip install '.[{extra}]' in a checkout"
-            )
+            ) from ModuleNotFoundError(name=module)
