@@ -11,7 +11,7 @@ from tokenway.gateway.dialects.tokens import DetokenizeBody, DetokenizeReply, To
 from tokenway.gateway.dialects.writer import GenerationBody
 from tokenway.gateway.edge.call import Call
 from tokenway.gateway.errors import ApiError
-from tokenway.gateway.generation.likelihoods import plan_comparison, score_candidates
+from tokenway.gateway.generation.likelihoods import plan_comparison, score_candidates, shared_prompt
 from tokenway.gateway.generation.model import Model
 from tokenway.gateway.generation.plan import compiles_grammar, make_plan
 from tokenway.gateway.generation.run import Generation
@@ -49,8 +49,8 @@ async def generate(body_type: type[GenerationBody], call: Call) -> object:
 async def likelihoods(call: Call) -> LikelihoodsReply:
     body = await call.read(LikelihoodsBody)
     model = call.model(body.model, embeddings=False)
-    ids = await call.prepare(model.encode, body.model_input(), add_special_tokens=body.add_special_tokens is not False)
-    comparison = await call.prepare(plan_comparison, model, ids, body.candidates, end_of_turn=body.scores_end_of_turn)
+    prompt = await call.prepare(lambda: shared_prompt(model, body.model_input(), body.add_special_tokens is not False))
+    comparison = await call.prepare(plan_comparison, model, prompt, body.candidates, body.scores_end_of_turn)
     usage = comparison.usage
     await call.reserve(usage.prompt_tokens + usage.completion_tokens)
     try:

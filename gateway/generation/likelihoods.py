@@ -10,7 +10,7 @@ from tokenway.gateway.errors import bad_field
 from tokenway.gateway.fleet import Ticket
 from tokenway.gateway.generation.merging import merge
 from tokenway.gateway.generation.model import Model
-from tokenway.gateway.schema import Prompt, ScoredCandidate, Usage
+from tokenway.gateway.schema import Chat, Prompt, ScoredCandidate, Usage
 
 
 class Comparison(Struct, frozen=True):
@@ -22,9 +22,14 @@ class Comparison(Struct, frozen=True):
         return Usage(prompt_tokens=len(self.prompt.ids), completion_tokens=sum(map(len, self.candidates)))
 
 
-def plan_comparison(model: Model, prompt_ids: Sequence[int], texts: Sequence[str], *, end_of_turn: bool) -> Comparison:
+def shared_prompt(model: Model, given: Chat | str | Sequence[int], add_special_tokens: bool) -> Prompt:
+    if isinstance(given, Chat):
+        return model.prompt(model.chat.render(given).text, "messages")
+    return model.prompt(given, "prompt", add_special_tokens=add_special_tokens)
+
+
+def plan_comparison(model: Model, prompt: Prompt, texts: Sequence[str], end_of_turn: bool) -> Comparison:
     """A candidate is tokenized apart from the prompt, so that all are scored after the very same ids."""
-    prompt = model.prompt(prompt_ids, "prompt")
     ending = []
     if end_of_turn:
         if model.chat.end_of_turn is None:
