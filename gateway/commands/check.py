@@ -3,10 +3,11 @@
 import argparse
 from pathlib import Path
 
-from tokenway.backends.registry import backend_names
+from tokenway.backends import SetupError
 from tokenway.gateway.edge.access import Keyring
 from tokenway.gateway.edge.config import ConfigFile, ModelSettings
 from tokenway.gateway.errors import ConfigError
+from tokenway.gateway.fleet import check_replicas
 from tokenway.gateway.text.template import load_template
 
 
@@ -30,6 +31,7 @@ def _check_model(model: ModelSettings, where: str) -> None:
             load_template(model.template)
         except ConfigError as error:
             raise ConfigError(f"{where}.template: {error}") from None
-    for i, replica in enumerate(model.replicas):
-        if replica.backend not in (names := backend_names()):
-            raise ConfigError(f"{where}.replicas[{i}].backend: choose from {', '.join(names)}")
+    try:
+        check_replicas(model.replicas, model.source or model.name, embeddings=model.embeddings)
+    except SetupError as error:
+        raise ConfigError(f"{where}.{error}") from None

@@ -1,7 +1,8 @@
 """The replicas of a model: discovery, health, routing, admission and failover."""
 
+from tokenway.gateway.fleet.checking import check_replicas
 from tokenway.gateway.fleet.pool import Pool
 from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus, Ticket
 from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
 
-__all__ = ["FleetSettings", "Observer", "Pool", "ReplicaSettings", "ReplicaStatus", "Ticket"]
+__all__ = ["FleetSettings", "Observer", "Pool", "ReplicaSettings", "ReplicaStatus", "Ticket", "check_replicas"]

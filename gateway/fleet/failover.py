@@ -26,7 +26,8 @@ class Journey(Struct, kw_only=True):
     moves: int = 0
     retries: int = 0  # moves since it last made headway
     crashes: int = 0  # replicas that went down on it since its last token
-    ejections: int = 0  # of its present replica, when it arrived there
+    arrived: float = 0.0  # at its present replica
+    ejections: int = 0  # of that replica, by then
     blameless: bool = False  # that replica had gone silent before
 
 
@@ -95,7 +96,11 @@ async def _went_down(journey: Journey, replica: Replica, error: Exception, fleet
     if health.ejections != journey.ejections:
         return True
     hung = isinstance(error, StallError) and error.whole_replica
-    failing = not isinstance(error, StallError) and replica not in journey.needs.avoided and health.count_failure()
+    failing = (
+        not isinstance(error, StallError)
+        and replica not in journey.needs.avoided
+        and health.count_failure(journey.arrived)
+    )
     # Failed requests never eject the last replica, since the next request may fare better. Only its probe does.
     if (hung or failing) and any(other.health.up for other in fleet if other is not replica):
         health.eject("it has gone silent" if hung else "its requests fail", until_it_serves=True)

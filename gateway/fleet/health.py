@@ -38,6 +38,7 @@ class Health:
         self._ejected = asyncio.Event()
         self._probing: asyncio.Task[bool] | None = None
         self._failed_requests = 0
+        self._failed_at = 0.0
         self._steps_at_failure = 0
 
     async def connect(self) -> None:
@@ -76,8 +77,11 @@ class Health:
             self.eject("it does not answer a probe")
         return self.up
 
-    def count_failure(self) -> bool:
-        """Note a failed request. True if too many have failed with no stream advancing in between."""
+    def count_failure(self, sent_at: float) -> bool:
+        """Note a failed request. True if too many have failed, one after another, with no token in between."""
+        if sent_at < self._failed_at:
+            return False  # requests that fail together are one mishap, perhaps the gateway's own
+        self._failed_at = time.monotonic()
         if self._watchdog.steps != self._steps_at_failure:
             self._steps_at_failure, self._failed_requests = self._watchdog.steps, 0
         self._failed_requests += 1
@@ -90,6 +94,8 @@ class Health:
             log.warning("%s is ejected: %s", self._label, reason)
             self.ejections += 1
             self._ejected.set()
+            if self._probing:
+                self._probing.cancel()  # nobody need wait for it now
             self._set_up(False)
 
     def _set_up(self, up: bool) -> None:

@@ -27,7 +27,7 @@ class Members:
 
     async def configure(self, replicas: Sequence[ReplicaSettings], fleet: FleetSettings) -> None:
         """All or nothing. The old replicas serve until the new ones have had their chance to connect."""
-        named = _name_all(replicas)
+        named = name_all(replicas)
         kept = {
             name: entry
             for name, entry in self._entries.items()
@@ -89,9 +89,9 @@ class _Entry:
         self._following: asyncio.Task[None] | None = None
 
     def runs_the_same(self, settings: ReplicaSettings, fleet: FleetSettings) -> bool:
-        return self._spec(settings, fleet) == self._spec(self._settings, self._fleet) and (
-            (settings.backend, settings.discover) == (self._settings.backend, self._settings.discover)
-        )
+        spec, old = self._members.spec, self._settings
+        same_kind = (settings.backend, settings.discover) == (old.backend, old.discover)
+        return same_kind and spec_for(spec, settings, fleet) == spec_for(spec, old, self._fleet)
 
     async def start(self) -> None:
         if self._settings.discover:
@@ -139,25 +139,25 @@ class _Entry:
         self._members.refresh()
 
     def _build(self, name: str, address: str | None) -> Replica:
-        spec = replace(self._spec(self._settings, self._fleet), address=address)
+        spec = replace(spec_for(self._members.spec, self._settings, self._fleet), address=address)
         members = self._members
         replica = Replica(members.model, name, spec, self._settings, self._fleet, members.health_changed)
         log.debug("%s is at %s", replica.label, address or spec.url or spec.model)
         return replica
 
-    def _spec(self, settings: ReplicaSettings, fleet: FleetSettings) -> EngineSpec:
-        spec = self._members.spec
-        return replace(
-            spec,
-            model=settings.source or spec.model,
-            url=settings.url,
-            served_name=settings.served_name,
-            api_key=settings.api_key,
-            ca_file=settings.ca_file,
-            options=settings.options,
-            # A new connect timeout is no reason to load weights again.
-            connect_timeout=fleet.timeouts.connect if settings.url else spec.connect_timeout,
-        )
+
+def spec_for(spec: EngineSpec, settings: ReplicaSettings, fleet: FleetSettings) -> EngineSpec:
+    return replace(
+        spec,
+        model=settings.source or spec.model,
+        url=settings.url,
+        served_name=settings.served_name,
+        api_key=settings.api_key,
+        ca_file=settings.ca_file,
+        options=settings.options,
+        # A new connect timeout is no reason to load weights again.
+        connect_timeout=fleet.timeouts.connect if settings.url else spec.connect_timeout,
+    )
 
 
 async def _first_attempts(entries: Iterable[_Entry], patience: float) -> None:
@@ -169,7 +169,7 @@ async def _first_attempts(entries: Iterable[_Entry], patience: float) -> None:
         log.warning("not waiting any longer for replicas to connect: they join when they do")
 
 
-def _name_all(replicas: Sequence[ReplicaSettings]) -> dict[str, ReplicaSettings]:
+def name_all(replicas: Sequence[ReplicaSettings]) -> dict[str, ReplicaSettings]:
     """A default name holds no address, and does not depend on the order of the list, since routing hashes it."""
     named: dict[str, ReplicaSettings] = {}
     for settings in sorted(replicas, key=lambda settings: settings.name is None):

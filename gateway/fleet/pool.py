@@ -18,6 +18,7 @@ from tokenway.gateway.fleet.replica import Replica
 from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus, Ticket
 from tokenway.gateway.fleet.routing import home
 from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings, RoutingSettings
+from tokenway.gateway.fleet.watchdog import longest_step
 
 
 class Pool:
@@ -26,10 +27,11 @@ class Pool:
         self._observer = observer
         self._routing = RoutingSettings()
         self._members = Members(model, spec, self._changed, lambda replica: observer.ejected(model, replica.name))
-        self._prefixes = Prefixes()
+        self._prefixes = Prefixes(spec.vocabulary.control_ids)
         self._admission = Admission()
         self._failover = Failover()
         self._sequences = 0
+        self.longest_step = 1  # tokens that an engine may gather without seeming hung
 
     async def configure(self, replicas: Sequence[ReplicaSettings], settings: FleetSettings) -> None:
         """Start or reload. Unchanged replicas stay, removed ones drain, and if this raises nothing has changed."""
@@ -37,6 +39,7 @@ class Pool:
         self._routing = settings.routing
         self._admission.settings = settings.queue
         self._failover.settings = settings.failover
+        self.longest_step = longest_step(settings.timeouts)
         self._changed()
 
     async def close(self) -> None:
@@ -76,7 +79,7 @@ class Pool:
         journey = Journey(ticket=ticket, needs=Needs(prompt_tokens=len(request.prompt)))
         journey.needs.describe(request, open_ended=ticket.open_ended)
         if self._routing.prefix_affinity and len(self._members.replicas) > 1:
-            journey.key = self._prefixes.key(request.prompt, ticket)
+            journey.key = self._prefixes.key(request.prompt, ticket.affinity)
         progress = Progress(request)
         self._sequences += 1
         try:
@@ -139,7 +142,7 @@ class Pool:
         finally:
             ticket.queue_seconds = max(ticket.queue_seconds, time.monotonic() - began)
         ticket.replica = replica.name
-        journey.ejections = replica.health.ejections
+        journey.arrived, journey.ejections = time.monotonic(), replica.health.ejections
         journey.blameless = replica.watchdog.silent and not journey.moves
         return replica
 

@@ -7,9 +7,7 @@ continued in many ways is shared. Gateways that see the same kind of traffic lea
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import pairwise
-
-from tokenway.gateway.fleet.reporting import Ticket
+from itertools import compress, count, islice, pairwise
 
 _SHARED_AT = 8  # continuations
 _REMEMBERED = 32_768  # prefixes
@@ -28,16 +26,17 @@ _BLOCK_ENDS = _block_ends()
 
 
 class Prefixes:
-    def __init__(self) -> None:
+    def __init__(self, control_ids: frozenset[int]) -> None:
+        self._control_ids = control_ids
         self._continuations: OrderedDict[int, tuple[int, ...]] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._continuations)
 
-    def key(self, prompt: Sequence[int], ticket: Ticket) -> int | None:
+    def key(self, prompt: Sequence[int], affinity: int | None) -> int | None:
         """The same in every process. None if the prompt has nothing of its own that is worth keeping cached."""
         key = previous = None
-        for start, end in pairwise(_cuts(len(prompt), ticket)):
+        for start, end in pairwise(self._cuts(prompt, affinity)):
             prefix = hash((previous or 0, *prompt[start:end]))  # hashes of integers are not randomised
             if previous is None or self._note(previous, prefix):
                 key = prefix
@@ -56,8 +55,8 @@ class Prefixes:
             self._continuations.popitem(last=False)
         return len(seen) >= _SHARED_AT
 
-
-def _cuts(length: int, ticket: Ticket) -> list[int]:
-    first = min(ticket.affinity or _BLOCK_ENDS[0], length + (ticket.affinity is None))
-    ends = {first, *_BLOCK_ENDS, *ticket.turn_starts[:_TURNS]}
-    return [0, *sorted(end for end in ends if first <= end <= length)]
+    def _cuts(self, prompt: Sequence[int], affinity: int | None) -> list[int]:
+        first = min(affinity, len(prompt)) if affinity else _BLOCK_ENDS[0]
+        is_control = map(self._control_ids.__contains__, islice(prompt, first, _BLOCK_ENDS[-1]))
+        ends = {first, *_BLOCK_ENDS, *islice(compress(count(first), is_control), _TURNS)}
+        return [0, *sorted(end for end in ends if first <= end <= len(prompt))]

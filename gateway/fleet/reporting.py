@@ -1,7 +1,6 @@
 """What a pool tells its callers: about one request, about its replicas, and about events worth counting."""
 
 import logging
-from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -14,7 +13,6 @@ class Ticket(Struct, kw_only=True):
 
     tenant: str = "anonymous"  # the queue is fair between tenants
     open_ended: bool = False  # `max_tokens` is only a ceiling, to be clipped to the replica's context
-    turn_starts: Sequence[int] = ()  # offsets of the prompt's control tokens, ascending
     affinity: int | None = None  # how many leading tokens identify the conversation, where that is known
 
     # The pool fills in these.

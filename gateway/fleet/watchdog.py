@@ -8,6 +8,13 @@ from tokenway.backends import EngineError, TokenRequest
 from tokenway.gateway.fleet.settings import TimeoutSettings
 
 _BUSY_PATIENCE = 4  # times as long for a first token while other streams advance: the engine has its own queue
+_SLOWEST_TOKEN_SECONDS = 4
+_MOST_STEP_TOKENS = 16  # more saves little, and a failover computes an unsent step again
+
+
+def longest_step(settings: TimeoutSettings) -> int:
+    """How many tokens even a very slow engine makes before its silence counts as a stall."""
+    return min(max(1, int(settings.between_tokens / _SLOWEST_TOKEN_SECONDS)), _MOST_STEP_TOKENS)
 
 
 class StallError(EngineError):

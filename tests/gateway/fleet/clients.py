@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
-import httpx
+import aiohttp
 
 from tests.support.engines import MODEL, model_folder
 
@@ -18,8 +18,8 @@ def vllms(engines):
 
 
 def client():
-    """One for each concurrent caller: httpx's pool is slow with hundreds of connections."""
-    return httpx.AsyncClient(timeout=300, trust_env=False, verify=False)
+    """httpx would use a core by itself for a thousand streams."""
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
 
 
 @dataclass
@@ -54,5 +54,6 @@ def fold(lines):
 
 async def complete(http, url, request):
     response = await http.post(f"{url}/v1/completions", json=request)
-    assert response.status_code == 200, response.text
-    return fold(response.text.split("\n"))
+    body = await response.text()
+    assert response.status == 200, body
+    return fold(body.split("\n"))

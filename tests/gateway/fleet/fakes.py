@@ -3,11 +3,14 @@
 import asyncio
 from collections import Counter, defaultdict
 from contextlib import aclosing
+from types import SimpleNamespace
 
 import msgspec
 
 from tokenway.backends import Backend, Capabilities, EngineError, EngineSpec, Score, Step, TokenRequest
 from tokenway.gateway.fleet import FleetSettings, Observer, Pool, ReplicaSettings, Ticket
+
+CONTROL = 50_000
 
 
 def continuation(ids, count):
@@ -154,7 +157,11 @@ class Lab:
         return FakeBackend(self[spec.address or spec.url])
 
     async def pool(self, replicas, **sections):
-        pool = Pool("model", EngineSpec(model="model", vocabulary=None), self.observer)
+        pool = Pool(
+            "model",
+            EngineSpec(model="model", vocabulary=SimpleNamespace(control_ids=frozenset({CONTROL}))),
+            self.observer,
+        )
         self.pools.append(pool)
         await pool.configure(replicas, settings(**sections))
         return pool

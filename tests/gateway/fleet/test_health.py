@@ -62,6 +62,17 @@ async def test_a_replica_whose_requests_fail_is_ejected_for_longer_each_time(lab
     assert pauses == [100, 200, 400, 500, 500]
 
 
+async def test_requests_that_fail_together_do_not_eject_a_replica(lab):
+    async def fail(*_):
+        await asyncio.sleep(0)
+        raise EngineError("500")
+
+    pool = await lab.pool(in_order("a", "b"))
+    lab["a"].before_token = fail
+    assert await asyncio.gather(*[answer(pool, request()) for _ in range(32)]) == [WHOLE] * 32
+    assert lab.events["ejected"] == 0
+
+
 @pytest.mark.parametrize("index", [0, 3])
 async def test_a_silent_engine_counts_as_dead_though_its_probes_pass(lab, index):
     pool = await lab.pool(in_order("a", "b"), timeouts=IMPATIENT, health={"backoff": 600, "max_backoff": 600})

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from tests.gateway.fleet.fakes import answer, begin, in_order, replicas, request, settings
+from tests.gateway.fleet.fakes import CONTROL, answer, begin, in_order, replicas, request, settings
 from tokenway.gateway.fleet import Ticket
 from tokenway.gateway.fleet.prefixes import Prefixes
 
@@ -25,16 +25,14 @@ async def route(pool, prompt, **fields):
 async def test_two_gateways_keep_conversations_together_and_spread_them(lab, kind):
     rng = random.Random(0)
     gateways = [await lab.pool(replicas(*"abcd")), await lab.pool(replicas(*"dcba"))]
-    system = tokens(rng, 500)
+    system, marker = tokens(rng, 500), [CONTROL] * (kind != "raw")
     load, hits = Counter(), []
     for _ in range(400):
-        prompt, starts, previous = list(system), [0], None
+        prompt, previous = list(system), None
         for _ in range(4):
-            starts.append(len(prompt))
-            prompt += tokens(rng, 40)
-            starts.append(len(prompt))
-            affinity = {"chat": starts[2], "chat with shared examples": 300}.get(kind)
-            chosen = await route(rng.choice(gateways), prompt, affinity=affinity, turn_starts=starts * (kind != "raw"))
+            prompt += marker + tokens(rng, 40) + marker
+            affinity = {"chat": 542, "chat with shared examples": 300}.get(kind)
+            chosen = await route(rng.choice(gateways), prompt, affinity=affinity)
             load[chosen] += 1
             hits += [chosen == previous] * bool(previous)
             previous = chosen
@@ -44,17 +42,15 @@ async def test_two_gateways_keep_conversations_together_and_spread_them(lab, kin
 
 
 def test_a_prompts_key_is_the_same_in_another_process():
-    program = (
-        "from tokenway.gateway.fleet.prefixes import *; print(Prefixes().key(list(range(99)), Ticket(affinity=50)))"
-    )
+    program = "from tokenway.gateway.fleet.prefixes import *; print(Prefixes(frozenset()).key(list(range(99)), 50))"
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout
-    assert int(printed) == Prefixes().key(list(range(99)), Ticket(affinity=50))
+    assert int(printed) == Prefixes(frozenset()).key(list(range(99)), 50)
 
 
 def test_memory_for_prefixes_is_bounded():
-    prefixes, filler = Prefixes(), [7] * 4000
+    prefixes, filler = Prefixes(frozenset()), [7] * 4000
     for number in range(1500):
-        prefixes.key([number, *filler], Ticket())
+        prefixes.key([number, *filler], None)
     assert len(prefixes) == 32_768
 
 

@@ -1,0 +1,38 @@
+"""Checks replicas' settings on a machine that may have none of their engines, weights or certificates."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from tokenway.backends import EngineSpec, SetupError
+from tokenway.backends.registry import backend_names, create_backend
+from tokenway.gateway.fleet.members import name_all, spec_for
+from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
+
+
+class _NoVocabulary:
+    size = 0
+    end_ids = control_ids = frozenset[int]()
+
+    def token_bytes(self, token_id: int, /) -> bytes:
+        return b""
+
+    def encode_plain(self, text: str, /) -> list[int]:
+        return []
+
+
+def check_replicas(replicas: Sequence[ReplicaSettings], model: str, *, embeddings: bool) -> None:
+    """Build each adapter without connecting. A SetupError's message starts with the key at fault."""
+    try:
+        name_all(replicas)
+    except SetupError as error:
+        raise SetupError(f"replicas: {error}") from None
+    spec = EngineSpec(model=model, vocabulary=_NoVocabulary(), embeddings=embeddings)
+    for i, replica in enumerate(replicas):
+        if replica.backend not in (names := backend_names()):
+            raise SetupError(f"replicas[{i}].backend: choose from {', '.join(names)}")
+        try:
+            create_backend(replica.backend, replace(spec_for(spec, replica, FleetSettings()), ca_file=None))
+        except (SetupError, ImportError) as error:
+            if not isinstance(error.__cause__ or error, ImportError):
+                raise SetupError(f"replicas[{i}]: {error}") from None
