@@ -1,0 +1,27 @@
+// Numbers and token names, as people read them.
+
+import { make } from "./dom.js";
+
+const SIGNS = { " ": "·", "\n": "↵", "\t": "⇥" };
+
+/** A token's name with nothing in it invisible. */
+export function visible(name) {
+  const escaped = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;
+  return name.replace(/^bytes:(?=\\x)/, "").replace(/[\p{C}\p{Z}]/gu, (c) => SIGNS[c] ?? escaped(c)) || "(empty)";
+}
+
+export function percent(logprob) {
+  const share = 100 * Math.exp(logprob);
+  return share < 0.01 ? "<0.01%" : `${share.toFixed(share < 1 ? 2 : 1)}%`;
+}
+
+export const duration = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(2)} s`);
+
+export function perplexity(totalLogprob, count) {
+  const value = Math.exp(-totalLogprob / count);
+  return value < 1e5 ? value.toFixed(2) : value.toExponential(1);
+}
+
+export const figure = (value, label) => make("span", {}, make("b", {}, value), ` ${label}`);
+
+export const counted = (count, noun) => figure(count, count === 1 ? noun : `${noun}s`);

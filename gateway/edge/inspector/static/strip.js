@@ -1,0 +1,84 @@
+// A run of shaded tokens that only ever grows. It is one tab stop; the arrow keys move within it.
+
+import { card } from "./card.js";
+import { make } from "./dom.js";
+
+const SHADE_FLOORS = [0.9, 0.6, 0.3, 0.1, 0.01, 0].map(Math.log);
+
+export class Strip {
+  tokens = [];
+  text = "";
+  element = make("div.tokens", { role: "group", ariaLabel: "Tokens" });
+  #spans = [];
+  #ends = []; // the length of `text` after each token
+  #decoder = new TextDecoder("utf-8", { ignoreBOM: true });
+  #line = null;
+  #tabStop = null;
+
+  /** `choose(position, alternative)`, if given, makes the alternatives buttons. */
+  constructor(choose) {
+    const onToken = (type, handle) =>
+      this.element.addEventListener(type, (event) => {
+        const span = event.target.closest(".token");
+        if (span) handle(span, Number(span.dataset.position), event);
+      });
+    const subject = (span, i) => ({ span, token: this.tokens[i], choose: choose && ((other) => choose(i, other)) });
+    onToken("mouseover", (span, i) => card.preview(subject(span, i)));
+    onToken("mouseout", () => card.endPreview());
+    onToken("keydown", (_, i, event) => this.#navigate(i, event));
+    for (const type of ["focusin", "click"]) {
+      onToken(type, (span, i) => {
+        this.#moveTabStop(span);
+        card.hold(subject(span, i));
+      });
+    }
+  }
+
+  /** A character split over tokens is shown whole, in the token that completes it. */
+  append(token) {
+    const text = this.#decoder.decode(Uint8Array.from(token.bytes), { stream: true });
+    const pieces = text.split(/(\n)/).map((piece) => (piece === "\n" ? make("span.break", {}, piece) : piece || null));
+    const span = make("span.token", { tabIndex: -1, role: "button" }, ...pieces);
+    span.dataset.position = this.tokens.length;
+    for (const mark of ["control", "chosen", "thought"]) span.classList.toggle(mark, Boolean(token[mark]));
+    if (token.logprob != null) span.dataset.shade = SHADE_FLOORS.findIndex((floor) => token.logprob >= floor);
+    if (!this.#tabStop) this.#moveTabStop(span);
+
+    // Each line is a block of its own, so that a new token lays out one line and not the whole answer.
+    this.#line ??= this.element.appendChild(make("div"));
+    this.#line.append(span);
+    if (text.endsWith("\n")) this.#line = null;
+    this.text += text;
+    this.tokens.push(token);
+    this.#spans.push(span);
+    this.#ends.push(this.text.length);
+  }
+
+  /** The position of the token that holds this character of `text`, or -1. */
+  positionAt(offset) {
+    return this.#ends.findIndex((end) => end > offset);
+  }
+
+  markDifference(position) {
+    this.element.querySelector(".differs")?.classList.remove("differs");
+    this.#spans[position]?.classList.add("differs");
+  }
+
+  #moveTabStop(span) {
+    if (this.#tabStop) this.#tabStop.tabIndex = -1;
+    (this.#tabStop = span).tabIndex = 0;
+  }
+
+  #navigate(position, event) {
+    const target = { ArrowLeft: position - 1, ArrowRight: position + 1, Home: 0, End: this.#spans.length - 1 }[event.key];
+    if (target !== undefined) {
+      this.#spans[target]?.focus();
+    } else if (["ArrowDown", "Enter", " "].includes(event.key)) {
+      this.#spans[position].click();
+      card.enter();
+    } else {
+      return;
+    }
+    event.preventDefault();
+  }
+}

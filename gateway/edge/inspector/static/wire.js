@@ -1,0 +1,61 @@
+// Requests, and replies read into tokens: { id, name, bytes, logprob, alternatives }.
+
+import { call } from "./api.js";
+
+const STREAMED = { stream: true, return_token_ids: true };
+
+/** `input` is { messages } or { prompt }. */
+export function generation(model, input, { sampling, alternatives }) {
+  const body = { model, ...input, ...sampling };
+  return input.messages
+    ? { path: "v1/chat/completions", body: { ...body, logprobs: true, top_logprobs: alternatives, ...STREAMED } }
+    : { path: "v1/completions", body: { ...body, logprobs: alternatives, ...STREAMED } };
+}
+
+export function tokensOf({ logprobs, token_ids }) {
+  if (!logprobs) return [];
+  if (logprobs.content) return logprobs.content.map(chatToken);
+  return logprobs.tokens.map((name, i) => ({ ...named(name, token_ids[i]), ...scoreAt(logprobs, i) }));
+}
+
+/** The tokens that an engine would be given, without asking one. */
+export async function tokenize(model, input, signal) {
+  const reply = await call("tokenize", { model, ...input, return_token_strs: true }, signal);
+  const controls = new Set(reply.control_token_ids);
+  return reply.tokens.map((id, i) => ({ ...named(reply.token_strs[i], id), control: controls.has(id) }));
+}
+
+/** Each token's { logprob, alternatives }, given those before it. */
+export async function score(model, tokens, alternatives, signal) {
+  const prompt = tokens.map((token) => token.id);
+  const body = { model, prompt, echo: true, max_tokens: 0, logprobs: alternatives };
+  const { logprobs } = (await call("v1/completions", body, signal)).choices[0];
+  return tokens.map((_, i) => scoreAt(logprobs, i));
+}
+
+/** The control token that the template puts after an answer. Chat stops there; a completion has to be told to. */
+export async function endOfTurn(model, signal) {
+  const messages = [{ role: "user", content: "?" }, { role: "assistant", content: "!" }];
+  const [open, closed] = await Promise.all([
+    tokenize(model, { messages, continue_final_message: true }, signal),
+    tokenize(model, { messages, add_generation_prompt: false }, signal),
+  ]);
+  return closed.slice(open.length).find((token) => token.control)?.id;
+}
+
+function chatToken({ id, token, bytes, logprob, top_logprobs }) {
+  return { id, name: token, bytes, logprob, alternatives: top_logprobs?.map(chatToken) };
+}
+
+function scoreAt({ token_logprobs, top_logprobs, top_token_ids }, i) {
+  const alternatives = Object.entries(top_logprobs[i] ?? {})
+    .map(([name, logprob]) => ({ name, logprob, id: top_token_ids?.[i][name] }))
+    .sort((a, b) => b.logprob - a.logprob); // JavaScript moves keys that look like numbers to the front
+  return { logprob: token_logprobs[i], alternatives };
+}
+
+function named(name, id) {
+  const fragment = /^bytes:(\\x[0-9a-f]{2})+$/.test(name);
+  const bytes = fragment ? name.split("\\x").slice(1).map((hex) => parseInt(hex, 16)) : new TextEncoder().encode(name);
+  return { id, name, bytes };
+}
