@@ -16,6 +16,7 @@ from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.logs import Logs, log
 from tokenway.gateway.edge.server import serve
 from tokenway.gateway.edge.sockets import bind
+from tokenway.gateway.edge.telemetry.exposition import shared_between_workers
 from tokenway.gateway.edge.workers import Workers
 from tokenway.gateway.errors import ConfigError
 
@@ -68,6 +69,7 @@ def run(args: argparse.Namespace) -> int:
     Logs(config.log)
     listener = bind(settings.host, settings.port)
     host, port = listener.getsockname()[:2]
+    metrics_listener = _bind_metrics(settings.host, settings.metrics_port, port)
     if not config.keys and not ipaddress.ip_address(host).is_loopback:
         log.warning("serving on %s without keys: anyone who can reach it may use it. Set --api-key, or `keys`", host)
 
@@ -76,12 +78,19 @@ def run(args: argparse.Namespace) -> int:
             if is_last_up():
                 print(_greeting(gateway, host, port), flush=True)
 
-        return reporting_failures(lambda: serve(config, file, listener, announce))
+        return reporting_failures(lambda: serve(config, file, listener, metrics_listener, announce))
 
     if settings.workers == 1:
         return work(listener, lambda: True)
     listener.close()
-    return Workers(settings.workers, host, port, work).run()
+    with shared_between_workers() as forget:
+        return Workers(settings.workers, host, port, work, forget).run()
+
+
+def _bind_metrics(host: str, port: int | None, api_port: int) -> socket.socket | None:
+    if port in (0, api_port):
+        raise ConfigError(f"--metrics-port cannot be {port}: give it a port of its own, or leave it out")
+    return None if port is None else bind(host, port, flag="--metrics-port")
 
 
 def _one_model_config(args: argparse.Namespace, server: dict[str, object]) -> Config:

@@ -12,7 +12,10 @@ from tokenway.gateway.dialects.errors import openai_error
 from tokenway.gateway.dialects.writer import encode
 from tokenway.gateway.edge.endpoint import Endpoint
 from tokenway.gateway.edge.gateway import Gateway
+from tokenway.gateway.edge.inspector import inspector_routes
+from tokenway.gateway.edge.openapi import serve_openapi
 from tokenway.gateway.edge.routes import API
+from tokenway.gateway.edge.telemetry.exposition import metrics_route
 from tokenway.gateway.errors import ApiError
 
 
@@ -28,7 +31,11 @@ def create_app(gateway: Gateway) -> Starlette:
 
     settings = gateway.config.server
     routes: list[BaseRoute] = [Route(route.path, Endpoint(gateway, route), methods=[route.method]) for route in API]
-    routes += [Route("/health", health), Route("/ready", ready)]
+    routes += [Route("/health", health), Route("/ready", ready), Route("/openapi.json", serve_openapi)]
+    if settings.inspector:
+        routes += inspector_routes()
+    if settings.metrics_port is None:
+        routes.append(metrics_route(gateway.metrics, workers=settings.workers))
     cors = Middleware(
         CORSMiddleware,
         allow_origins=settings.cors_origins,

@@ -30,6 +30,8 @@ class Endpoint:
         gateway = self._gateway
         exchange = Exchange(scope, receive, send, gateway.config.clients)
         record = _open_record(exchange, self._route.name)
+        if gateway.spans:
+            gateway.spans.began(record, scope)
         gateway.requests.add(exchange.task)
         try:
             if error := await self._attempt(exchange, record, scope):

@@ -9,8 +9,10 @@ from tokenway.gateway.edge.catalog import Catalog
 from tokenway.gateway.edge.config import Config
 from tokenway.gateway.edge.logs import Logs, log
 from tokenway.gateway.edge.record import Record
+from tokenway.gateway.edge.telemetry.metrics import Metrics
+from tokenway.gateway.edge.telemetry.tracing import start_tracing
 from tokenway.gateway.errors import ConfigError
-from tokenway.gateway.fleet import Observer, Pool
+from tokenway.gateway.fleet import Pool
 
 CLOSING_SECONDS = 5  # for requests that were cancelled at shutdown to let go of their engines
 
@@ -19,7 +21,8 @@ class Gateway:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.logs = Logs(config.log)
-        self.observer = Observer()
+        self.metrics = Metrics(lambda: self.catalog.models)
+        self.spans = start_tracing()
         self.keyring = Keyring(config.keys)
         self.limiter = Limiter(config.server.redis_url)
         self.catalog = Catalog()
@@ -32,7 +35,7 @@ class Gateway:
         return not self.draining and any(model.pool.ready for model in self.catalog.models)
 
     async def start(self) -> None:
-        self.catalog = await self.catalog.updated(self.config.models, self.observer)
+        self.catalog = await self.catalog.updated(self.config.models, self.metrics)
         errors = [(model.name, model.pool.setup_error) for model in self.catalog.models]
         if all(error for _, error in errors):
             raise ConfigError("{}: {}".format(*errors[0]))
@@ -40,7 +43,7 @@ class Gateway:
     async def reload(self, config: Config) -> None:
         """If this raises, the old config is still in force."""
         keyring = Keyring(config.keys)
-        catalog = await self.catalog.updated(config.models, self.observer)
+        catalog = await self.catalog.updated(config.models, self.metrics)
         retired = {model.pool for model in self.catalog.models} - {model.pool for model in catalog.models}
         if config.server != self.config.server:
             log.warning("the `server` section has changed, and takes effect at the next start")
@@ -53,7 +56,10 @@ class Gateway:
         task.add_done_callback(self._retiring.discard)
 
     def finished(self, record: Record) -> None:
+        self.metrics.finished(record)
         self.logs.request(record)
+        if self.spans:
+            self.spans.finished(record)
 
     async def aclose(self) -> None:
         pools = {model.pool for model in self.catalog.models}
@@ -61,6 +67,8 @@ class Gateway:
             async with asyncio.timeout(CLOSING_SECONDS):
                 await asyncio.gather(_retire(pools, set(self.requests)), *self._retiring)
         await self.limiter.close()
+        if self.spans:
+            await asyncio.to_thread(self.spans.close)
 
 
 async def _retire(pools: Set[Pool], users: Set[asyncio.Task[object]]) -> None:

@@ -21,10 +21,10 @@ async def follow(file: ConfigFile, gateway: Gateway) -> None:
             await asyncio.wait_for(asked.wait(), POLL_SECONDS)
         if asked.is_set() or file.changed():
             asked.clear()
-            await _reload(file, gateway)
+            await reload(file, gateway)
 
 
-async def _reload(file: ConfigFile, gateway: Gateway) -> None:
+async def reload(file: ConfigFile, gateway: Gateway) -> None:
     try:
         config = await asyncio.to_thread(file.read)
         # Half of a file that is being written may be valid, and lack the keys.
@@ -33,6 +33,8 @@ async def _reload(file: ConfigFile, gateway: Gateway) -> None:
             return
         await gateway.reload(config)
     except Exception as error:
+        gateway.metrics.reloaded(accepted=False)
         log.error("the old config stays in force: %s", error, exc_info=not isinstance(error, ConfigError))
     else:
+        gateway.metrics.reloaded(accepted=True)
         log.info("reloaded %s", file.path)

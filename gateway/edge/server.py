@@ -9,12 +9,14 @@ from contextlib import aclosing, contextmanager
 
 import uvicorn
 import uvloop
+from starlette.applications import Starlette
 
 from tokenway.gateway.edge.app import create_app
 from tokenway.gateway.edge.config import Config, ConfigFile
 from tokenway.gateway.edge.gateway import Gateway
-from tokenway.gateway.edge.reloading import follow
+from tokenway.gateway.edge.reloading import follow, reload
 from tokenway.gateway.edge.sockets import drop_stalled_peers
+from tokenway.gateway.edge.telemetry.exposition import metrics_route
 
 Announce = Callable[[Gateway], None]
 
@@ -22,18 +24,7 @@ Announce = Callable[[Gateway], None]
 class _Server(uvicorn.Server):
     def __init__(self, gateway: Gateway, announce: Announce) -> None:
         settings = gateway.config.server
-        config = uvicorn.Config(
-            create_app(gateway),
-            http="httptools",
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            backlog=4096,
-            timeout_keep_alive=settings.idle_timeout,
-        )
+        config = _uvicorn_config(create_app(gateway), gateway)
         config.timeout_lame_duck, config.timeout_graceful_shutdown = settings.drain_delay, settings.grace_period  # type: ignore[assignment]
         super().__init__(config)
         self._gateway = gateway
@@ -57,20 +48,58 @@ class _Server(uvicorn.Server):
         self._gateway.draining = self.should_exit = True
 
 
-def serve(config: Config, file: ConfigFile | None, listener: socket.socket, announce: Announce) -> None:
-    uvloop.run(_serve(config, file, listener, announce))
+class _MetricsServer(uvicorn.Server):
+    """Apart from the API's, so that it answers until the last stream has drained."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        route = metrics_route(gateway.metrics, workers=gateway.config.server.workers)
+        super().__init__(_uvicorn_config(Starlette(routes=[route]), gateway))
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
 
 
-async def _serve(config: Config, file: ConfigFile | None, listener: socket.socket, announce: Announce) -> None:
+def _uvicorn_config(app: Starlette, gateway: Gateway) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=4096,
+        timeout_keep_alive=gateway.config.server.idle_timeout,
+    )
+
+
+def serve(
+    config: Config,
+    file: ConfigFile | None,
+    listener: socket.socket,
+    metrics_listener: socket.socket | None,
+    announce: Announce,
+) -> None:
+    async def main() -> None:
+        async with aclosing(Gateway(config)) as gateway:
+            await gateway.start()
+            if file and file.changed():  # a worker that replaces another was forked with the very first config
+                await reload(file, gateway)
+            gc.freeze()  # what start-up made lives for good, and need not be scanned again
+            chores = [asyncio.create_task(gateway.metrics.keep_sampling())]
+            if metrics_listener:
+                chores.append(asyncio.create_task(_MetricsServer(gateway).serve([metrics_listener])))
+            if file:
+                chores.append(asyncio.create_task(follow(file, gateway)))
+            try:
+                await _Server(gateway, announce).serve([listener])
+            finally:
+                for chore in chores:
+                    chore.cancel()
+
     if file:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     drop_stalled_peers(listener, config.clients.stall_timeout)
-    async with aclosing(Gateway(config)) as gateway:
-        await gateway.start()
-        gc.freeze()  # what start-up made lives for good, and need not be scanned again
-        following = asyncio.create_task(follow(file, gateway)) if file else None
-        try:
-            await _Server(gateway, announce).serve([listener])
-        finally:
-            if following:
-                following.cancel()
+    uvloop.run(main())

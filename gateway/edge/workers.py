@@ -20,8 +20,9 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Workers:
-    def __init__(self, count: int, host: str, port: int, work: Work) -> None:
-        self._count, self._address, self._work = count, (host, port), work
+    def __init__(self, count: int, host: str, port: int, work: Work, ended: Callable[[int], None]) -> None:
+        """`ended` is told the pid of each worker that is gone."""
+        self._count, self._address, self._work, self._ended = count, (host, port), work, ended
         self._context = multiprocessing.get_context("fork")
         self._started = self._context.Value("i", 0)
         self._running: dict[int, BaseProcess] = {}
@@ -39,6 +40,8 @@ class Workers:
                 assert isinstance(sentinel, int)
                 worker = self._running.pop(sentinel)
                 worker.join()
+                assert worker.pid
+                self._ended(worker.pid)
                 if self._stopping:
                     continue
                 if self._started.value < self._count:

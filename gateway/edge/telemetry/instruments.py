@@ -1,0 +1,70 @@
+"""Every metric: its name, its labels, and how the figures of several workers add up."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Summary
+
+# From a cached prompt on a GPU to a long one on a CPU. Alerts and dashboards rely on these bounds.
+WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
+PACES = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
+DURATIONS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640, 1280)
+LAGS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
+
+
+class Instruments:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        counter, gauge, histogram, summary = self._counter, self._gauge, self._histogram, self._summary
+
+        self.requests = counter("requests", "Finished requests.", "model", "route", "outcome")
+        self.refusals = counter("refusals", "Requests that were turned away.", "model", "reason")
+        self.errors = counter("errors", "Requests that the gateway or its engines failed.", "model", "reason")
+        self.cancellations = counter("cancellations", "Requests whose client left.", "model", "stage")
+        self.running = gauge("running_requests", "Sequences on an engine.", "livesum", "model")
+        self.queued = gauge("queued_requests", "Sequences that wait for an engine.", "livesum", "model")
+
+        self.duration = histogram("request_duration_seconds", "Of answered requests.", DURATIONS, "model", "route")
+        self.first_token = histogram("time_to_first_token_seconds", "From arrival, with the queue.", WAITS, "model")
+        self.pace = histogram("time_per_token_seconds", "A request's mean, after its first token.", PACES, "model")
+        self.queue_wait = histogram("queue_wait_seconds", "Time spent waiting for a replica.", WAITS, "model")
+
+        self.prompt_tokens = counter("prompt_tokens", "As in the usage of answered requests.", "model", "key")
+        self.cached_tokens = counter("cached_tokens", "The prompt tokens that were cached.", "model", "key")
+        self.completion_tokens = counter("completion_tokens", "As in the usage of answered requests.", "model", "key")
+        self.unfinished_tokens = counter(
+            "unfinished_tokens", "Spent on requests that failed or were cancelled.", "model", "key", "kind"
+        )
+
+        self.routed = counter("routed_requests", "Sequences, by whether they went to their prefix.", "model", "prefix")
+        self.retries = counter("retries", "Sequences tried again before their first token.", "model")
+        self.failovers = counter("failovers", "Sequences taken up again in mid-answer.", "model")
+        self.ejections = counter("ejections", "Times that a worker stopped using a replica.", "model")
+
+        replica = ("model", "replica")
+        self.replica_up = gauge("replica_up", "1 if every worker finds it healthy.", "livemin", *replica)
+        self.replica_tier = gauge("replica_tier", "Its tier.", "livemax", *replica)
+        self.replica_running = gauge("replica_running_requests", "Sequences on it.", "livesum", *replica)
+        self.replica_capacity = gauge("replica_capacity", "Sequences that may be put on it.", "livesum", *replica)
+        self.replica_requests = counter("replica_requests", "Sequences first sent to it.", *replica)
+        self.replica_failures = counter("replica_failures", "Sequences retried or moved because of it.", *replica)
+        self.replica_first_token = summary("replica_time_to_first_token_seconds", "Without the queue.", *replica)
+        self.replica_pace = summary("replica_time_per_token_seconds", "After the first token.", *replica)
+
+        self.reloads = counter("config_reloads", "Times that a worker read a changed config.", "result")
+        self.config_valid = gauge("config_valid", "0 while the config file is one that was rejected.", "livemin")
+        self.workers = gauge("workers", "Serving processes.", "livesum")
+        self.lag = histogram("event_loop_lag_seconds", "How late a timer fires.", LAGS)
+        self.cpu = counter("cpu_seconds", "CPU time of the serving processes, in-process engines included.")
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"tokenway_{name}_total", meaning, labels, registry=self.registry)
+
+    def _gauge(self, name: str, meaning: str, mode: Literal["livesum", "livemin", "livemax"], *labels: str) -> Gauge:
+        return Gauge(f"tokenway_{name}", meaning, labels, registry=self.registry, multiprocess_mode=mode)
+
+    def _histogram(self, name: str, meaning: str, buckets: Sequence[float], *labels: str) -> Histogram:
+        return Histogram(f"tokenway_{name}", meaning, labels, registry=self.registry, buckets=buckets)
+
+    def _summary(self, name: str, meaning: str, *labels: str) -> Summary:
+        return Summary(f"tokenway_{name}", meaning, labels, registry=self.registry)

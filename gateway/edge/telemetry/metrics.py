@@ -1,0 +1,116 @@
+"""Counts what happens. Nothing here runs per token, and no label comes from a client."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+from tokenway.gateway.edge.record import Record
+from tokenway.gateway.edge.telemetry.instruments import WAITS, Instruments
+from tokenway.gateway.edge.telemetry.series import KeySeries, ModelSeries, ReplicaSeries, RouteSeries
+from tokenway.gateway.fleet import Observer
+from tokenway.gateway.generation.model import Model
+
+SAMPLE_SECONDS = 0.2
+_REASONS = {408: "body_timeout", 500: "internal"}  # for errors without a code
+
+
+class Metrics(Observer):
+    def __init__(self, models: Callable[[], Sequence[Model]]) -> None:
+        self._models = models
+        self._instruments = of = Instruments()
+        self.registry = of.registry
+        self._model = cache(partial(ModelSeries, of))
+        self._route = cache(partial(RouteSeries, of))
+        self._key = cache(partial(KeySeries, of))
+        self._replica = cache(partial(ReplicaSeries, of))
+        self._shown_models: set[str] = set()
+        self._shown_replicas: set[tuple[str, str]] = set()
+        self._cpu_seconds = 0.0
+        self._reloads = {True: of.reloads.labels("ok"), False: of.reloads.labels("rejected")}
+        of.config_valid.set(1)
+        of.workers.set(1)
+
+    def finished(self, record: Record) -> None:
+        model, outcome, usage = record.model or "", record.outcome, record.usage
+        route = self._route(model, record.route)
+        route.requests[outcome].inc()
+        if record.model:
+            self._time(record, self._model(model))
+        if outcome == "ok":
+            route.duration.observe(record.ended - record.started)
+        elif outcome == "cancelled":
+            self._instruments.cancellations.labels(model, "generating" if record.first_token else "waiting").inc()
+        else:
+            counter = self._instruments.refusals if outcome == "refused" else self._instruments.errors
+            counter.labels(model, record.code or _REASONS.get(record.status, "invalid_request")).inc()
+        if usage.prompt_tokens:
+            tokens = self._key(model, record.key)
+            if outcome == "ok":
+                tokens.prompt.inc(usage.prompt_tokens)
+                tokens.cached.inc(usage.cached_tokens)
+                tokens.completion.inc(usage.completion_tokens)
+            else:
+                tokens.unfinished_prompt.inc(usage.prompt_tokens)
+                tokens.unfinished_completion.inc(usage.completion_tokens)
+
+    def _time(self, record: Record, series: ModelSeries) -> None:
+        ticket = record.ticket
+        if ticket.replica or ticket.queue_seconds > WAITS[0]:  # one that was refused at once would flatter the queue
+            series.queue_wait.observe(ticket.queue_seconds)
+        if record.first_token is None:
+            return
+        first_token = record.first_token - record.started
+        series.first_token.observe(first_token)
+        choices = len(record.finishes)
+        if record.outcome != "ok" or not choices:
+            return
+        # Only an answer that came from one replica says anything about it.
+        replica = self._replica(record.model, ticket.replica) if choices == 1 and not ticket.failovers else None
+        if replica:
+            replica.first_token.observe(first_token - ticket.queue_seconds)
+        if (gaps := record.usage.completion_tokens / choices - 1) > 0:
+            pace = (record.ended - record.first_token) / gaps
+            series.pace.observe(pace)
+            if replica:
+                replica.pace.observe(pace)
+
+    def routed(self, model: str, replica: str, prefix_hit: bool) -> None:
+        self._model(model).routed[prefix_hit].inc()
+        self._replica(model, replica).requests.inc()
+
+    def retried(self, model: str, replica: str) -> None:
+        self._model(model).retries.inc()
+        self._replica(model, replica).failures.inc()
+
+    def failed_over(self, model: str, replica: str) -> None:
+        self._model(model).failovers.inc()
+        self._replica(model, replica).failures.inc()
+
+    def ejected(self, model: str, replica: str) -> None:
+        self._model(model).ejections.inc()
+
+    def reloaded(self, *, accepted: bool) -> None:
+        self._reloads[accepted].inc()
+        self._instruments.config_valid.set(accepted)
+
+    async def keep_sampling(self) -> None:
+        """A scrape reaches one worker, so each keeps its own gauges fresh."""
+        while True:
+            self.sample()
+            due = time.monotonic() + SAMPLE_SECONDS
+            await asyncio.sleep(SAMPLE_SECONDS)
+            self._instruments.lag.observe(max(0.0, time.monotonic() - due))
+
+    def sample(self) -> None:
+        pools = {model.name: model.pool for model in self._models()}
+        replicas = {(name, status.name): status for name, pool in pools.items() for status in pool.status()}
+        for name in self._shown_models | pools.keys():
+            series, pool = self._model(name), pools.get(name)
+            series.running.set(sum(status.running for status in pool.status()) if pool else 0)
+            series.queued.set(pool.queued if pool else 0)
+        for labels in self._shown_replicas | replicas.keys():
+            self._replica(*labels).show(replicas.get(labels))
+        self._shown_models, self._shown_replicas = set(pools), set(replicas)
+        counted, self._cpu_seconds = self._cpu_seconds, time.process_time()
+        self._instruments.cpu.inc(self._cpu_seconds - counted)

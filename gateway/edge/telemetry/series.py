@@ -1,0 +1,59 @@
+"""The series of one model, key or replica, looked up once.
+
+They start at zero as soon as their owner is known: Prometheus cannot see the step that creates a counter.
+"""
+
+from typing import get_args
+
+from tokenway.gateway.edge.record import Outcome
+from tokenway.gateway.edge.telemetry.instruments import Instruments
+from tokenway.gateway.fleet import ReplicaStatus
+
+
+class ModelSeries:
+    def __init__(self, of: Instruments, model: str) -> None:
+        self.running = of.running.labels(model)
+        self.queued = of.queued.labels(model)
+        self.first_token = of.first_token.labels(model)
+        self.pace = of.pace.labels(model)
+        self.queue_wait = of.queue_wait.labels(model)
+        self.routed = {True: of.routed.labels(model, "hit"), False: of.routed.labels(model, "miss")}
+        self.retries = of.retries.labels(model)
+        self.failovers = of.failovers.labels(model)
+        self.ejections = of.ejections.labels(model)
+        for stage in ("waiting", "generating"):
+            of.cancellations.labels(model, stage)
+        of.refusals.labels(model, "overloaded")
+        for reason in ("no_healthy_replica", "engine_failed", "internal"):
+            of.errors.labels(model, reason)
+
+
+class RouteSeries:
+    def __init__(self, of: Instruments, model: str, route: str) -> None:
+        self.requests = {outcome: of.requests.labels(model, route, outcome) for outcome in get_args(Outcome)}
+        self.duration = of.duration.labels(model, route)
+
+
+class KeySeries:
+    def __init__(self, of: Instruments, model: str, key: str) -> None:
+        self.prompt = of.prompt_tokens.labels(model, key)
+        self.cached = of.cached_tokens.labels(model, key)
+        self.completion = of.completion_tokens.labels(model, key)
+        self.unfinished_prompt = of.unfinished_tokens.labels(model, key, "prompt")
+        self.unfinished_completion = of.unfinished_tokens.labels(model, key, "completion")
+
+
+class ReplicaSeries:
+    def __init__(self, of: Instruments, model: str, replica: str) -> None:
+        self.requests = of.replica_requests.labels(model, replica)
+        self.failures = of.replica_failures.labels(model, replica)
+        self.first_token = of.replica_first_token.labels(model, replica)
+        self.pace = of.replica_pace.labels(model, replica)
+        gauges = (of.replica_up, of.replica_tier, of.replica_running, of.replica_capacity)
+        self._gauges = [gauge.labels(model, replica) for gauge in gauges]
+
+    def show(self, status: ReplicaStatus | None) -> None:
+        """None is a replica that has gone. Its capacity of 0 keeps it off the page."""
+        figures = (status.healthy, status.tier, status.running, status.capacity) if status else (0, 0, 0, 0)
+        for gauge, figure in zip(self._gauges, figures, strict=True):
+            gauge.set(figure)
