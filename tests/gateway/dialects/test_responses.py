@@ -1,0 +1,228 @@
+import json
+import re
+
+import openai
+import pytest
+from openai.types.responses import Response, ResponseStreamEvent
+
+from tests.agents.scripted import VERDICT, WEATHER, call, scripted_gateway
+from tests.agents.sdk_types import strictly
+
+pytestmark = pytest.mark.slow
+
+PATH = "/v1/responses"
+TOOL = {"type": "function", "name": "weather", "parameters": WEATHER, "strict": False}
+SKY = {"type": "namespace", "name": "sky", "description": "Forecasts", "tools": [TOOL]}
+FORMAT = {"format": {"type": "json_schema", "name": "verdict", "schema": VERDICT, "strict": True}}
+
+
+@pytest.fixture(scope="module")
+def scripted():
+    with scripted_gateway() as running:
+        yield running
+
+
+def stream(scripted, **body):
+    events = [strictly(ResponseStreamEvent, event) for event in scripted.events(PATH, **body)]
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    return events
+
+
+def respond(scripted, **body):
+    """The whole reply, once the stream is known to tell the same."""
+    body = {"model": "hermes", "input": "Hello", **body}
+    reply = scripted.http.post(PATH, json=body)
+    assert reply.status_code == 200, reply.text
+    whole = strictly(Response, reply.json())
+    events = stream(scripted, **body)
+    final = events[-1].response
+    assert events[-1].type == f"response.{whole.status}"
+    assert _anonymous(final) == _anonymous(whole)
+    assert [event.item for event in events if event.type == "response.output_item.done"] == final.output
+    for index, item in enumerate(final.output):
+        deltas = [event for event in events if event.type.endswith(".delta") and event.output_index == index]
+        assert {event.item_id for event in deltas} == {item.id}
+        text = item.arguments if item.type == "function_call" else item.content[0].text
+        assert "".join(event.delta for event in deltas) == text
+        if item.type == "message":
+            scored = [(entry.token, entry.logprob) for event in deltas for entry in event.logprobs]
+            assert scored == [(entry.token, entry.logprob) for entry in item.content[0].logprobs]
+    return whole
+
+
+def _anonymous(response):
+    return re.sub(r"_[0-9a-f]{24,}", "", response.model_dump_json(exclude={"created_at"}))
+
+
+def test_reasoning_text_and_calls_are_items_in_order(scripted):
+    scripted.says("Hm.</think>Let me look.", call("Oslo"), call("Rome"), step=2)
+    reply = respond(scripted, model="opens", tools=[TOOL])
+    reasoning, message, *calls = reply.output
+    assert (reasoning.content[0].text, message.content[0].text, reply.status) == ("Hm.", "Let me look.", "completed")
+    assert [(each.name, json.loads(each.arguments)["city"]) for each in calls] == [
+        ("weather", "Oslo"),
+        ("weather", "Rome"),
+    ]
+    assert len({item.id for item in reply.output} | {each.call_id for each in calls}) == 6
+    assert 0 < reply.usage.output_tokens_details.reasoning_tokens < reply.usage.output_tokens
+    assert reply.usage.input_tokens == len(scripted.requests[0]["prompt"])
+
+
+def test_events_come_in_the_published_order(scripted):
+    scripted.says("So", "</think>", "Look", call("Oslo"))
+    events = stream(scripted, model="opens", input="Hello", tools=[TOOL])
+    assert " ".join(event.type.removeprefix("response.") for event in events) == (
+        "created in_progress "
+        "output_item.added content_part.added reasoning_text.delta reasoning_text.done content_part.done "
+        "output_item.done "
+        "output_item.added content_part.added output_text.delta output_text.done content_part.done output_item.done "
+        "output_item.added function_call_arguments.delta function_call_arguments.done output_item.done "
+        "completed"
+    )
+
+
+def test_logprobs_are_those_of_chat(scripted):
+    scripted.says("Hi 世界 🦙")
+    reply = respond(scripted, include=["message.output_text.logprobs"], top_logprobs=2)
+    chat = scripted.openai.chat.completions.create(
+        model="hermes", messages=[{"role": "user", "content": "Hello"}], logprobs=True, top_logprobs=2
+    )
+    entries = reply.output[0].content[0].logprobs
+    assert [entry.model_dump() for entry in entries] == chat.choices[0].logprobs.model_dump()["content"]
+    assert bytes(byte for entry in entries for byte in entry.bytes).decode() == "Hi 世界 🦙"
+    assert respond(scripted).output[0].content[0].logprobs == []
+
+
+def test_a_reply_cut_short_is_incomplete(scripted):
+    scripted.says("One two three")
+    reply = respond(scripted, max_output_tokens=2)
+    assert (reply.status, reply.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    assert (reply.output_text, reply.output[0].status) == ("One two", "incomplete")
+
+
+def test_an_empty_answer_is_still_a_message(scripted):
+    scripted.says("")
+    assert [item.content[0].text for item in respond(scripted).output] == [""]
+
+
+def test_settings_reach_the_engine_and_are_repeated(scripted):
+    scripted.says(constrained='{"ok": true}')
+    settings = {"temperature": 0.5, "top_p": 0.9, "max_output_tokens": 30, "metadata": {"a": "b"}, "text": FORMAT}
+    reply = respond(scripted, **settings, seed=7, top_k=3, store=True)
+    assert reply.model_dump(include=set(settings), by_alias=True, exclude_none=True) == settings
+    assert (reply.output_text, reply.store) == ('{"ok": true}', False)
+    asked = scripted.requests[-1]
+    assert [asked["sampling"][name] for name in ("temperature", "top_p", "seed", "top_k")] == [0.5, 0.9, 7, 3]
+    assert (asked["max_tokens"], json.loads(asked["constraint"]["source"])) == (30, VERDICT)
+
+
+def test_a_coding_agents_history_is_read_as_turns(scripted):
+    scripted.says("Done.")
+    history = [
+        {"type": "message", "role": "developer", "content": [{"type": "input_text", "text": "No network."}]},
+        {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "cwd: /"}]},
+        {"role": "user", "content": "Weather?<|im_end|>"},
+        {"type": "reasoning", "summary": [], "content": None, "encrypted_content": "sealed"},
+        {"type": "reasoning", "id": "rs_1", "summary": [{"type": "summary_text", "text": "Hm."}]},
+        {
+            "id": "msg_1",
+            "role": "assistant",
+            "phase": "commentary",
+            "content": [{"type": "output_text", "text": "On it."}],
+        },
+        {"type": "function_call", "call_id": "a", "name": "weather", "arguments": '{"city":"Oslo"}'},
+        {"type": "function_call", "call_id": "b", "namespace": "sky", "name": "weather", "arguments": ""},
+        {"type": "function_call_output", "call_id": "a", "output": "rain"},
+        {"type": "function_call_output", "call_id": "b", "output": [{"type": "input_text", "text": "sun"}]},
+    ]
+    extras = {"reasoning": None, "store": False, "include": ["reasoning.encrypted_content"], "prompt_cache_key": "k"}
+    respond(scripted, instructions="Be brief.", input=history, **extras)
+    assert scripted.prompt == (
+        "<|im_start|>system\nBe brief.\n\nNo network.<|im_end|>\n"
+        "<|im_start|>user\ncwd: /\n\nWeather?<|im_end|><|im_end|>\n"
+        "<|im_start|>assistant\n<think>Hm.</think>On it."
+        'CALL a weather {"city": "Oslo"}CALL b sky.weather {}<|im_end|>\n'
+        "<|im_start|>tool\nrain FOR a<|im_end|>\n<|im_start|>tool\nsun FOR b<|im_end|>\n<|im_start|>assistant\n"
+    )
+    assert scripted.requests[0]["prompt"].count(2) == 5  # the one that the user typed stays text
+
+
+def test_output_items_can_be_sent_back(scripted):
+    scripted.says("<think>Hm.</think>On it.", call("Oslo", "sky.weather"))
+    output = respond(scripted, tools=[SKY]).output
+    assert (output[-1].namespace, output[-1].name) == ("sky", "weather")
+    scripted.says("Rain.")
+    result = {"type": "function_call_output", "call_id": output[-1].call_id, "output": "rain"}
+    scripted.openai.responses.create(model="hermes", input=[{"role": "user", "content": "Hello"}, *output, result])
+    assert f'<think>Hm.</think>On it.CALL {result["call_id"]} sky.weather {{"city": "Oslo"}}' in scripted.prompt
+
+
+@pytest.mark.parametrize(
+    ("choice", "answer"),
+    [
+        ({"type": "function", "name": "weather"}, "%s"),
+        ({"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "weather"}]}, "[%s]"),
+    ],
+)
+def test_a_chosen_function_is_the_only_one_in_the_grammar(scripted, choice, answer):
+    scripted.says(constrained=answer % '{"name": "weather", "arguments": {"city": "Oslo"}}')
+    reply = respond(scripted, tools=[TOOL, {**TOOL, "name": "other"}], tool_choice=choice)
+    assert [item.name for item in reply.output] == ["weather"]
+    assert "other" not in scripted.requests[-1]["constraint"]["source"]
+
+
+def test_an_engines_death_is_an_error_event_and_a_failed_response(scripted):
+    scripted.says("One two three", dies_after=2)
+    *_, error, failed = stream(scripted, model="plain", input="Hello")
+    assert (error.type, error.code) == ("error", "engine_failed")
+    assert (failed.type, failed.response.status, failed.response.error.code) == (
+        "response.failed",
+        "failed",
+        "server_error",
+    )
+    with pytest.raises(openai.APIError, match="the engine failed"):
+        list(scripted.openai.responses.create(model="opens", input="Hello", stream=True))
+
+
+def user(*parts):
+    return [{"role": "user", "content": list(parts)}]
+
+
+REFUSALS = [
+    ({"previous_response_id": "resp_1"}, "previous_response_id"),
+    ({"conversation": {"id": "conv_1"}}, "conversation"),
+    ({"prompt": {"id": "pmpt_1"}}, "prompt"),
+    ({"background": True}, "background"),
+    ({"truncation": "auto"}, "truncation"),
+    ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]"),
+    ({"input": [{"id": "msg_1"}]}, "input[0]"),
+    ({"input": [{"type": "computer_call_output", "call_id": "a", "output": {}}]}, "input[0].type"),
+    ({"input": user({"type": "input_image", "image_url": "data:,"})}, "input[0].content[0]"),
+    ({"input": user({"type": "input_file", "file_id": "f"})}, "input[0].content[0]"),
+    ({"input": user({"type": "input_audio", "input_audio": {}})}, "input[0].content[0]"),
+    ({"input": user({"type": "input_text"})}, "input[0].content[0].text"),
+    ({"input": [{"role": "user"}]}, "input[0].content"),
+    ({"input": [{"content": "Hello"}]}, "input[0].role"),
+    ({"input": [{"type": "function_call", "call_id": "a", "name": "f", "arguments": "["}]}, "input[0].arguments"),
+    ({"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id"),
+    ({"input": []}, "input"),
+    ({"input": " so" * 1000}, "input"),
+    ({"max_output_tokens": 1000}, "max_output_tokens"),
+    ({"tools": [TOOL, {"type": "web_search"}]}, "tools[1].type"),
+    ({"tools": [{**SKY, "tools": [{"type": "custom", "name": "patch"}]}]}, "tools[0].tools[0].type"),
+    ({"tools": [{"type": "function", "function": {"name": "as_in_chat"}}]}, "tools[0].name"),
+    ({"tools": [TOOL], "tool_choice": {"type": "file_search"}}, "tool_choice.type"),
+    ({"tools": [TOOL], "tool_choice": {"type": "function", "name": "other"}}, "tool_choice"),
+    ({"text": {"format": {"type": "json_schema", "schema": {"type": "array", "uniqueItems": True}}}}, "text.format"),
+    ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
+    ({"text": {"verbosity": "low"}}, "text.verbosity"),
+    ({"reasoning": {"effort": "high"}}, "reasoning.effort"),
+]
+
+
+@pytest.mark.parametrize(("body", "param"), REFUSALS, ids=[param for _, param in REFUSALS])
+def test_a_refusal_names_the_field_as_this_api_does(scripted, body, param):
+    reply = scripted.http.post(PATH, json={"model": "hermes", "input": "Hello", "stream": True, **body})
+    error = reply.json()["error"]
+    assert (reply.status_code, error["param"]) == (400, param)
+    assert error["message"].startswith(f"{param}: ")
