@@ -86,7 +86,7 @@ class ChatWriter(Writer):
     ) -> None:
         self._heading = f"chatcmpl-{context.id}", context.created, context.model
         self._prompt = context.prompts[0]
-        self._translator = Translator(context.spellings)
+        self._translator = Translator(context.spellings, with_ids=token_ids)
         self._shape = logprobs
         self._echo = echo
         self._token_ids = token_ids

@@ -66,7 +66,7 @@ class CompletionWriter(Writer):
     def __init__(self, context: Context, body: CompletionBody) -> None:
         self._heading = f"cmpl-{context.id}", context.created, context.model
         self._prompts = context.prompts
-        self._translator = Translator(context.spellings)
+        self._translator = Translator(context.spellings, with_ids=bool(body.return_token_ids))
         self._body = body
         self._begun: set[int] = set()
 

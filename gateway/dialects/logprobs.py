@@ -14,10 +14,15 @@ class Alternative(Struct, gc=False):
     token: str
     logprob: float
     bytes: Sequence[int]
+    id: int | UnsetType = UNSET  # with `return_token_ids`
 
 
-class TokenLogprob(Alternative, gc=False):
+class TokenLogprob(Struct, gc=False):
+    token: str
+    logprob: float
+    bytes: Sequence[int]
     top_logprobs: list[Alternative]
+    id: int | UnsetType = UNSET
 
 
 class ChatLogprobs(Struct, gc=False):
@@ -37,6 +42,7 @@ class CompletionLogprobs(Struct, gc=False):
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
+    top_token_ids: list[dict[str, int] | None] | UnsetType = UNSET  # with `return_token_ids`; keyed as `top_logprobs`
 
 
 def finite(logprob: float) -> float:
@@ -44,22 +50,23 @@ def finite(logprob: float) -> float:
 
 
 class Translator:
-    def __init__(self, spellings: Spellings) -> None:
+    def __init__(self, spellings: Spellings, *, with_ids: bool = False) -> None:
         self._spellings = spellings
+        self._with_ids = with_ids
 
     def names(self, ids: Sequence[int]) -> list[str]:
         return [self._spellings[token_id][0] for token_id in ids]
 
     def tokens(self, entries: Sequence[Entry]) -> list[TokenLogprob]:
-        spellings = self._spellings
+        spellings, with_ids = self._spellings, self._with_ids
         tokens = []
         for entry in entries:
             top = []
             for token_id, logprob in entry.score.top:
                 name, data = spellings[token_id]
-                top.append(Alternative(name, finite(logprob), data))
+                top.append(Alternative(name, finite(logprob), data, token_id if with_ids else UNSET))
             name, data = spellings[entry.id]
-            tokens.append(TokenLogprob(name, finite(entry.score.logprob), data, top))
+            tokens.append(TokenLogprob(name, finite(entry.score.logprob), data, top, entry.id if with_ids else UNSET))
         return tokens
 
     def together(self, ids: Sequence[int], scores: Sequence[Score | None]) -> TogetherLogprobs:
@@ -77,7 +84,10 @@ class Translator:
         offsets = [start + entry.offset for entry in entries]
         if prompt:
             ids, scores, offsets = [*prompt.ids, *ids], [None, *prompt_scores, *scores], [*prompt.offsets, *offsets]
-        return CompletionLogprobs(self.names(ids), _logprobs(scores), self._alternatives(scores), offsets)
+        logprobs = CompletionLogprobs(self.names(ids), _logprobs(scores), self._alternatives(scores), offsets)
+        if self._with_ids:
+            logprobs.top_token_ids = list(map(_ids_by_name, logprobs.top_logprobs, scores))
+        return logprobs
 
     def _alternatives(self, scores: Sequence[Score | None]) -> list[dict[str, float] | None]:
         return [None if score is None else self._by_name(score) for score in scores]
@@ -89,6 +99,12 @@ class Translator:
             # Two tokens can be spelled alike: SentencePiece has both "A" and <0x41>.
             top[f"token_id:{token_id}" if name in top else name] = finite(logprob)
         return top
+
+
+def _ids_by_name(top: dict[str, float] | None, score: Score | None) -> dict[str, int] | None:
+    if top is None or score is None:
+        return None
+    return {name: token_id for name, (token_id, _) in zip(top, score.top, strict=True)}
 
 
 def _logprobs(scores: Sequence[Score | None]) -> list[float | None]:
