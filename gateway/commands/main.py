@@ -5,10 +5,10 @@ import os
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from tokenway.gateway.commands import check, key, render, serve
+from tokenway.gateway.commands import check, compare, key, render, serve
 from tokenway.gateway.commands.failures import reporting_failures
 
-COMMANDS = (serve, check, key, render)
+COMMANDS = (serve, check, compare, key, render)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

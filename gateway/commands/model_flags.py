@@ -2,10 +2,11 @@
 
 import argparse
 import sys
+from collections.abc import Sequence
 from typing import Any
 
+from tokenway.gateway.edge.catalog import embedded_backend
 from tokenway.gateway.errors import ConfigError
-from tokenway.gateway.text.gguf import find_gguf
 
 MODEL_HELP = "a Hub id, a folder, a .gguf file, or a GGUF on the Hub as org/repo:Q4_K_M"
 
@@ -34,9 +35,10 @@ def add_engine_flags(parser: argparse._ActionsContainer) -> None:
     )
 
 
-def replica_entries(args: argparse.Namespace) -> list[dict[str, Any]]:
-    given = args.backend or ["llama-cpp" if find_gguf(args.model) else "transformers"]
-    replicas = [_replica(text) for text in given]
+def replica_entries(args: argparse.Namespace, also: Sequence[str] = ()) -> list[dict[str, Any]]:
+    """`also` names further weights, each for an embedded engine."""
+    replicas = [_replica(text) for text in args.backend] or [{"backend": embedded_backend(args.model)}]
+    replicas += [{"backend": embedded_backend(source), "source": source} for source in also]
     local = [replica for replica in replicas if "url" not in replica]
     for replica in local or replicas:
         replica["options"] = dict(map(_option, args.option))

@@ -14,7 +14,7 @@ from tokenway.gateway.edge.config import ModelSettings
 from tokenway.gateway.errors import ApiError, ConfigError
 from tokenway.gateway.fleet import Observer, Pool, ReplicaSettings
 from tokenway.gateway.generation.model import Model
-from tokenway.gateway.text.gguf import find_gguf
+from tokenway.gateway.text.gguf import find_gguf, names_gguf
 from tokenway.gateway.text.model_files import ModelFiles
 from tokenway.gateway.text.prompts import ChatFormat
 
@@ -77,10 +77,14 @@ class Catalog:
         return Catalog(listings)
 
 
+def embedded_backend(source: str) -> str:
+    return "llama-cpp" if names_gguf(source) else "transformers"
+
+
 def replicas_of(settings: ModelSettings) -> list[ReplicaSettings]:
     """With none given, the engine is embedded. A GGUF on the Hub becomes a local file."""
     source = settings.source or settings.name
-    replicas = settings.replicas or [ReplicaSettings(backend="llama-cpp" if find_gguf(source) else "transformers")]
+    replicas = settings.replicas or [ReplicaSettings(backend=embedded_backend(source))]
     return [replace(each, source=_weights(each.source)) if each.source else each for each in replicas]
 
 

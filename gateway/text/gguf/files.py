@@ -13,13 +13,18 @@ _QUANTIZATION = re.compile(
 )
 
 
+def names_gguf(source: str) -> bool:
+    path = Path(source).expanduser()
+    return not path.is_dir() and (path.suffix.lower() == ".gguf" or bool(_ON_HUB.fullmatch(source)))
+
+
 def find_gguf(source: str) -> Path | None:
     """The file, or the first part, that a path or `org/repo:QUANTIZATION` names. None if `source` is neither."""
+    if not names_gguf(source):
+        return None
     path = Path(source).expanduser()
     if not path.exists() and (on_hub := _ON_HUB.fullmatch(source)):
         path = _download(on_hub[1], on_hub[2])
-    elif path.is_dir() or path.suffix.lower() != ".gguf":
-        return None
     parts = [Path(part) for part in _parts(str(path))]
     if missing := next((part for part in parts if not part.is_file()), None):
         remedy = f"put all {len(parts)} parts in one folder" if len(parts) > 1 else "check the path"
