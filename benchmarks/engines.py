@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import signal
 import sys
 from collections import defaultdict
 from contextlib import ExitStack
@@ -100,6 +101,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, help="for every server (default: all cores)")
     parser.add_argument("--llama-server", type=Path, metavar="PATH", help="a build in place of conda-forge's")
     args = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     engines = (args.only,) if args.only else ENGINES
     print(table(measure(engines, args.repeats, args.tokens, args.threads, args.llama_server)))
 
