@@ -11,6 +11,8 @@ from tokenway.gateway.fleet.reporting import log
 from tokenway.gateway.fleet.settings import HealthSettings
 from tokenway.gateway.fleet.watchdog import Watchdog
 
+_CONNECT_SECONDS = 90  # an adapter's checks take several round trips, perhaps through a busy engine
+
 
 class Health:
     def __init__(
@@ -43,7 +45,7 @@ class Health:
 
     async def connect(self) -> None:
         # Loading weights takes as long as it takes.
-        async with asyncio.timeout(None if self._backend.in_process else self._watchdog.settings.first_token):
+        async with asyncio.timeout(None if self._backend.in_process else _CONNECT_SECONDS):
             capabilities = await self._backend.connect()
             await self._backend.probe()
         if self._on_trial:
@@ -104,14 +106,14 @@ class Health:
         self._changed()
 
     async def _try_request(self) -> None:
-        with suppress(RequestError):  # a refusal is an answer too
-            async with asyncio.timeout(self._watchdog.settings.first_token):
-                if self._embeds:
-                    await self._backend.embed([[0]])
-                    return
-                async with aclosing(self._backend.generate(TokenRequest(prompt=[0], max_tokens=1))) as steps:
-                    async for _ in steps:
-                        pass
+        request = TokenRequest(prompt=[0], max_tokens=1)
+        with suppress(RequestError), self._watchdog.watch_generation(request):  # a refusal is an answer too
+            if self._embeds:
+                await self._backend.embed([request.prompt])
+                return
+            async with aclosing(self._backend.generate(request)) as steps:
+                async for _ in steps:
+                    pass
 
     async def _connect_at_last(self) -> None:
         while not self.up:

@@ -68,6 +68,10 @@ class Pool:
         return errors[0] if errors and all(errors) else None
 
     @property
+    def routes_by_prefix(self) -> bool:
+        return self._routing.prefix_affinity and len(self._members.replicas) > 1
+
+    @property
     def queued(self) -> int:
         return self._admission.queued
 
@@ -78,7 +82,7 @@ class Pool:
         """The steps of one unbroken answer. Raises only ApiError."""
         journey = Journey(ticket=ticket, needs=Needs(prompt_tokens=len(request.prompt)))
         journey.needs.describe(request, open_ended=ticket.open_ended)
-        if self._routing.prefix_affinity and len(self._members.replicas) > 1:
+        if self.routes_by_prefix:
             journey.key = self._prefixes.key(request.prompt, ticket.affinity)
         progress = Progress(request)
         self._sequences += 1

@@ -92,6 +92,13 @@ async def test_a_wedged_engine_returns_only_when_it_gives_a_token(lab):
     await until(lambda: healthy(pool) == {"a", "b"})
 
 
+async def test_a_tight_token_timeout_does_not_cut_the_checks_on_connecting_short(lab):
+    lab["a"].hung = True
+    asyncio.get_running_loop().call_later(0.3, setattr, lab["a"], "hung", False)
+    pool = await lab.pool(replicas("a"), timeouts={**IMPATIENT, "connect": 60}, health={"interval": 600})
+    assert (pool.ready, lab["a"].connects) == (True, 1)
+
+
 async def test_requests_that_pile_up_on_a_hung_engine_do_not_put_off_its_ejection(lab):
     pool = await lab.pool(in_order("a", "b", max_concurrency=1000), timeouts=IMPATIENT)
     lab["a"].hold()
