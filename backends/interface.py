@@ -40,6 +40,7 @@ class TokenRequest(Struct, frozen=True, kw_only=True):
     top_logprobs: int | None = None  # how many alternatives to report; None asks for no logprobs at all
     score_prompt_from: int | None = None  # report logprobs for prompt[i:], i >= 1; needs `top_logprobs`
     constraint: Constraint | None = None
+    step_tokens: int = 1  # a hint: after the first token, nobody minds waiting until this many have gathered
     headers: Mapping[str, str] = {}  # x-request-id and traceparent, for an engine that has logs of its own
 
 

@@ -100,6 +100,7 @@ def stream_body(model: str | None, request: TokenRequest, vocabulary_size: int) 
         "repetition_penalty": sampling.repetition_penalty,
         "stop_token_ids": request.stop_ids,
         "ignore_eos": request.constraint is None,  # a finished grammar may end on the engine's own EOS
+        **({"stream_interval": request.step_tokens} if request.step_tokens > 1 else {}),
     }
 
 

@@ -28,6 +28,11 @@ class Plan(Struct, kw_only=True):
     reasoning_budget: int | None = None
     affinity: int | None = None  # how many prompt tokens identify the conversation
 
+    @property
+    def may_interrupt(self) -> bool:
+        """The gateway may stop the engine for what it reads, so it has to see each token at once."""
+        return bool(self.stop_strings or self.toolset or self.constraint) or self.reasoning_budget is not None
+
 
 def compiles_grammar(request: Request) -> bool:
     """Planning such a request can be slow however short it is."""
@@ -69,7 +74,8 @@ def make_plan(request: Request, model: Model) -> Plan:
 def _add_chat(plan: Plan, chat: Chat, model: Model, *, echo: bool) -> None:
     rendered = model.chat.render(chat)
     plan.prompts = [model.prompt(rendered.text, "messages", echo=echo)]
-    plan.affinity = len(model.tokenizer.encode(rendered.opening))
+    if model.pool.routes_by_prefix:
+        plan.affinity = len(model.tokenizer.encode(rendered.opening))
     if model.splits_reasoning:
         plan.thinking = reasoning.opens_reasoning(rendered.text)
         # Waiting for a block before a constraint costs a round trip, so only a model that may open one gets it.

@@ -90,6 +90,7 @@ class Generation:
             top_logprobs=request.top_logprobs,
             score_prompt_from=1 if request.echo and request.top_logprobs is not None else None,
             constraint=plan.constraint,
+            step_tokens=1 if request.stream or plan.may_interrupt else self._model.pool.longest_step,
             headers=self._headers,
         )
 

@@ -24,6 +24,7 @@ class Ask(msgspec.Struct):
     max_completion_tokens: int | None = None
     stream: bool | None = False
     stream_options: dict[str, Any] | None = None
+    stream_interval: int | None = None
     echo: bool | None = False
     logprobs: int | bool | None = None
     top_logprobs: int | None = None
@@ -92,10 +93,12 @@ class Completion:
             self.finish = "stop"
         elif self.count == self.max_tokens:
             self.finish = "length"
-        if not self.ask.stream:
-            self.unsent.append(scored)
+        self.unsent.append(scored)
+        is_due = self.finish or self.count == 1 or len(self.unsent) >= (self.ask.stream_interval or 1)
+        if not (self.ask.stream and is_due):
             return b""
-        chunk = {**self.head, "choices": [self.delta(scored)]}
+        chunk = {**self.head, "choices": [self.delta(self.unsent)]}
+        self.unsent = []
         if not self.finish:
             return event(chunk)
         if (self.ask.stream_options or {}).get("include_usage"):
@@ -106,8 +109,8 @@ class Completion:
     def opening(self) -> bytes:
         return b""
 
-    def delta(self, scored: Scored) -> dict[str, Any]:
-        return self.choice([scored], first=self.count == 1)
+    def delta(self, tokens: list[Scored]) -> dict[str, Any]:
+        return self.choice(tokens, first=self.count == 1)
 
     def whole_choice(self) -> dict[str, Any]:
         choice = self.choice(self.unsent, first=True)
@@ -175,8 +178,9 @@ class ChatCompletion(Completion):
         choice = {"index": 0, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return event({**self.head, "choices": [choice], "prompt_token_ids": None, "prompt_text": None})
 
-    def delta(self, scored: Scored) -> dict[str, Any]:
-        return {"index": 0, "delta": {"content": text_of(scored[0])}, **self.ending([scored])}
+    def delta(self, tokens: list[Scored]) -> dict[str, Any]:
+        content = "".join([text_of(token) for token, _, _ in tokens])
+        return {"index": 0, "delta": {"content": content}, **self.ending(tokens)}
 
     def whole_choice(self) -> dict[str, Any]:
         message = {"role": "assistant", "content": "".join([text_of(token) for token, _, _ in self.unsent])}
