@@ -2,11 +2,11 @@
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenway.gateway.dialects.errors import openai_error
 from tokenway.gateway.dialects.writer import encode
@@ -19,7 +19,7 @@ from tokenway.gateway.edge.telemetry.exposition import metrics_route
 from tokenway.gateway.errors import ApiError
 
 
-def create_app(gateway: Gateway) -> Starlette:
+def create_app(gateway: Gateway) -> ASGIApp:
     async def health(_: Request) -> Response:
         return JSONResponse({"status": "alive"})
 
@@ -36,18 +36,19 @@ def create_app(gateway: Gateway) -> Starlette:
         routes += inspector_routes()
     if settings.metrics_port is None:
         routes.append(metrics_route(gateway.metrics, workers=settings.workers))
-    cors = Middleware(
-        CORSMiddleware,
-        allow_origins=settings.cors_origins,
-        allow_methods=["GET", "POST"],
-        allow_headers=["*"],
-        expose_headers=["*"],
+    routed = Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
+    routed.router.redirect_slashes = False  # behind a proxy, a redirect would point at the pod
+    streaming = {(route.method, route.path): Endpoint(gateway, route) for route in API if route.streams}
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        """Every token would pass through each of Starlette's layers twice, so routes that stream go around them."""
+        await streaming.get((scope["method"], scope["path"]), routed)(scope, receive, send)
+
+    if not settings.cors_origins:
+        return app
+    return CORSMiddleware(
+        app, settings.cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"], expose_headers=["*"]
     )
-    app = Starlette(
-        routes=routes, middleware=[cors] if settings.cors_origins else [], exception_handlers={HTTPException: _no_route}
-    )
-    app.router.redirect_slashes = False  # behind a proxy, a redirect would point at the pod
-    return app
 
 
 async def _no_route(request: Request, error: Exception) -> Response:

@@ -30,7 +30,7 @@ class Call:
         self.exchange = exchange
         self.record = record
         self.key = key
-        self.path_params: Mapping[str, str] = scope["path_params"]
+        self.path_params: Mapping[str, str] = scope.get("path_params", {})
         self._grant = grant
         self._size = 0
 

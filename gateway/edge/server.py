@@ -10,6 +10,7 @@ from contextlib import aclosing, contextmanager
 import uvicorn
 import uvloop
 from starlette.applications import Starlette
+from starlette.types import ASGIApp
 
 from tokenway.gateway.edge.app import create_app
 from tokenway.gateway.edge.config import Config, ConfigFile
@@ -60,7 +61,7 @@ class _MetricsServer(uvicorn.Server):
         yield
 
 
-def _uvicorn_config(app: Starlette, gateway: Gateway) -> uvicorn.Config:
+def _uvicorn_config(app: ASGIApp, gateway: Gateway) -> uvicorn.Config:
     return uvicorn.Config(
         app,
         http="httptools",

@@ -74,6 +74,8 @@ class AnswerReader:
             delta.reasoning += thought
             if was_thinking or self._reasoning.thinking:
                 self.reasoning_tokens = self.tokens
+            if self._reasoning.done:
+                self._reasoning = None
         self._say(text, delta)
 
     def _say(self, text: str, delta: Delta) -> None:

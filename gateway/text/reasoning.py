@@ -22,6 +22,7 @@ class ReasoningSplitter:
     def __init__(self, opened: bool) -> None:
         self.thinking = opened  # inside the block now
         self.closed = False  # the block has ended, or the answer began without one
+        self.done = False  # nothing is held back, and all that follows is content
         self._reasoning: list[str] = []
         self._content: list[str] = []
         self._scanner = Scanner()
@@ -29,6 +30,8 @@ class ReasoningSplitter:
 
     def feed(self, text: str) -> tuple[str, str]:
         """The reasoning and the content that are certain by now."""
+        if self.done:
+            return "", text
         self._scanner.resume(self._parser, text)
         return drain(self._reasoning), drain(self._content)
 
@@ -52,11 +55,9 @@ class ReasoningSplitter:
         had_block, self.thinking, self.closed = self.thinking, False, True
         if had_block:
             yield from self._drop_tag()
-        while True:
-            scanner.advance(_EVERYTHING)
-            self._content.append(scanner.take())
-            if not (yield from scanner.peek()):
-                return
+        scanner.advance(_EVERYTHING)
+        self._content.append(scanner.take())
+        self.done = True
 
     def _read_block(self) -> Reading[bool]:
         """False if the reply ends inside the block."""

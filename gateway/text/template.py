@@ -35,9 +35,18 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, 
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
-_SANDBOX = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-)
+_VERDICTS: dict[tuple[type, str], bool] = {}
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Jinja's verdict takes a dozen type checks, and depends on nothing but the type and the name."""
+        if (key := (type(obj), attr)) not in _VERDICTS:
+            _VERDICTS[key] = super().is_safe_attribute(obj, attr, value)
+        return _VERDICTS[key]
+
+
+_SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
 _SANDBOX.filters["tojson"] = _to_json  # Jinja's own sorts keys and escapes HTML
 _SANDBOX.globals["raise_exception"] = _raise_exception
 _SANDBOX.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
@@ -52,6 +61,7 @@ class ChatTemplate:
             self._compiled = _SANDBOX.from_string(tree)
         except TemplateSyntaxError as error:
             raise ConfigError(f"{origin}, line {error.lineno}: {error.message}") from None
+        self._compiled.globals = dict(self._compiled.globals)  # each render copies them, and a ChainMap is slow
 
     def render(self, variables: Mapping[str, Any]) -> str:
         return self._compiled.render(variables)
