@@ -72,6 +72,9 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         names = [name for model in self.models for name in (model.name, *model.aliases)]
         _refuse_twins(names, "models: the name or alias")
         _refuse_twins((key.name for key in self.keys), "keys: the name")
+        for model in self.models if self.server.workers > 1 else ():
+            if not (model.replicas and all(replica.url for replica in model.replicas)):
+                raise ValueError(f"server.workers: each would load its own {model.name}. Use remote engines, or 1")
         for i, key in enumerate(self.keys):
             if unknown := set(key.models or ()).difference(names):
                 raise ValueError(f"keys[{i}].models: there is no model named {min(unknown)!r}")
