@@ -59,5 +59,5 @@ $(VENV)/.llama-cpp: $(VENV)/.base
 	touch $@
 
 $(VENV)/.test: $(VENV)/.transformers $(VENV)/.llama-cpp
-	$(PIP) --group test --group lint
+	$(PIP) --group test --group lint --editable '.[otel]'
 	touch $@

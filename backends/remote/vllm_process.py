@@ -82,7 +82,7 @@ class SupervisedVllm(Vllm):
     async def _launch(self) -> Process:
         if not await self._has_vllm():
             raise SetupError(
-                f"{self._python} has no vLLM: pip install 'tokenway[vllm]', or set the option python to one that has"
+                f"{self._python} has no vLLM: install tokenway's [vllm] extra, or set the option python to one that has"
             )
         command = [self._python, "-m", "vllm.entrypoints.openai.api_server", *self._args]
         return await asyncio.create_subprocess_exec(
