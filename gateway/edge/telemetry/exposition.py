@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tokenway.gateway.edge.telemetry.metrics import Metrics
+from tokenway.gateway.edge.telemetry.metrics import GONE, Metrics
 
 _FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 
@@ -30,7 +30,7 @@ def shared_between_workers() -> Iterator[Callable[[int], None]]:
 def metrics_route(metrics: Metrics, *, workers: int) -> Route:
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     source = multiprocess.MultiProcessCollector(None) if workers > 1 else metrics.registry  # type: ignore[no-untyped-call]
-    page = _WithoutPastReplicas(source.collect)
+    page = _WithoutTheDeparted(source.collect)
 
     async def scrape(_: Request) -> Response:
         metrics.sample()
@@ -40,7 +40,7 @@ def metrics_route(metrics: Metrics, *, workers: int) -> Route:
     return Route("/metrics", scrape)
 
 
-class _WithoutPastReplicas(Collector):
+class _WithoutTheDeparted(Collector):
     """Discovered replicas come and go for ever, and a series cannot be taken out of a worker's file."""
 
     def __init__(self, collect: Callable[[], Iterable[Metric]]) -> None:
@@ -58,4 +58,6 @@ class _WithoutPastReplicas(Collector):
         for family in families:
             if family.name.startswith("tokenway_replica_"):
                 family.samples = [it for it in family.samples if (it.labels["model"], it.labels["replica"]) in present]
+            elif family.name == "tokenway_model_up":
+                family.samples = [it for it in family.samples if it.value != GONE]
         return families

@@ -12,6 +12,7 @@ from tokenway.gateway.fleet import Observer
 from tokenway.gateway.generation.model import Model
 
 SAMPLE_SECONDS = 0.2
+GONE = -1  # as `model_up`, it keeps a model that a reload removed off the page
 _REASONS = {408: "body_timeout", 500: "internal"}  # for errors without a code
 
 
@@ -107,6 +108,7 @@ class Metrics(Observer):
         replicas = {(name, status.name): status for name, pool in pools.items() for status in pool.status()}
         for name in self._shown_models | pools.keys():
             series, pool = self._model(name), pools.get(name)
+            series.up.set(pool.ready if pool else GONE)
             series.running.set(sum(status.running for status in pool.status()) if pool else 0)
             series.queued.set(pool.queued if pool else 0)
         for labels in self._shown_replicas | replicas.keys():

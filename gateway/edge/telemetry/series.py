@@ -12,6 +12,7 @@ from tokenway.gateway.fleet import ReplicaStatus
 
 class ModelSeries:
     def __init__(self, of: Instruments, model: str) -> None:
+        self.up = of.model_up.labels(model)
         self.running = of.running.labels(model)
         self.queued = of.queued.labels(model)
         self.first_token = of.first_token.labels(model)

@@ -1,0 +1,234 @@
+"""Writes the dashboards, and the rules as a PrometheusRule. Run it after a change here or in prometheus/rules.yaml."""
+
+import json
+import textwrap
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+SOURCE = {"type": "prometheus", "uid": "${datasource}"}
+GATEWAY = 'namespace=~"$namespace"'
+MODEL = f'{GATEWAY}, model=~"$model"'
+REPLICA = "model, replica"
+
+
+def gauge(name: str, by: str = "model", how: str = "sum") -> str:
+    return f"{how} by ({by}) (tokenway_{name}{{{MODEL}}})"
+
+
+def rate(name: str, by: str = "model", where: str = MODEL) -> str:
+    return f"sum by ({by}) (rate(tokenway_{name}{{{where}}}[$__rate_interval]))"
+
+
+def quantile(share: float, name: str, by: str = "model", where: str = MODEL) -> str:
+    return f"histogram_quantile({share}, {rate(f'{name}_seconds_bucket', f'{by}, le', where)})"
+
+
+def spread(name: str) -> dict[str, str]:
+    return {"{{model}} p50": quantile(0.5, name), "{{model}} p95": quantile(0.95, name)}
+
+
+def mean(name: str) -> str:
+    return f"{rate(f'{name}_seconds_sum', REPLICA)} / {rate(f'{name}_seconds_count', REPLICA)}"
+
+
+def panel(title: str, unit: str, description: str, queries: dict[str, str]) -> Json:
+    """`queries` maps a legend to its PromQL."""
+    return {
+        "type": "timeseries",
+        "title": title,
+        "description": description,
+        "datasource": SOURCE,
+        "fieldConfig": {"defaults": {"unit": unit, "min": 0, "custom": {"fillOpacity": 10}}, "overrides": []},
+        "options": {"tooltip": {"mode": "multi", "sort": "desc"}},
+        "targets": [
+            {"refId": chr(ord("A") + i), "datasource": SOURCE, "expr": query, "legendFormat": legend}
+            for i, (legend, query) in enumerate(queries.items())
+        ],
+    }
+
+
+def variable(label: str) -> Json:
+    return {
+        "type": "query",
+        "name": label,
+        "datasource": SOURCE,
+        "query": f"label_values(tokenway_model_up, {label})",
+        "refresh": 2,
+        "multi": True,
+        "includeAll": True,
+        "allValue": ".*",  # also matches where the label is missing
+        "current": {"text": "All", "value": "$__all"},
+    }
+
+
+def dashboard(name: str, rows: dict[str, list[Json]]) -> str:
+    panels: list[Json] = []
+    for number, (title, row) in enumerate(rows.items()):
+        top, width = number * 9, 24 // len(row)
+        panels.append({"type": "row", "title": title, "gridPos": {"x": 0, "y": top, "w": 24, "h": 1}})
+        panels += [it | {"gridPos": {"x": i * width, "y": top + 1, "w": width, "h": 8}} for i, it in enumerate(row)]
+    source = {"type": "datasource", "name": "datasource", "query": "prometheus"}
+    document = {
+        "uid": f"tokenway-{name}",
+        "title": f"tokenway: {name}",
+        "tags": ["tokenway"],
+        "schemaVersion": 39,
+        "graphTooltip": 1,
+        "refresh": "30s",
+        "time": {"from": "now-1h", "to": "now"},
+        "links": [{"type": "dashboards", "tags": ["tokenway"], "includeVars": True, "keepTime": True}],
+        "templating": {"list": [source, variable("namespace"), variable("model")]},
+        "panels": [{"id": number, **it} for number, it in enumerate(panels, 1)],
+    }
+    return json.dumps(document, indent=1) + "\n"
+
+
+HITS = rate("routed_requests_total", where=f'{MODEL}, prefix="hit"')
+ANSWERED = rate("requests_total", where=f'{MODEL}, outcome="ok"')
+OVERVIEW = {
+    "What clients see": [
+        panel("Requests", "reqps", "By outcome.", {"{{outcome}}": rate("requests_total", "outcome")}),
+        panel("Time to first token", "s", "The queue, then the prompt.", spread("time_to_first_token")),
+        panel("Time per token", "s", "It grows with an engine's batch.", spread("time_per_token")),
+        panel(
+            "Duration, p95",
+            "s",
+            "Of answered requests.",
+            {"{{route}}": quantile(0.95, "request_duration", "route")},
+        ),
+    ],
+    "Slow because of the queue?": [
+        panel("Queue wait", "s", "Close to the time to first token: add engines.", spread("queue_wait")),
+        panel(
+            "Running and queued",
+            "short",
+            "Requests queue once those that run reach the capacity of their tier.",
+            {"{{model}} running": gauge("running_requests"), "{{model}} queued": gauge("queued_requests")},
+        ),
+        panel(
+            "Healthy replicas",
+            "short",
+            "A fall explains a queue that traffic does not.",
+            {"{{model}}": f"sum by (model) ({gauge('replica_up', REPLICA, 'min')})"},
+        ),
+    ],
+    "Slow because of the work?": [
+        panel(
+            "Tokens per request",
+            "short",
+            "Longer prompts delay the first token.",
+            {
+                "{{model}} prompt": f"{rate('prompt_tokens_total')} / {ANSWERED}",
+                "{{model}} completion": f"{rate('completion_tokens_total')} / {ANSWERED}",
+            },
+        ),
+        panel(
+            "Prefix cache",
+            "percentunit",
+            "Routing hits fall under uneven load. Cached tokens alone fall when an engine's cache is too small.",
+            {
+                "{{model}} cached tokens": f"{rate('cached_tokens_total')} / {rate('prompt_tokens_total')}",
+                "{{model}} routing hits": f"{HITS} / {rate('routed_requests_total')}",
+            },
+        ),
+        panel(
+            "Tokens per second, top keys",
+            "short",
+            "Counted when a request ends.",
+            {
+                "{{key}} prompt": f"topk(5, {rate('prompt_tokens_total', 'key')})",
+                "{{key}} completion": f"topk(5, {rate('completion_tokens_total', 'key')})",
+            },
+        ),
+    ],
+    "Slow because of faults?": [
+        panel(
+            "Retries and failovers",
+            "ops",
+            "Each makes an engine read the prompt again. The replicas dashboard shows which engine fails.",
+            {
+                "{{model}} retries": rate("retries_total"),
+                "{{model}} failovers": rate("failovers_total"),
+                "{{model}} ejections": rate("ejections_total"),
+            },
+        ),
+        panel("Errors", "reqps", "By reason.", {"{{reason}}": rate("errors_total", "reason")}),
+        panel("Refusals", "reqps", "By reason.", {"{{reason}}": rate("refusals_total", "reason")}),
+        panel(
+            "Cancellations",
+            "reqps",
+            "Clients that leave while waiting have run out of patience.",
+            {"{{stage}}": rate("cancellations_total", "stage")},
+        ),
+    ],
+    "Slow because of the gateway?": [
+        panel(
+            "Event loop lag, p99",
+            "s",
+            "Every token is this late. Above 50 ms, add gateways.",
+            {"{{instance}}": quantile(0.99, "event_loop_lag", "instance", GATEWAY)},
+        ),
+        panel(
+            "CPU per worker",
+            "percentunit",
+            "With remote engines, a worker is full at one core.",
+            {
+                "{{instance}}": f"{rate('cpu_seconds_total', 'instance', GATEWAY)}"
+                f" / sum by (instance) (tokenway_workers{{{GATEWAY}}})"
+            },
+        ),
+        panel(
+            "Config reloads",
+            "ops",
+            "After a rejected one, the old config stays in force.",
+            {"{{result}}": rate("config_reloads_total", "result", GATEWAY)},
+        ),
+    ],
+}
+
+EACH = "{{model}} {{replica}}"
+REPLICAS = {
+    "Health": [
+        panel("Up", "short", "0 if any gateway has ejected it.", {EACH: gauge("replica_up", REPLICA, "min")}),
+        panel("Failures", "ops", "Requests that had to go elsewhere.", {EACH: rate("replica_failures_total", REPLICA)}),
+        panel("Tier", "short", "Higher tiers are fallbacks.", {EACH: gauge("replica_tier", REPLICA, "max")}),
+    ],
+    "Load": [
+        panel("Requests", "reqps", "Sent to it first.", {EACH: rate("replica_requests_total", REPLICA)}),
+        panel("Running", "short", "From all gateways.", {EACH: gauge("replica_running_requests", REPLICA)}),
+        panel(
+            "Share of capacity in use",
+            "percentunit",
+            "Of the sum of every gateway's max_concurrency.",
+            {EACH: f"{gauge('replica_running_requests', REPLICA)} / {gauge('replica_capacity', REPLICA)}"},
+        ),
+    ],
+    "Speed": [
+        panel("Mean time to first token", "s", "Without the queue.", {EACH: mean("replica_time_to_first_token")}),
+        panel("Mean time per token", "s", "Compare equal loads.", {EACH: mean("replica_time_per_token")}),
+    ],
+}
+
+RULE = """\
+# Written by deploy/generate.py from rules.yaml.
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: tokenway
+spec:
+"""
+
+
+def generated(deploy: Path) -> dict[Path, str]:
+    rules = (deploy / "prometheus/rules.yaml").read_text()
+    return {
+        deploy / "grafana/dashboards/overview.json": dashboard("overview", OVERVIEW),
+        deploy / "grafana/dashboards/replicas.json": dashboard("replicas", REPLICAS),
+        deploy / "prometheus/prometheus-rule.yaml": RULE + textwrap.indent(rules, "  "),
+    }
+
+
+if __name__ == "__main__":
+    for path, text in generated(Path(__file__).parent).items():
+        path.write_text(text)

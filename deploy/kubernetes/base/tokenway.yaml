@@ -1,0 +1,13 @@
+version: 1
+server:
+  metrics_port: 9464
+  drain_delay: 5
+  grace_period: 120 # if you raise it, raise terminationGracePeriodSeconds as much
+keys:
+  - name: default
+    key: {file: api-key} # from the Secret, which is mounted beside this file
+models:
+  - name: chat
+    source: Qwen/Qwen3-4B
+    replicas:
+      - {backend: vllm, url: "http://vllm:8000"} # an engine that you already run in this namespace

@@ -1,0 +1,20 @@
+# Gateways in front of a pool of llama-server pods on CPUs.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: tokenway
+images:
+  - name: tokenway.invalid/gateway
+    newName: tokenway.invalid/gateway # your build of the Dockerfile's `gateway` target
+    newTag: 0.1.0
+resources:
+  - ../../base
+  - ../../engines/llama-server
+  - autoscaling.yaml # needs KEDA
+components:
+  - ../../components/monitoring # needs the Prometheus Operator
+configMapGenerator:
+  - name: tokenway
+    behavior: replace
+    files: [tokenway.yaml]
+    options:
+      disableNameSuffixHash: true

@@ -1,0 +1,17 @@
+version: 1
+server:
+  metrics_port: 9464
+  drain_delay: 5
+  grace_period: 120 # if you raise it, raise terminationGracePeriodSeconds as much
+keys:
+  - name: default
+    key: {file: api-key} # from the Secret, which is mounted beside this file
+models:
+  - name: chat
+    source: Qwen/Qwen3-4B
+    replicas:
+      - name: cpu
+        backend: llama-server
+        url: http://llama-server:8080
+        discover: true
+        max_concurrency: 2 # its 4 slots, shared by 2 gateways

@@ -1,0 +1,94 @@
+# Written by deploy/generate.py from rules.yaml.
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: tokenway
+spec:
+  groups:
+    - name: tokenway-records
+      rules:
+        - record: model:tokenway_requests:rate5m
+          expr: sum by (namespace, model) (rate(tokenway_requests_total[5m]))
+        - record: model:tokenway_errors:ratio5m
+          expr: |
+            sum by (namespace, model) (rate(tokenway_requests_total{outcome="error"}[5m]))
+            / sum by (namespace, model) (rate(tokenway_requests_total{outcome=~"ok|error"}[5m]))
+        - record: model:tokenway_time_to_first_token_seconds:p95
+          expr: histogram_quantile(0.95, sum by (namespace, model, le) (rate(tokenway_time_to_first_token_seconds_bucket[5m])))
+        - record: model:tokenway_queue_wait_seconds:p95
+          expr: histogram_quantile(0.95, sum by (namespace, model, le) (rate(tokenway_queue_wait_seconds_bucket[5m])))
+        - record: model:tokenway_demand:avg1m
+          expr: |
+            sum by (namespace, model) (avg_over_time(tokenway_running_requests[1m]) + avg_over_time(tokenway_queued_requests[1m]))
+
+    - name: tokenway-alerts
+      rules:
+        - alert: TokenwayDown
+          expr: max by (namespace) (up{job="tokenway"}) == 0 or absent(up{job="tokenway"})
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: No gateway can be scraped.
+            action: Read the pods' events and logs. If they serve, check that the NetworkPolicy admits Prometheus.
+        - alert: TokenwayModelDown
+          expr: max by (namespace, model) (tokenway_model_up) == 0
+          for: 1m
+          labels: {severity: critical}
+          annotations:
+            summary: "{{ $labels.model }} has no healthy replica."
+            action: Check the engines' pods. The gateway's log says why each replica was ejected.
+        - alert: TokenwayErrors
+          expr: model:tokenway_errors:ratio5m > 0.02
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: "Over 2% of the requests for {{ $labels.model }} fail."
+            action: Find the reason on the overview dashboard, and the failing engine on the replicas dashboard.
+        - alert: TokenwayReplicaDown
+          expr: min by (namespace, model, replica) (tokenway_replica_up) == 0
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "Replica {{ $labels.replica }} of {{ $labels.model }} is down."
+            action: Search the gateway's log for its name, and restart the engine or take it out of the config.
+        - alert: TokenwayReplicasFlapping
+          expr: max by (namespace, model) (increase(tokenway_ejections_total[15m]) / ignoring (model) group_left tokenway_workers) > 5
+          labels: {severity: warning}
+          annotations:
+            summary: "Replicas of {{ $labels.model }} keep being ejected."
+            action: Look for engines that run out of memory. If they are only slow, raise fleet.timeouts.
+        - alert: TokenwayOverloaded
+          expr: sum by (namespace, model) (rate(tokenway_refusals_total{reason="overloaded"}[5m])) > 0
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.model }} turns requests away for lack of capacity."
+            action: Add engines or raise the autoscaler's maximum. If one key is the cause, give it limits.
+        - alert: TokenwayQueueSlow
+          expr: model:tokenway_queue_wait_seconds:p95 > 5
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "Requests for {{ $labels.model }} wait over 5 s for an engine."
+            action: Add engines, or raise max_concurrency if they have room.
+        - alert: TokenwayFirstTokenSlow
+          expr: model:tokenway_time_to_first_token_seconds:p95 > 20 unless model:tokenway_queue_wait_seconds:p95 > 5
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.model }} takes over 20 s to a first token, and not for its queue."
+            action: Look for longer prompts, fewer cached tokens, or traffic on a fallback tier.
+        - alert: TokenwayGatewayBusy
+          expr: histogram_quantile(0.99, sum by (namespace, instance, le) (rate(tokenway_event_loop_lag_seconds_bucket[5m]))) > 0.1
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "The gateway at {{ $labels.instance }} delays its streams."
+            action: Add gateway pods or workers, and remove any CPU limit.
+        - alert: TokenwayConfigRejected
+          expr: min by (namespace) (tokenway_config_valid) == 0
+          for: 2m
+          labels: {severity: warning}
+          annotations:
+            summary: The config file was rejected. The old one is in force, and a new pod will not start.
+            action: Run `tokenway check` on the file, or read the gateway's log, and fix what it names.
