@@ -1,5 +1,6 @@
 """The contestants of the engine benchmark, and how each is started."""
 
+import os
 import site
 import sys
 import sysconfig
@@ -11,7 +12,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from benchmarks.figures import OURS
-from tests.support.engines import free_port, gguf_file, llama_bin, model_folder, serve
+from tests.support.engines import CONVERTER, converter, free_port, gguf_file, model_folder, serve
 from tests.support.tools import cached, run
 
 SLOTS = 8
@@ -41,7 +42,7 @@ def transformers_contestants(threads: int) -> list[Contestant]:
 
 def llama_cpp_contestants(threads: int, llama_server: Path | None) -> list[Contestant]:
     gguf = str(gguf_file("q8_0"))
-    native: list[str | Path] = [llama_server or llama_bin() / "llama-server", "--model", gguf]
+    native: list[str | Path] = [llama_server or like_llama_server(), "--model", gguf]
     native += [f"{word}" for word in ("--threads", threads, "--parallel", SLOTS, "--ctx-size", SLOTS * CONTEXT_LENGTH)]
     python = layered_env("llama-cpp-python-server", f"llama-cpp-python[server]=={version('llama-cpp-python')}")
     binding: list[str | Path] = [python, Path(__file__).with_name("engine_binding.py"), "--model", gguf]
@@ -59,6 +60,17 @@ def tokenway(model: str, threads: int, *flags: str, logprobs: bool = False) -> C
     program = Path(sysconfig.get_path("scripts")) / "tokenway"
     command: list[str | Path] = [program, "serve", model, "--alias", "bench", "--option", f"threads={threads}", *flags]
     return Contestant(OURS, "bench", command, logprobs=logprobs)
+
+
+def like_llama_server() -> Path:
+    """Compiled here from the source in llama-cpp-python, so that neither side wins by its compiler's flags."""
+
+    def build(folder: Path) -> None:
+        unwanted = (f"-DLLAMA_{part}=OFF" for part in ("BUILD_TESTS", "BUILD_EXAMPLES", "USE_PREBUILT_UI", "OPENSSL"))
+        run("cmake", "-S", converter().parent, "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *unwanted)
+        run("cmake", "--build", folder, "--target", "llama-server", "--parallel", f"{os.cpu_count()}")
+
+    return cached("llama-server-compiled", CONVERTER, build) / "bin/llama-server"
 
 
 def layered_env(name: str, requirement: str) -> Path:

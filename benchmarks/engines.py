@@ -99,7 +99,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=64, help="in each answer")
     parser.add_argument("--threads", type=int, help="for every server (default: all cores)")
-    parser.add_argument("--llama-server", type=Path, metavar="PATH", help="a build in place of conda-forge's")
+    parser.add_argument("--llama-server", type=Path, metavar="PATH", help="a build in place of the one compiled here")
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     engines = (args.only,) if args.only else ENGINES
