@@ -1,0 +1,68 @@
+"""What a request, and a streamed token, costs each contestant."""
+
+import os
+from statistics import quantiles
+
+from msgspec.structs import replace
+
+from benchmarks.contest import Outcomes, Settings, contest, samples, stations
+from benchmarks.figures import OURS, Comparison, Target
+from benchmarks.gateways import FLOOR, LITELLM
+from benchmarks.load import Load, Outcome, Station
+from benchmarks.processes import ProcessTree
+from benchmarks.upstream import Pace
+
+DIRECT = "no gateway"
+
+
+async def chat(settings: Settings) -> list[Comparison]:
+    load = Load(clients=8, requests=settings.sized(240), tokens=16, pace=Pace(0.005), stream=False)
+    return await _compare("Short chat, whole reply", load, settings, Target(LITELLM, 1 / 20), Target(FLOOR, 2))
+
+
+async def stream(settings: Settings) -> list[Comparison]:
+    return await _compare("64 streams", streams(settings), settings, Target(LITELLM, 1 / 12), Target(FLOOR, 1.25))
+
+
+async def logprobs(settings: Settings) -> list[Comparison]:
+    load, targets = replace(streams(settings), top_logprobs=5), (Target(LITELLM, 1 / 10), Target(FLOOR, 1.5))
+    return await _compare("64 streams with `top_logprobs: 5`", load, settings, *targets)
+
+
+def streams(settings: Settings) -> Load:
+    return Load(clients=64, requests=64, tokens=settings.sized(128), pace=Pace(0.02))
+
+
+async def _compare(work: str, load: Load, settings: Settings, *targets: Target) -> list[Comparison]:
+    async with stations(settings.recipes()) as running:
+        url = running[OURS].upstream
+        running[DIRECT] = Station(url, url, ProcessTree(os.getpid()))
+        for warm_up in _warm_ups(load, settings):
+            await contest({name: (station, warm_up) for name, station in running.items()}, 1)
+        outcomes = await contest({name: (station, load) for name, station in running.items()}, settings.repeats)
+    direct = outcomes.pop(DIRECT)
+    unit, count = ("token", load.requests * load.tokens) if load.stream else ("request", load.requests)
+    cpu = samples(outcomes, lambda outcome: outcome.cpu_seconds / count * 1e6)
+    return [
+        Comparison(work, f"µs of CPU per {unit}", cpu, list(targets)),
+        Comparison(work, "ms added, median", _added(outcomes, direct, 50)),
+        Comparison(work, "ms added, 99th percentile", _added(outcomes, direct, 99)),
+        Comparison(work, "MB, peak", samples(outcomes, lambda outcome: outcome.peak_megabytes)),
+    ]
+
+
+def _warm_ups(load: Load, settings: Settings) -> tuple[Load, Load]:
+    """A server that has been up for an hour has met most words, and has its connections open."""
+    many = settings.sized(3000)
+    vocabulary = replace(load, clients=4, requests=4, tokens=many, prompt_words=many, pace=Pace(0.0), stream=False)
+    return vocabulary, replace(load, requests=settings.sized(64), tokens=8)
+
+
+def _added(outcomes: Outcomes, direct: list[Outcome], percentile: int) -> dict[str, list[float]]:
+    def delay(outcome: Outcome) -> float:
+        return quantiles(outcome.delays, n=100, method="inclusive")[percentile - 1] * 1000
+
+    return {
+        name: [delay(run) - delay(baseline) for run, baseline in zip(runs, direct, strict=False)]
+        for name, runs in outcomes.items()
+    }

@@ -1,0 +1,74 @@
+"""The figures as one table, in the manual."""
+
+import os
+import platform
+import re
+from collections.abc import Sequence
+from datetime import date
+from pathlib import Path
+
+import psutil
+from msgspec import Struct
+
+from benchmarks.figures import OURS, Comparison, Target
+
+BEGIN, END = "<!-- figures: written by `make bench` -->", "<!-- end of figures -->"
+
+
+class Findings(Struct, frozen=True):
+    """Of one part."""
+
+    machine: str
+    comparisons: list[Comparison]
+
+
+def this_machine() -> str:
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cores = f"{len(os.sched_getaffinity(0))} cores ({processor[1] if processor else platform.machine()})"
+    memory = f"{psutil.virtual_memory().total / 2**30:.0f} GiB"
+    return f"{cores}, {memory}, Linux, Python {platform.python_version()}, on {date.today()}"
+
+
+def table(comparisons: Sequence[Comparison]) -> str:
+    rows, last_work = [f"| Work | Measure | {OURS} | Beside | Target |", "|---|---|---|---|---|"], None
+    for it in comparisons:
+        peers = "<br>".join(f"{name}: {_spread(it, name)}" for name in it.samples if name != OURS)
+        verdicts = "<br>".join(_verdict(it, target) for target in it.targets)
+        work, last_work = "" if it.work == last_work else it.work, it.work
+        rows.append(f"| {work} | {it.unit} | {_spread(it, OURS)} | {peers} | {verdicts} |")
+    return "\n".join(rows)
+
+
+def rewrite(page: Path, findings: Sequence[Findings], missing: Sequence[str]) -> None:
+    before, _, rest = page.read_text().partition(BEGIN)
+    _, end, after = rest.partition(END)
+    if not end:
+        raise ValueError(f"{page} has lost the lines {BEGIN} and {END}")
+    note = f"Measured on {'; and on '.join(dict.fromkeys(found.machine for found in findings))}."
+    if missing:
+        note += f" Parts not run: {', '.join(missing)}."
+    figures = table([comparison for found in findings for comparison in found.comparisons])
+    page.write_text(f"{before}{BEGIN}\n\n{figures}\n\n{note}\n\n{END}{after}")
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.1f}" if abs(value) >= 9.995 else f"{value:.2f}"
+
+
+def _spread(comparison: Comparison, name: str) -> str:
+    figure, samples = comparison.figure(name), comparison.samples[name]
+    if figure is None:
+        return "failed"
+    return number(figure) + (f" ({number(min(samples))} to {number(max(samples))})" if len(samples) > 1 else "")
+
+
+def _verdict(comparison: Comparison, target: Target) -> str:
+    bound = "at least" if target.at_least else "at most"
+    if (reached := comparison.reached(target)) is None:
+        return f"**not measured** beside {target.peer}" if target.peer else "**not measured**"
+    verdict = "met" if comparison.meets(target) else "**missed**"
+    if target.peer is None:
+        return f"{bound} {target.limit:g}: {verdict}"
+    if target.limit < 1:
+        return f"1/{1 / reached:.1f} of {target.peer}, {bound} 1/{1 / target.limit:g}: {verdict}"
+    return f"{reached:.2f} × {target.peer}, {bound} {target.limit:g}: {verdict}"

@@ -1,0 +1,88 @@
+"""The benchmark runs, catches wrong replies, and judges its targets. Nothing here asserts a time."""
+
+import subprocess
+import sys
+
+import msgspec
+import psutil
+import pytest
+from msgspec.structs import replace
+
+from benchmarks import relaying
+from benchmarks.__main__ import PAGE, publish
+from benchmarks.contest import Settings
+from benchmarks.figures import OURS, Comparison, Target
+from benchmarks.gateways import FLOOR
+from benchmarks.load import Load, send, session
+from benchmarks.processes import ProcessTree
+from benchmarks.replies import WrongReplyError, check
+from benchmarks.report import BEGIN, END, Findings, table
+from benchmarks.upstream import Pace
+from tests.support.fake_vllm import fake_vllm
+
+LOAD = Load(clients=1, requests=1, tokens=8, pace=Pace(0), top_logprobs=5)
+
+
+@pytest.mark.slow
+async def test_a_small_contest_gives_every_contestant_a_figure():
+    comparisons = await relaying.logprobs(Settings(repeats=2, contestants=[OURS, FLOOR], scale=0.02))
+    for comparison in comparisons:
+        assert {name: len(values) for name, values in comparison.samples.items()} == {OURS: 2, FLOOR: 2}
+    assert min(comparisons[0].samples[OURS] + comparisons[0].samples[FLOOR]) > 0
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        (b'"content":" ', b'"content":"_'),
+        (b"data: [DONE]", b""),
+        (b'"length"', b'"stop"'),
+        (b'"logprob":-0', b'"logprob":-1'),
+        (b'"top_logprobs"', b'"other"'),
+        (b'"logprobs"', b'"other"'),
+        (b'"choices"', b'"error"'),
+    ],
+)
+async def test_a_reply_that_is_wrong_in_any_way_is_caught(right, wrong):
+    async with fake_vllm() as engine, session() as http:
+        await send(http, engine.url, exchange := LOAD.exchange())
+    assert check(exchange).arrivals
+    reply = b"".join(data for _, data in exchange.reads)
+    with pytest.raises(WrongReplyError):
+        check(replace(exchange, reads=[(0.0, reply.replace(right, wrong))]))
+
+
+def test_the_cpu_time_of_a_child_is_counted():
+    burn = "import sys, time\nwhile time.process_time() < 0.3: pass\nprint(flush=True); sys.stdin.read()"
+    parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {burn!r}])"
+    with subprocess.Popen([sys.executable, "-c", parent], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        assert ProcessTree(process.pid).cpu_seconds() >= 0.3 + psutil.Process(process.pid).cpu_times().user
+
+
+@pytest.mark.parametrize(
+    ("ours", "target", "verdict"),
+    [
+        ([1, 2, 90], Target("peer", 1 / 20), "1/25.0 of peer, at most 1/20: met"),
+        ([5], Target("peer", 1 / 20), "1/10.0 of peer, at most 1/20: **missed**"),
+        ([60], Target("peer", 1.5, at_least=True), "1.20 × peer, at least 1.5: **missed**"),
+        ([301], Target(None, 300), "at most 300: **missed**"),
+        ([], Target("peer", 2), "**not measured** beside peer"),
+    ],
+)
+def test_a_target_is_judged_by_the_medians(ours, target, verdict):
+    assert table([Comparison("work", "unit", {OURS: ours, "peer": [50]}, [target])]).endswith(f"| {verdict} |")
+
+
+def test_publishing_rewrites_the_figures_and_nothing_else(tmp_path):
+    page = tmp_path / "performance.md"
+    page.write_text(PAGE.read_text())
+    found = Findings("a toaster", [Comparison("Toasting", "ms", {OURS: [1.0], FLOOR: [4.0]}, [Target(FLOOR, 2)])])
+    (tmp_path / "chat.json").write_bytes(msgspec.json.encode(found))
+    publish(tmp_path, page)
+    text = page.read_text()
+    assert "| Toasting | ms | 1.00 | the floor: 4.00 | 0.25 × the floor, at most 2: met |" in text
+    assert "Measured on a toaster. Parts not run: stream," in text
+    assert text.partition(BEGIN)[0] == PAGE.read_text().partition(BEGIN)[0]
+    assert text.partition(END)[2] == PAGE.read_text().partition(END)[2]
+    assert "Toasting" in page.with_suffix(".svg").read_text()
