@@ -18,18 +18,19 @@ async def think_then_answer(
 ) -> AsyncGenerator[Step, None]:
     """Run to the end of the block, then continue under the constraint. An answer with no block starts over."""
     thought = _Thought(tokenizer, opened, budget, constrained=request.constraint is not None)
-    held: list[Step] = []  # until it is known that there is a block
-    async with aclosing(generate(_unconstrained(request))) as steps:
-        async for step in steps:
-            held.append(step := thought.read(step))
-            if thought.opened or not request.constraint:
-                for sure in held:
-                    yield sure
-                held.clear()
-                if step.finish:
-                    return
-            if thought.ending is not None:
-                break
+    if thought.ending is None:
+        held: list[Step] = []  # until it is known that there is a block
+        async with aclosing(generate(_unconstrained(request))) as steps:
+            async for step in steps:
+                held.append(step := thought.read(step))
+                if thought.opened or not request.constraint:
+                    for sure in held:
+                        yield sure
+                    held.clear()
+                    if step.finish:
+                        return
+                if thought.ending is not None:
+                    break
 
     ids = thought.ids if thought.opened else []
     for token_id in (thought.ending or ())[: request.max_tokens - len(ids)]:
@@ -61,6 +62,8 @@ class _Thought:
         self._constrained = constrained
         self._detokenizer = Detokenizer(tokenizer.bytes_of)
         self._splitter = ReasoningSplitter(opened)
+        if opened and budget == 0:
+            self.ending = self._closing_tag()
 
     def read(self, step: Step) -> Step:
         """The part of `step` that stands."""
@@ -80,8 +83,11 @@ class _Thought:
                 return self._break_off(step, count, ())
             is_last = step.finish and count == len(step.ids)
             if self.opened and self._budget is not None and len(self.ids) >= self._budget and not is_last:
-                return self._break_off(step, count, self._tokenizer.encode(f"\n{CLOSE}\n\n", add_special_tokens=False))
+                return self._break_off(step, count, self._closing_tag())
         return step
+
+    def _closing_tag(self) -> list[int]:
+        return self._tokenizer.encode(f"\n{CLOSE}\n\n")
 
     def _break_off(self, step: Step, count: int, ending: Sequence[int]) -> Step:
         self.ending = ending

@@ -5,6 +5,7 @@ import anthropic
 import pytest
 from anthropic.types import ErrorResponse, Message, MessageTokensCount, RawMessageStreamEvent
 
+from tests.agents.mutations import mutations
 from tests.agents.scripted import VERDICT, WEATHER, call, scripted_gateway
 from tests.agents.scripted_engine import CONTEXT_LENGTH
 from tests.agents.sdk_types import strictly
@@ -156,6 +157,13 @@ def test_a_thinking_budget_closes_the_block(scripted, step, budget, config, thin
     assert (reply.content[0].thinking, reply.content[1].text, reply.stop_reason) == (thinking, text, "end_turn")
 
 
+@pytest.mark.parametrize(("model", "thought"), [("opens", "Hm."), ("plain", "<think>Hm.")])
+def test_disabled_thinking_holds_for_a_model_that_has_no_switch(scripted, model, thought):
+    scripted.says(thought, interrupted="Hi!")
+    reply = send(scripted, model=model, thinking={"type": "disabled"})
+    assert [(block.type, block.text) for block in reply.content] == [("text", "Hi!")]
+
+
 def test_closing_the_block_never_exceeds_max_tokens(scripted):
     scripted.says("One two three")
     reply = send(scripted, model="opens", thinking={"type": "enabled", "budget_tokens": 2}, max_tokens=3)
@@ -249,3 +257,23 @@ def test_a_refusal_names_the_field_as_this_api_does(scripted, path, body, param)
     error = strictly(ErrorResponse, reply.json()).error
     assert (reply.status_code, error.type) == (400, "invalid_request_error")
     assert error.message.startswith(f"{param}: ")
+
+
+def test_no_spoiled_request_is_a_server_error(scripted):
+    scripted.says("Hi!")
+    calling = [
+        {"type": "thinking", "thinking": "", "signature": "tokenway:SG0u"},
+        {"type": "tool_use", "id": "a", "name": "weather", "input": {}},
+    ]
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": "rain"}]}
+    good = {
+        **BODY,
+        "system": [{"type": "text", "text": "Be brief."}],
+        "messages": [HELLO, {"role": "assistant", "content": calling}, {"role": "user", "content": [result]}],
+        "tools": [TOOL],
+        "thinking": {"type": "enabled", "budget_tokens": 5},
+        "stop_sequences": ["!"],
+    }
+    replies = [(body, scripted.http.post(PATH, json=body).status_code) for body in mutations(good)]
+    assert [body for body, status in replies if status >= 500] == []
+    assert {status for _, status in replies} == {200, 400, 404}
