@@ -5,6 +5,7 @@ import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
+from tests.agents.mutations import mutations
 from tests.agents.scripted import VERDICT, WEATHER, call, scripted_gateway
 from tests.agents.sdk_types import strictly
 
@@ -226,3 +227,18 @@ def test_a_refusal_names_the_field_as_this_api_does(scripted, body, param):
     error = reply.json()["error"]
     assert (reply.status_code, error["param"]) == (400, param)
     assert error["message"].startswith(f"{param}: ")
+
+
+def test_no_spoiled_request_is_a_server_error(scripted):
+    scripted.says("Hi!")
+    items = [
+        *user({"type": "input_text", "text": "Hello"}),
+        {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm."}]},
+        {"type": "function_call", "call_id": "a", "namespace": "sky", "name": "weather", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "a", "output": "rain"},
+    ]
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "weather"}]}
+    good = {"model": "plain", "input": items, "tools": [TOOL, SKY], "tool_choice": choice, "top_logprobs": 1, "seed": 1}
+    replies = [(body, scripted.http.post(PATH, json=body).status_code) for body in mutations(good)]
+    assert [body for body, status in replies if status >= 500] == []
+    assert {status for _, status in replies} == {200, 400, 404}
