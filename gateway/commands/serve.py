@@ -9,6 +9,8 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from tokenway.gateway.commands.failures import reporting_failures
 from tokenway.gateway.commands.model_flags import MODEL_HELP, add_engine_flags, add_text_flags, replica_entries
 from tokenway.gateway.edge.config import Config, ConfigFile, build_config
@@ -73,12 +75,16 @@ def run(args: argparse.Namespace) -> int:
     if not config.keys and not ipaddress.ip_address(host).is_loopback:
         log.warning("serving on %s without keys: anyone who can reach it may use it. Set --api-key, or `keys`", host)
 
+    def current_config() -> Config:
+        """A worker that replaces another must not bring back the first config, whose keys may have been withdrawn."""
+        return replace(file.read(), server=settings) if file and file.changed() else config
+
     def work(listener: socket.socket, is_last_up: Callable[[], bool]) -> int:
         def announce(gateway: Gateway) -> None:
             if is_last_up():
                 print(_greeting(gateway, host, port), flush=True)
 
-        return reporting_failures(lambda: serve(config, file, listener, metrics_listener, announce))
+        return reporting_failures(lambda: serve(current_config(), file, listener, metrics_listener, announce))
 
     if settings.workers == 1:
         return work(listener, lambda: True)

@@ -21,10 +21,10 @@ async def follow(file: ConfigFile, gateway: Gateway) -> None:
             await asyncio.wait_for(asked.wait(), POLL_SECONDS)
         if asked.is_set() or file.changed():
             asked.clear()
-            await reload(file, gateway)
+            await _reload(file, gateway)
 
 
-async def reload(file: ConfigFile, gateway: Gateway) -> None:
+async def _reload(file: ConfigFile, gateway: Gateway) -> None:
     try:
         config = await asyncio.to_thread(file.read)
         # Half of a file that is being written may be valid, and lack the keys.

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 from tokenway.gateway.edge.app import create_app
 from tokenway.gateway.edge.config import Config, ConfigFile
 from tokenway.gateway.edge.gateway import Gateway
-from tokenway.gateway.edge.reloading import follow, reload
+from tokenway.gateway.edge.reloading import follow
 from tokenway.gateway.edge.sockets import drop_stalled_peers
 from tokenway.gateway.edge.telemetry.exposition import metrics_route
 
@@ -86,8 +86,6 @@ def serve(
     async def main() -> None:
         async with aclosing(Gateway(config)) as gateway:
             await gateway.start()
-            if file and file.changed():  # a worker that replaces another was forked with the very first config
-                await reload(file, gateway)
             gc.freeze()  # what start-up made lives for good, and need not be scanned again
             chores = [asyncio.create_task(gateway.metrics.keep_sampling())]
             if metrics_listener:

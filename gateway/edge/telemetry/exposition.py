@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import prometheus_client
 from prometheus_client import Metric, multiprocess, values
@@ -23,7 +24,9 @@ def shared_between_workers() -> Iterator[Callable[[int], None]]:
     """Workers forked in this block count into files, which outlive them. Yields what to call with a dead one's pid."""
     with tempfile.TemporaryDirectory(prefix="tokenway-metrics-") as folder:
         os.environ[_FOLDER] = folder
-        values.ValueClass = values.get_value_class()  # type: ignore[no-untyped-call]  # it was chosen at import
+        pid = cache(os.getpid)  # it is asked for on every increment
+        os.register_at_fork(after_in_child=pid.cache_clear)
+        values.ValueClass = values.MultiProcessValue(pid)  # type: ignore[no-untyped-call]  # the import chose another
         yield multiprocess.mark_process_dead
 
 

@@ -56,7 +56,7 @@ def test_spans_join_the_clients_trace_and_the_engine_joins_ours():
             error = ask(server).json()["error"]
 
     spans = [span for batch in batches for scope in batch.scope_spans for span in scope.spans]
-    work, exchange, refused, failed_work, failed = sorted(spans, key=lambda span: span.end_time_unix_nano)
+    exchange, work, refused, failed, failed_work = sorted(spans, key=lambda span: span.start_time_unix_nano)
     assert attributes(batches[0].resource)["service.name"] == "edge"
     assert (exchange.name, exchange.kind) == ("POST /v1/chat/completions", Span.SPAN_KIND_SERVER)
     assert (exchange.trace_id.hex(), exchange.parent_span_id.hex()) == (TRACE, PARENT)
