@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 import aiohttp
@@ -58,20 +58,18 @@ async def run(station: Station, load: Load) -> Outcome:
     unsent = iter(exchanges)
 
     async def client(number: int) -> None:
-        await asyncio.sleep(number * 0.1 / load.clients)  # real clients are not in step
+        await asyncio.sleep(number * max(0.002, 0.1 / load.clients))  # real clients are not in step
         for exchange in unsent:
             await send(http, station.url, exchange)
+            if exchange.status != 200:
+                check(exchange)
 
     async with session() as http:
         await set_pace(http, station, load.pace)
         with _no_collection():
             async with station.processes.memory_samples(0.25) as megabytes:
                 before = station.processes.cpu_seconds()
-                clients = asyncio.gather(*map(client, range(load.clients)))
-                try:
-                    await asyncio.wait_for(clients, DEADLINE_SECONDS)
-                except TimeoutError:
-                    raise WrongReplyError(f"the load took more than {DEADLINE_SECONDS} s") from None
+                await _run_all(map(client, range(load.clients)))
                 cpu_seconds = station.processes.cpu_seconds() - before
         async with http.get(f"{station.upstream}/timeline") as reply:
             timeline = msgspec.json.decode(await reply.read(), type=Timeline)
@@ -102,6 +100,18 @@ async def send(http: aiohttp.ClientSession, url: str, exchange: Exchange) -> Non
             exchange.status = reply.status
     except (aiohttp.ClientError, TimeoutError) as error:
         exchange.reads = [(time.monotonic(), repr(error).encode())]
+
+
+async def _run_all(clients: Iterable[Coroutine[None, None, None]]) -> None:
+    """The first failure ends them all."""
+    try:
+        async with asyncio.timeout(DEADLINE_SECONDS), asyncio.TaskGroup() as group:
+            for client in clients:
+                group.create_task(client)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    except TimeoutError:
+        raise WrongReplyError(f"the load took more than {DEADLINE_SECONDS} s") from None
 
 
 def _delays(receipt: Receipt, timeline: Timeline, streamed: bool) -> list[float]:

@@ -1,5 +1,6 @@
 """Reads a model's tokenizer, templates and end-of-turn ids from a folder or the Hub. No weights are fetched."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +48,14 @@ def load_model_text(source: str) -> ModelText:
 
 
 def _download(repo: str) -> Path:
+    """A cached copy is used as it is, so that a restart neither waits for the Hub nor changes the prompts."""
     from huggingface_hub import errors, snapshot_download
 
+    with suppress(errors.HFValidationError, OSError):
+        folder = Path(snapshot_download(repo, allow_patterns=TEXT_FILES, local_files_only=True))
+        # Without the repository's listing, the library cannot tell that a file is missing from the copy.
+        if folder.parents[1].joinpath("trees", f"{folder.name}.json").exists():
+            return folder
     try:
         return Path(snapshot_download(repo, allow_patterns=TEXT_FILES))
     except errors.GatedRepoError:
