@@ -3,8 +3,10 @@
 Only the model, the device, folders and addresses are changed.
 """
 
+import grp
 import json
 import os
+import pwd
 import re
 import shutil
 import subprocess
@@ -185,7 +187,8 @@ def test_the_nginx_example_streams_hides_metrics_and_passes_over_a_gateway_that_
         site = re.sub("|".join(ports), lambda old: ports[old[0]], site)
         folders = "".join(f"{it}_temp_path {it};" for it in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
         main = f"daemon off; master_process off; pid pid; events {{}} http {{ access_log off; {folders}\n{site} }}"
-        (tmp_path / "nginx.conf").write_text(main)
+        user = f"user {pwd.getpwuid(os.getuid()).pw_name} {grp.getgrgid(os.getgid()).gr_name};"
+        (tmp_path / "nginx.conf").write_text(user + main)
         command = [conda_bin("nginx", "nginx") / "nginx", "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"]
         with serve(command, port) as proxy:
             assert status_of(f"{proxy.url}/metrics") == 404
