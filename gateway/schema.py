@@ -21,6 +21,12 @@ class Tool(Struct, frozen=True):
     name: str
     description: str | None = None
     parameters: Mapping[str, Any] | None = None  # a JSON Schema
+    strict: bool = False  # a call that the model chooses to make must fit it too
+
+    def signature(self) -> dict[str, Any]:
+        """What the model is told of it."""
+        told = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {key: value for key, value in told.items() if value is not None}
 
 
 class ToolCall(Struct, frozen=True):

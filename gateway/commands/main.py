@@ -1,7 +1,9 @@
 """The command line's entry point."""
 
 import argparse
+import io
 import os
+import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
@@ -13,6 +15,8 @@ COMMANDS = (serve, check, compare, key, render)
 
 def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # texts come one at a time: a thread pool only adds a hop
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a prompt may hold what the locale lacks
     parser = argparse.ArgumentParser(prog="tokenway", description="An inference gateway with exact logprobs.")
     parser.add_argument("--version", action="version", version=f"tokenway {version('tokenway')}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -7,7 +7,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from tokenway.gateway.dialects.logprobs import ChatLogprobs, TogetherLogprobs, Translator
 from tokenway.gateway.dialects.usage import UsageReply, usage_reply
-from tokenway.gateway.dialects.writer import DONE, Writer, event
+from tokenway.gateway.dialects.writer import DONE, Writer, encode, event
 from tokenway.gateway.schema import Context, Delta, FinishReason, ToolCall, Usage
 
 
@@ -92,6 +92,7 @@ class ChatWriter(Writer):
         self._token_ids = token_ids
         self._include_usage = include_usage
         self._calls_sent: dict[int, int] = {}  # by choice, once it has had its first chunk
+        self._heads: dict[int, bytes] = {}  # by choice: all that comes before the text, in a chunk of text alone
 
     def whole(self, choices: Sequence[Delta], usage: Usage) -> ChatReply:
         reply = ChatReply(*self._heading, [self._choice(delta) for delta in choices], usage_reply(usage))
@@ -100,6 +101,9 @@ class ChatWriter(Writer):
 
     def chunk(self, delta: Delta) -> bytes:
         index = delta.index
+        if delta.content and not (delta.reasoning or delta.calls or delta.finish) and (head := self._heads.get(index)):
+            logprobs = encode(self._logprobs(delta)) if self._shape else b"null"
+            return b'%b%b},"logprobs":%b,"finish_reason":null}]}\n\n' % (head, encode(delta.content), logprobs)
         events = b"" if index in self._calls_sent else self._open(delta)
         ids = delta.ids if self._token_ids else UNSET
         if delta.content or delta.entries or delta.reasoning or delta.calls or ids:
@@ -118,6 +122,9 @@ class ChatWriter(Writer):
         if not self._calls_sent:
             self._add_prompt(chunk, delta)
         self._calls_sent[delta.index] = 0
+        if not self._token_ids:
+            empty = event(ChatChunk(*self._heading, [ChunkChoice(delta.index, Said(content=""))]))
+            self._heads[delta.index] = empty.rpartition(b'""')[0]
         return event(chunk)
 
     def _choice(self, delta: Delta) -> Choice:

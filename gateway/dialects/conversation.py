@@ -78,6 +78,10 @@ class Function(Struct):
     name: FunctionName
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, shallow(self.parameters, "tools"), bool(self.strict))
 
 
 class ToolBody(Struct):
@@ -100,10 +104,7 @@ ToolChoice = Literal["none", "auto", "required"] | NamedChoice
 
 
 def read_toolset(tools: Tools | None, choice: ToolChoice | None = None, parallel: bool | None = None) -> Toolset:
-    offered = [
-        Tool(tool.function.name, tool.function.description, shallow(tool.function.parameters, "tools"))
-        for tool in tools or ()
-    ]
+    offered = [tool.function.tool() for tool in tools or ()]
     if isinstance(choice, NamedChoice):
         return Toolset(offered, "required", choice.function.name, parallel=False)
     return Toolset(offered, choice or "auto", parallel=parallel is not False)

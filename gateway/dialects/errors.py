@@ -1,16 +1,8 @@
-"""Errors on the wire."""
-
-from collections.abc import Callable
+"""Errors in OpenAI's shape."""
 
 from msgspec import Struct
 
-from tokenway.gateway.dialects.writer import event
 from tokenway.gateway.errors import ApiError
-
-
-class ErrorFormat(Struct, frozen=True):
-    body: Callable[[ApiError], object]  # before the headers have gone out
-    event: Callable[[ApiError], bytes]  # after
 
 
 class ErrorDetail(Struct):
@@ -30,6 +22,3 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 def openai_error(error: ApiError) -> ErrorReply:
     kind = "server_error" if error.status >= 500 else _TYPES.get(error.status, "invalid_request_error")
     return ErrorReply(ErrorDetail(str(error), kind, error.param, error.code))
-
-
-OPENAI_ERRORS = ErrorFormat(body=openai_error, event=lambda error: event(openai_error(error)))

@@ -6,6 +6,8 @@ from typing import Protocol
 
 import msgspec
 
+from tokenway.gateway.dialects.errors import openai_error
+from tokenway.gateway.errors import ApiError
 from tokenway.gateway.schema import Context, Delta, Request, Usage
 
 encode = msgspec.json.Encoder().encode
@@ -32,6 +34,10 @@ class Writer(ABC):
 
     @abstractmethod
     def closing(self, usage: Usage) -> bytes: ...
+
+    def failure(self, error: ApiError) -> bytes:
+        """What ends a stream in place of `closing`."""
+        return event(openai_error(error))
 
 
 class GenerationBody(Protocol):

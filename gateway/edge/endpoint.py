@@ -36,7 +36,7 @@ class Endpoint:
         try:
             if error := await self._attempt(exchange, record, scope):
                 record.status, record.code = error.status, error.code
-                await self._send_error(exchange, error)
+                await exchange.fail(error, encode(self._route.error(error)))
         except (ClientGoneError, asyncio.CancelledError):
             record.status = 499
         finally:
@@ -73,13 +73,6 @@ class Endpoint:
         finally:
             await grant.release(record.usage.prompt_tokens + record.usage.completion_tokens)
         await (exchange.write(reply, last=True) if isinstance(reply, bytes) else exchange.reply(encode(reply)))
-
-    async def _send_error(self, exchange: Exchange, error: ApiError) -> None:
-        if exchange.streaming:
-            await exchange.write(self._route.errors.event(error), last=True)
-        else:
-            exchange.headers |= error.headers
-            await exchange.reply(encode(self._route.errors.body(error)), error.status)
 
 
 def _open_record(exchange: Exchange, route: str) -> Record:

@@ -1,7 +1,7 @@
 """One HTTP exchange on plain ASGI: the body in, a reply or a stream out, and a client that leaves or stalls."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from starlette.types import Receive, Scope, Send
 
@@ -26,7 +26,6 @@ class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send, settings: ClientSettings) -> None:
         self.request_headers: dict[bytes, bytes] = dict(scope["headers"])
         self.headers: dict[str, str] = {}  # of the reply
-        self.streaming = False  # the headers of a stream have gone out
         self.gone = False
         task = asyncio.current_task()
         assert task is not None
@@ -34,6 +33,8 @@ class Exchange:
         self._receive, self._send, self._settings = receive, send, settings
         self._helpers: list[asyncio.Task[None]] = []
         self._timer: asyncio.TimerHandle | None = None
+        self._error_event: Callable[[ApiError], bytes] | None = None
+        self._streaming = False  # the headers of a stream have gone out
         self._sending = False
         self._sent = 0  # writes since the last tick
         self._stalled_seconds = 0.0
@@ -68,15 +69,23 @@ class Exchange:
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self._send({"type": "http.response.body", "body": body})
 
-    def keep_alive(self) -> None:
+    async def fail(self, error: ApiError, body: bytes) -> None:
+        if self._streaming and self._error_event:
+            await self.write(self._error_event(error), last=True)
+        else:
+            self.headers |= error.headers
+            await self.reply(body, error.status)
+
+    def expect_stream(self, error_event: Callable[[ApiError], bytes]) -> None:
         """From now on, a stream that is quiet for an interval gets a comment, and a stalled one is cut off."""
-        self._timer = asyncio.get_running_loop().call_later(self._settings.keep_alive_interval, self._tick)
+        self._error_event = error_event
+        self._set_timer()
 
     async def write(self, events: bytes, *, last: bool = False) -> None:
         """The first write sends the headers: until then, an error can still be an HTTP error."""
         self._sending = True
-        if not self.streaming:
-            self.streaming = True
+        if not self._streaming:
+            self._streaming = True
             await self._send({"type": "http.response.start", "status": 200, "headers": _EVENTS + _raw(self.headers)})
         await self._send({"type": "http.response.body", "body": events, "more_body": not last})
         self._sending = False
@@ -95,6 +104,9 @@ class Exchange:
             pass
         self._abandon()
 
+    def _set_timer(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(self._settings.keep_alive_interval, self._tick)
+
     def _tick(self) -> None:
         stalled = self._sending and not self._sent
         self._stalled_seconds = self._stalled_seconds + self._settings.keep_alive_interval if stalled else 0.0
@@ -104,7 +116,7 @@ class Exchange:
         if not (self._sent or self._sending):
             self._helpers[1:] = [asyncio.create_task(self._comment())]
         self._sent = 0
-        self.keep_alive()
+        self._set_timer()
 
     async def _comment(self) -> None:
         await self.write(b": keep-alive\n\n")

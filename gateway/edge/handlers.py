@@ -17,6 +17,8 @@ from tokenway.gateway.generation.plan import compiles_grammar, make_plan
 from tokenway.gateway.generation.run import Generation
 from tokenway.gateway.schema import Usage
 
+INLINE_ENTRIES = 1000  # a reply with more logprobs is built on a worker thread, so that other streams keep flowing
+
 
 async def generate(body_type: type[GenerationBody], call: Call) -> object:
     """Every dialect of generation, streamed or whole."""
@@ -33,8 +35,11 @@ async def generate(body_type: type[GenerationBody], call: Call) -> object:
     writer = body.writer(call.context(model, plan.prompts))
     try:
         if not request.stream:
-            return writer.whole(await generation.whole(), generation.usage)
-        exchange.keep_alive()
+            choices = await generation.whole()
+            if sum(len(choice.entries) + len(choice.prompt_scores or ()) for choice in choices) > INLINE_ENTRIES:
+                return await asyncio.to_thread(writer.whole, choices, generation.usage)
+            return writer.whole(choices, generation.usage)
+        exchange.expect_stream(writer.failure)
         async with aclosing(generation.deltas()) as deltas:
             async for delta in deltas:
                 if events := writer.chunk(delta):

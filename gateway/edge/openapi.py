@@ -63,7 +63,7 @@ def _operation(route: ApiRoute, schemas: "_Schemas") -> Json:
     success = _reply("The reply.", schemas.of(route.reply))
     if route.streams:
         success["content"]["text/event-stream"] = {"schema": {"description": _EVENTS}}
-    error = schemas.of(type(route.errors.body(ApiError(""))))
+    error = schemas.of(type(route.error(ApiError(""))))
     operation: Json = {
         "operationId": "_".join(re.findall(r"\w+", route.name.removeprefix("/v1"))),
         "responses": {"200": success} | {status: _reply(cause, error) for status, cause in _ERRORS.items()},

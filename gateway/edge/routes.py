@@ -1,29 +1,33 @@
 """The API, as one table."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
 from msgspec import Struct
 
 from tokenway.gateway.dialects.anthropic import (
-    ANTHROPIC_ERRORS,
     CountTokensBody,
     MessageReply,
     MessagesBody,
     TokenCountReply,
+    anthropic_error,
 )
 from tokenway.gateway.dialects.chat import ChatBody
 from tokenway.gateway.dialects.chat_reply import ChatReply
 from tokenway.gateway.dialects.completions import CompletionBody, CompletionReply
 from tokenway.gateway.dialects.embeddings import EmbeddingsBody, EmbeddingsReply
-from tokenway.gateway.dialects.errors import OPENAI_ERRORS, ErrorFormat
+from tokenway.gateway.dialects.errors import openai_error
 from tokenway.gateway.dialects.likelihoods import LikelihoodsBody, LikelihoodsReply
 from tokenway.gateway.dialects.models import ModelCard, ModelList
-from tokenway.gateway.dialects.responses import RESPONSES_ERRORS, ResponseReply, ResponsesBody
+from tokenway.gateway.dialects.responses import ResponseReply, ResponsesBody
 from tokenway.gateway.dialects.tokens import DetokenizeBody, DetokenizeReply, TokenizeBody, TokenizeReply
 from tokenway.gateway.dialects.writer import GenerationBody
 from tokenway.gateway.edge import handlers
 from tokenway.gateway.edge.call import Handler
+from tokenway.gateway.errors import ApiError
+
+ErrorShape = Callable[[ApiError], object]
 
 
 class ApiRoute(Struct, frozen=True):
@@ -31,7 +35,7 @@ class ApiRoute(Struct, frozen=True):
     handler: Handler
     body: type | None  # None for a GET
     reply: type
-    errors: ErrorFormat = OPENAI_ERRORS
+    error: ErrorShape = openai_error
     streams: bool = False
 
     @property
@@ -43,16 +47,16 @@ class ApiRoute(Struct, frozen=True):
         return self.path.replace(":path", "")
 
 
-def _generation(path: str, body: type[GenerationBody], reply: type, errors: ErrorFormat = OPENAI_ERRORS) -> ApiRoute:
-    return ApiRoute(path, partial(handlers.generate, body), body, reply, errors, streams=True)
+def _generation(path: str, body: type[GenerationBody], reply: type, error: ErrorShape = openai_error) -> ApiRoute:
+    return ApiRoute(path, partial(handlers.generate, body), body, reply, error, streams=True)
 
 
 API = [
     _generation("/v1/chat/completions", ChatBody, ChatReply),
     _generation("/v1/completions", CompletionBody, CompletionReply),
-    _generation("/v1/responses", ResponsesBody, ResponseReply, RESPONSES_ERRORS),
-    _generation("/v1/messages", MessagesBody, MessageReply, ANTHROPIC_ERRORS),
-    ApiRoute("/v1/messages/count_tokens", handlers.count_tokens, CountTokensBody, TokenCountReply, ANTHROPIC_ERRORS),
+    _generation("/v1/responses", ResponsesBody, ResponseReply),
+    _generation("/v1/messages", MessagesBody, MessageReply, anthropic_error),
+    ApiRoute("/v1/messages/count_tokens", handlers.count_tokens, CountTokensBody, TokenCountReply, anthropic_error),
     ApiRoute("/v1/likelihoods", handlers.likelihoods, LikelihoodsBody, LikelihoodsReply),
     ApiRoute("/v1/embeddings", handlers.embeddings, EmbeddingsBody, EmbeddingsReply),
     ApiRoute("/v1/models", handlers.list_models, None, ModelList),

@@ -16,7 +16,7 @@ from tokenway.gateway.edge.app import create_app
 from tokenway.gateway.edge.config import Config, ConfigFile
 from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.reloading import follow
-from tokenway.gateway.edge.sockets import drop_stalled_peers
+from tokenway.gateway.edge.sockets import allow_many_connections, drop_stalled_peers
 from tokenway.gateway.edge.telemetry.exposition import metrics_route
 
 Announce = Callable[[Gateway], None]
@@ -100,5 +100,6 @@ def serve(
 
     if file:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
+    allow_many_connections()
     drop_stalled_peers(listener, config.clients.stall_timeout)
     uvloop.run(main())

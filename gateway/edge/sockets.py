@@ -1,7 +1,9 @@
 """Takes the port before a model loads, so that a busy one is found at once. Nothing listens until there is a model."""
 
 import errno
+import resource
 import socket
+from contextlib import suppress
 
 from tokenway.gateway.errors import ConfigError
 
@@ -19,6 +21,13 @@ def bind(host: str, port: int, *, flag: str = "--port", shared: bool = False) ->
             raise ConfigError(f"port {port} is in use: stop what is on it, or choose another with {flag}") from None
         raise ConfigError(f"cannot listen on {host}:{port} ({error.strerror}): check --host and {flag}") from None
     return sock
+
+
+def allow_many_connections() -> None:
+    """Each stream takes two descriptors, and the usual soft limit is 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS reports no hard limit, and then refuses it
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def drop_stalled_peers(listener: socket.socket, seconds: float) -> None:

@@ -23,6 +23,7 @@ class Plan(Struct, kw_only=True):
     stop_strings: Sequence[str]
     constraint: Constraint | None = None
     toolset: Toolset | None = None  # when the answer may hold calls
+    strict_calls: Constraint | None = None  # what a call that was not forced must fit, if its tool is strict
     may_think: bool = False  # a leading <think> block is reasoning
     thinking: bool = False  # the template has opened that block
     reasoning_budget: int | None = None
@@ -37,7 +38,8 @@ class Plan(Struct, kw_only=True):
 def compiles_grammar(request: Request) -> bool:
     """Planning such a request can be slow however short it is."""
     toolset = request.input.toolset if isinstance(request.input, Chat) else None
-    return request.constraint is not None or (toolset is not None and toolset.mode == "required")
+    checks_calls = toolset is not None and (toolset.mode == "required" or any(tool.strict for tool in toolset.tools))
+    return request.constraint is not None or checks_calls
 
 
 def make_plan(request: Request, model: Model) -> Plan:
@@ -54,6 +56,8 @@ def make_plan(request: Request, model: Model) -> Plan:
         reasoning_budget=request.reasoning_budget,
     )
     plan.constraint = _constraint(request, plan)
+    if plan.toolset and plan.toolset.mode == "auto" and (strict := [t for t in plan.toolset.tools if t.strict]):
+        plan.strict_calls = prepare_constraint(_call_form(Toolset(strict, parallel=False)), "tools")
     if isinstance(request.input, Chat):
         _add_chat(plan, request.input, model, echo=request.echo)
     else:
@@ -96,11 +100,14 @@ def _usable_tools(toolset: Toolset | None) -> Toolset | None:
     return toolset if names and toolset.mode != "none" else None
 
 
+def _call_form(toolset: Toolset) -> Constraint:
+    return Constraint("json_schema", msgspec.json.encode(forced_call_schema(toolset)).decode())
+
+
 def _constraint(request: Request, plan: Plan) -> Constraint | None:
     constraint, param = request.constraint, "response_format"
     if plan.toolset and plan.toolset.mode == "required":
-        schema = msgspec.json.encode(forced_call_schema(plan.toolset)).decode()
-        constraint, param = Constraint("json_schema", schema), "tools"
+        constraint, param = _call_form(plan.toolset), "tools"
     if constraint is None:
         return None
     cutting = {"stop": plan.stop_strings, "stop_token_ids": request.stop_token_ids, "ignore_eos": request.ignore_eos}

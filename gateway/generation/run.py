@@ -1,13 +1,12 @@
 """Runs a plan on the fleet. Streams and whole replies, chat and completions, all come this way."""
 
-import asyncio
 import time
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 
-from tokenway.backends import Constraint, TokenRequest
-from tokenway.gateway.errors import ApiError
+from tokenway.backends import TokenRequest
 from tokenway.gateway.fleet import Ticket
+from tokenway.gateway.generation.checking import check_answer, check_calls
 from tokenway.gateway.generation.merging import fold, merge
 from tokenway.gateway.generation.model import Model
 from tokenway.gateway.generation.plan import Plan
@@ -15,7 +14,6 @@ from tokenway.gateway.generation.sampling import seeded
 from tokenway.gateway.generation.steering import steer
 from tokenway.gateway.schema import Delta, FinishReason, Request, Usage
 from tokenway.gateway.text.answer import AnswerReader
-from tokenway.gateway.text.constraints import conforms
 from tokenway.gateway.text.reasoning import ReasoningSplitter
 from tokenway.gateway.text.tool_calls import CallParser
 
@@ -63,6 +61,8 @@ class Generation:
                 delta = reader.read(step)
                 if choice and choice.calls and delta.finish != "length":  # clients would parse content as the answer
                     delta.reasoning, delta.content = delta.reasoning + delta.content, ""
+                if delta.calls:
+                    await check_calls(plan, delta.calls)
                 if delta.finish:
                     break
                 yield delta
@@ -74,7 +74,7 @@ class Generation:
             await steps.aclose()
         assert delta.finish, "the fleet ends every stream with a finish or an error"
         if plan.constraint and delta.finish != "length" and not (choice and choice.calls):
-            await _check_answer(plan.constraint, reader.text)
+            await check_answer(plan.constraint, reader.text)
         self.finishes.append(delta.finish)
         yield delta
 
@@ -104,14 +104,4 @@ class Generation:
             ReasoningSplitter(plan.thinking) if plan.may_think else None,
             CallParser(self._model.chat.tool_format, plan.toolset) if plan.toolset else None,
             keep_text=plan.constraint is not None,
-        )
-
-
-async def _check_answer(constraint: Constraint, text: str) -> None:
-    """A remote engine's grammar may skip a keyword. The client then gets an error, never a wrong `stop`."""
-    if not await asyncio.to_thread(conforms, constraint, text):
-        raise ApiError(
-            "the engine's answer does not have the form that was asked for: it cannot enforce this constraint",
-            status=502,
-            code="constraint_not_enforced",
         )

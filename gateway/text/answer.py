@@ -56,6 +56,9 @@ class AnswerReader:
             text, offset = self._detokenizer.add(token_id)
             if step.scores:
                 self._entries.append(Entry(token_id, step.scores[used - 1], offset))
+            if not (stops or self._reasoning or self._calls) and self._kept is None:
+                delta.content += text
+                continue
             self._sort(stops.feed(text) if stops else text, delta)
             if (stops and stops.matched) or (self._calls and self._calls.done):
                 finish = "stop"

@@ -5,7 +5,8 @@ import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ahocorasick_rs import AhoCorasick, MatchKind
+from ahocorasick_rs import AhoCorasick, BytesAhoCorasick, MatchKind
+from msgspec.json import encode
 from tokenizers import AddedToken
 
 # Digits pass unchanged through a template's trim, upper and tojson, and no client can guess these.
@@ -19,6 +20,7 @@ class ControlTokens:
         self.text_of: dict[int, str] = {token_id: token.content for token_id, token in tokens.items()}
         self._patterns = [(token_id, token.lstrip, token.rstrip) for token_id, token in tokens.items()]
         self._finder = AhoCorasick(self.text_of.values(), matchkind=MatchKind.LeftmostLongest)
+        self._json_finder = BytesAhoCorasick([encode(text)[1:-1] for text in self.text_of.values()])
 
     def split(self, text: str) -> Iterator[str | int]:
         """The control tokens' ids, and the unmasked stretches of text between them."""
@@ -35,17 +37,20 @@ class ControlTokens:
             yield self.unmask(rest)
 
     def mask(self, value: Any) -> Any:
-        """A copy of JSON data in whose strings `split` finds no control token."""
-        if isinstance(value, str):
-            return self._mask_text(value)
-        if isinstance(value, dict):
-            return {self._mask_text(key): self.mask(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.mask(item) for item in value]
-        return value
+        """JSON data in whose strings `split` finds no control token. It is copied if it holds any, which is rare."""
+        return self._mask_all(value) if self._json_finder.find_matches_as_indexes(encode(value)) else value
 
     def unmask(self, text: str) -> str:
         return _MASKED.sub(lambda masked: self.text_of[int(masked[1])], text) if _MASK in text else text
+
+    def _mask_all(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._mask_text(value)
+        if isinstance(value, dict):
+            return {self._mask_text(key): self._mask_all(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._mask_all(item) for item in value]
+        return value
 
     def _mask_text(self, text: str) -> str:
         parts: list[str] = []

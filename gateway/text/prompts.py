@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from tokenway.gateway.errors import ApiError, bad_field
-from tokenway.gateway.schema import Chat, Message, Tool, ToolCall
+from tokenway.gateway.schema import Chat, Message, ToolCall
 from tokenway.gateway.text import reasoning
 from tokenway.gateway.text.template import ChatTemplate, shipped_templates
 from tokenway.gateway.text.tokenizer import Tokenizer
@@ -67,7 +67,7 @@ class ChatFormat:
             "documents": None,
             **_chosen_variables(chat, template),
             "messages": [self._message_data(message) for message in messages],
-            "tools": tools and [_tool_data(tool) for tool in tools],
+            "tools": tools and [{"type": "function", "function": tool.signature()} for tool in tools],
             "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
         }
         if not self._parse_control_tokens:
@@ -130,11 +130,6 @@ def _chosen_variables(chat: Chat, template: ChatTemplate) -> Mapping[str, Any]:
     if effort != "none" and template.variables.isdisjoint({"reasoning_effort", "enable_thinking"}):
         raise bad_field("reasoning_effort", "this model's chat template has no setting for it", code="unsupported")
     return {"reasoning_effort": effort, "enable_thinking": effort != "none", **chat.template_variables}
-
-
-def _tool_data(tool: Tool) -> dict[str, Any]:
-    function = {name: value for name, value in msgspec.structs.asdict(tool).items() if value is not None}
-    return {"type": "function", "function": function}
 
 
 def _opening(text: str, messages: Sequence[Mapping[str, Any]]) -> str:

@@ -75,15 +75,11 @@ def describe_tools(messages: Sequence[Message], toolset: Toolset | None) -> list
             turns += [first, *rest]
         after_results = are_results
     if toolset and toolset.tools:
-        instructions = _INSTRUCTIONS.format(tools="\n".join(map(_signature, toolset.tools)))
+        signatures = (json.dumps(tool.signature(), ensure_ascii=False) for tool in toolset.tools)
+        instructions = _INSTRUCTIONS.format(tools="\n".join(signatures))
         own = turns.pop(0).content if turns and turns[0].role == "system" else ""
         turns.insert(0, Message("system", f"{own}\n\n{instructions}" if own else instructions))
     return turns
-
-
-def _signature(tool: Tool) -> str:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return json.dumps({key: value for key, value in function.items() if value is not None}, ensure_ascii=False)
 
 
 def _with_calls_as_text(message: Message) -> Message:

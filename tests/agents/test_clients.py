@@ -67,7 +67,7 @@ def test_anthropic_streams_a_call_and_sends_its_result(served):
 
 
 def run_framework(served, name):
-    python = python_env("agents", "langchain-openai", "openai-agents")
+    python = python_env("agents", "langchain-openai==1.8.11", "openai-agents==0.28.0")
     # Nothing is inherited, so no proxy or tracing service that the developer has set up is called.
     environment = {"LANGSMITH_TRACING": "false", "OPENAI_AGENTS_DISABLE_TRACING": "1"}
     command = [python, "-I", Path(__file__).with_name("frameworks.py"), f"{served.url}/v1", name]

@@ -34,6 +34,7 @@ class ClientTool(Struct):
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     input_examples: list[dict[str, Any]] | None = None
+    strict: bool | None = None
 
     def tool(self, param: str) -> Tool:
         if self.type and self.type != "custom":
@@ -41,7 +42,8 @@ class ClientTool(Struct):
         examples = shallow(self.input_examples or [], f"{param}.input_examples")
         lines = [self.description, *(f"Example input: {encode(example).decode()}" for example in examples)]
         schema = shallow(required(self.input_schema, f"{param}.input_schema"), f"{param}.input_schema")
-        return Tool(required(self.name, f"{param}.name"), "\n".join(filter(None, lines)) or None, schema)
+        description = "\n".join(filter(None, lines)) or None
+        return Tool(required(self.name, f"{param}.name"), description, schema, bool(self.strict))
 
 
 class ToolUseChoice(Struct):

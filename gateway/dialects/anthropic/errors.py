@@ -2,8 +2,6 @@
 
 from msgspec import Struct
 
-from tokenway.gateway.dialects.errors import ErrorFormat
-from tokenway.gateway.dialects.writer import event
 from tokenway.gateway.errors import ApiError
 
 _TYPES = {
@@ -33,6 +31,3 @@ def anthropic_error(error: ApiError) -> AnthropicErrorReply:
     # Agents know by these words that it is time to shorten the conversation.
     message = f"prompt is too long: {error}" if error.code == "context_length_exceeded" else str(error)
     return AnthropicErrorReply(AnthropicErrorDetail(kind, message, error.param, error.code))
-
-
-ANTHROPIC_ERRORS = ErrorFormat(body=anthropic_error, event=lambda error: event(anthropic_error(error), "error"))

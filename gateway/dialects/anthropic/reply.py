@@ -6,9 +6,11 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from tokenway.gateway.dialects.anthropic.errors import anthropic_error
 from tokenway.gateway.dialects.anthropic.signatures import sign
 from tokenway.gateway.dialects.blocks import Block, BlockWriter
 from tokenway.gateway.dialects.writer import event
+from tokenway.gateway.errors import ApiError
 from tokenway.gateway.schema import Context, Entry, Usage
 
 StopReason = Literal["end_turn", "stop_sequence", "tool_use", "max_tokens", "model_context_window_exceeded"]
@@ -113,6 +115,9 @@ class MessageWriter(BlockWriter):
     @property
     def _stop_sequence(self) -> str | None:
         return self.stop_string if self.finish == "stop" else None
+
+    def failure(self, error: ApiError) -> bytes:
+        return event(anthropic_error(error), "error")
 
     def _stop_reason(self, usage: Usage) -> StopReason:
         if self.finish == "length":

@@ -2,6 +2,5 @@
 
 from tokenway.gateway.dialects.responses.body import ResponsesBody
 from tokenway.gateway.dialects.responses.reply import ResponseReply
-from tokenway.gateway.dialects.responses.writer import RESPONSES_ERRORS
 
-__all__ = ["RESPONSES_ERRORS", "ResponseReply", "ResponsesBody"]
+__all__ = ["ResponseReply", "ResponsesBody"]

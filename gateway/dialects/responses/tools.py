@@ -24,7 +24,7 @@ class FunctionTool(Struct, omit_defaults=True):
         if self.type != "function":
             raise not_a_function(f"{param}.type", self.type)
         name = qualified(namespace, required(self.name, f"{param}.name"))
-        return Tool(name, self.description, shallow(self.parameters, f"{param}.parameters"))
+        return Tool(name, self.description, shallow(self.parameters, f"{param}.parameters"), bool(self.strict))
 
 
 class ToolOrNamespace(FunctionTool, omit_defaults=True):

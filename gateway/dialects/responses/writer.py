@@ -1,11 +1,10 @@
 """/v1/responses: blocks as output items, whole or streamed."""
 
 from collections.abc import Sequence
-from contextvars import ContextVar
 from typing import Any
 
 from tokenway.gateway.dialects.blocks import Block, BlockWriter
-from tokenway.gateway.dialects.errors import ErrorFormat, openai_error
+from tokenway.gateway.dialects.errors import openai_error
 from tokenway.gateway.dialects.logprobs import Translator
 from tokenway.gateway.dialects.responses.reply import (
     CallItem,
@@ -34,10 +33,6 @@ from tokenway.gateway.schema import Context, Entry, Usage
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 
-# Even an error event is numbered and names its response, so it needs the writer of the request that failed.
-_writer: ContextVar["ResponseWriter"] = ContextVar("response_writer")
-RESPONSES_ERRORS = ErrorFormat(body=openai_error, event=lambda error: _writer.get().failure(error))
-
 
 class ResponseWriter(BlockWriter):
     def __init__(self, context: Context, reply: ResponseReply) -> None:
@@ -47,7 +42,6 @@ class ResponseWriter(BlockWriter):
         self._translator = Translator(context.spellings)
         self._namespaced = namespaced(reply.tools)
         self._sent = 0
-        _writer.set(self)
 
     def reply(self, usage: Usage) -> ResponseReply:
         reply = self._reply

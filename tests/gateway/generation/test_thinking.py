@@ -218,3 +218,22 @@ def test_a_constrained_stream_that_no_engine_can_take_up_ends_with_an_error(scri
     assert failure.value.code == "engine_failed"
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == '{"ok":'
     assert not any(chunk.choices[0].finish_reason for chunk in chunks)
+
+
+@pytest.mark.parametrize(
+    ("path", "tool"),
+    [
+        ("/v1/chat/completions", lambda strict: {"function": {"name": "weather", "parameters": WEATHER, **strict}}),
+        ("/v1/responses", lambda strict: {"type": "function", "name": "weather", "parameters": WEATHER, **strict}),
+        ("/v1/messages", lambda strict: {"name": "weather", "input_schema": WEATHER, **strict}),
+    ],
+)
+def test_a_strict_tool_never_gets_a_call_that_does_not_fit(scripted, path, tool):
+    def status(**strict):
+        asked = {"input": HELLO} if "responses" in path else {"messages": HELLO, "max_tokens": 99}
+        return scripted.http.post(path, json={"model": "plain", "tools": [tool(strict)], **asked}).status_code
+
+    scripted.says(call("Oslo"))
+    assert status(strict=True) == 200
+    scripted.says(call("Oslo").replace('"Oslo"', "7"))
+    assert (status(strict=True), status()) == (502, 200)
