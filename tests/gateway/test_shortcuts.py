@@ -1,0 +1,27 @@
+"""Each shortcut on the path of a request gives what the long way does."""
+
+import pytest
+from tokenizers import AddedToken
+
+from tests.backends.reference import tokenizer
+from tokenway.backends import Score
+from tokenway.gateway.dialects.chat_reply import ChatWriter
+from tokenway.gateway.schema import Context, Delta, Entry, Prompt
+from tokenway.gateway.text.control_tokens import ControlTokens
+
+
+@pytest.mark.parametrize("shape", [None, "openai", "together"])
+def test_a_later_chunk_of_text_is_written_as_the_first_one_is(shape):
+    context = Context("id", 'a ""%b model', 1, [Prompt([1])], tokenizer().spellings)
+    writer = ChatWriter(context, logprobs=shape, echo=False, token_ids=False, include_usage=False)
+    for index in (0, 1):
+        delta = Delta(index, 'say ""\n%b 世', entries=[Entry(504, Score(-0.5, [(504, -0.5)]), 0)] if shape else ())
+        _, _, first = writer.chunk(delta).partition(b"\n\n")
+        assert writer.chunk(delta) == first
+
+
+@pytest.mark.parametrize("token", ["<|end|>", '<"a\\b">', "\n<turn>\t", "<｜end▁of▁sentence｜>"])
+def test_a_control_token_is_masked_however_json_spells_it(token):
+    controls = ControlTokens({7: AddedToken(token)})
+    [[(key, value)]] = [item.items() for item in controls.mask([{f"a{token}": f"{token}b"}])]
+    assert [*controls.split(key), *controls.split(value)] == [f"a{token}", f"{token}b"]
