@@ -137,8 +137,8 @@ class Backend(ABC):
     def generate(self, request: TokenRequest) -> AsyncGenerator[Step, None]:
         """Continue `prompt + generated`. Closing the stream, or cancelling its reader, cancels the work."""
 
-    async def embed(self, inputs: Sequence[Sequence[int]]) -> list[list[float]]:
-        """One vector for each input."""
+    async def embed(self, inputs: Sequence[Sequence[int]], headers: Mapping[str, str]) -> list[list[float]]:
+        """One vector for each input. `headers` are as in a TokenRequest."""
         raise RequestError("this model's engine does not make embeddings", param="model")
 
     async def probe(self) -> None:  # noqa: B027

@@ -11,10 +11,10 @@ RUN python -m venv /opt/tokenway
 RUN /opt/tokenway/bin/pip install --no-cache-dir --constraint .ci/constraints.txt '.[otel]'
 
 FROM build-gateway AS build-cpu
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN apt-get update && apt-get install --yes --no-install-recommends build-essential
 # First and by itself, since PyPI's torch would bring gigabytes of CUDA.
-RUN /opt/tokenway/bin/pip install --no-cache-dir --constraint .ci/constraints.txt --index-url "$TORCH_INDEX" torch
+RUN pip install --no-cache-dir uv \
+    && uv pip install --no-cache --python /opt/tokenway/bin/python --constraint .ci/constraints.txt --torch-backend cpu torch
 # A native build would crash on a node with an older CPU than the builder's.
 RUN CMAKE_ARGS="-DGGML_NATIVE=OFF -DLLAVA_BUILD=OFF" \
     /opt/tokenway/bin/pip install --no-cache-dir --constraint .ci/constraints.txt '.[transformers,llama-cpp]'

@@ -73,11 +73,11 @@ class RemoteEngine(Backend):
     async def close(self) -> None:
         self.client.close()
 
-    async def embed(self, inputs: Sequence[Sequence[int]]) -> list[list[float]]:
+    async def embed(self, inputs: Sequence[Sequence[int]], headers: Mapping[str, str]) -> list[list[float]]:
         if not self.spec.embeddings:
-            return await super().embed(inputs)
+            return await super().embed(inputs, headers)
         body = {"model": self.served_name or "", "input": inputs, "encoding_format": "float"}
-        reply = await self.call("/v1/embeddings", body, _Embeddings)
+        reply = await self.call("/v1/embeddings", body, _Embeddings, headers)
         if len(reply.data) != len(inputs):
             raise EngineError(f"the engine gave {len(reply.data)} embeddings for {len(inputs)} inputs")
         return [item.embedding for item in sorted(reply.data, key=lambda item: item.index)]

@@ -6,12 +6,9 @@ from typing import Any
 
 import msgspec
 
+from tokenway.backends.json_schema import Schema, subschemas
 from tokenway.backends.remote.engine import unenforceable
 
-Schema = dict[str, Any]
-
-_DATA = {"const", "enum", "default", "examples", "example"}
-_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
 _IGNORED_BY_BOTH = ("multipleOf", "uniqueItems", "contains", "not", "if", "dependentRequired", "dependentSchemas")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _LLAMA_FORMATS = {"date", "time", "date-time", "uuid"}
@@ -25,7 +22,7 @@ def vllm_schema(source: str) -> Any:
 
 def llama_server_schema(source: str) -> Any:
     document = _checked(source, _ignored_by_llama_server)
-    for schema in _subschemas(document):
+    for schema in subschemas(document):
         if isinstance(pattern := schema.get("pattern"), str):
             schema["pattern"] = re.sub(r"\[(?:\\.|[^]\\])*\]|\\.|\(\?:", _plainer, pattern)
     return document
@@ -45,7 +42,7 @@ def _plainer(match: re.Match[str]) -> str:
 
 def _checked(source: str, ignored: Callable[[Schema], Iterator[str]]) -> Any:
     document = msgspec.json.decode(source)
-    for schema in _subschemas(document):
+    for schema in subschemas(document):
         for keyword in ignored(schema):
             if schema.get(keyword, False) is not False:
                 raise unenforceable(f"the JSON Schema keyword {keyword!r} as it is used here")
@@ -76,18 +73,3 @@ def _ignored_by_both(schema: Schema, formats: set[str]) -> Iterator[str]:
         yield from ("minLength", "maxLength")
     if "pattern" in schema:
         yield "format"
-
-
-def _subschemas(document: object) -> Iterator[Schema]:
-    waiting = [document]
-    while waiting:
-        node = waiting.pop()
-        if isinstance(node, list):
-            waiting += node
-        elif isinstance(node, dict):
-            yield node
-            for keyword, value in node.items():
-                if keyword in _BY_NAME and isinstance(value, dict):
-                    waiting += value.values()
-                elif keyword not in _DATA:
-                    waiting.append(value)

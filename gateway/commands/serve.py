@@ -15,10 +15,10 @@ from tokenway.gateway.commands.failures import reporting_failures
 from tokenway.gateway.commands.model_flags import MODEL_HELP, add_engine_flags, add_text_flags, replica_entries
 from tokenway.gateway.edge.config import Config, ConfigFile, build_config
 from tokenway.gateway.edge.gateway import Gateway
-from tokenway.gateway.edge.logs import Logs, log
 from tokenway.gateway.edge.server import serve
 from tokenway.gateway.edge.sockets import bind
 from tokenway.gateway.edge.telemetry.exposition import shared_between_workers
+from tokenway.gateway.edge.telemetry.logs import Logs, log
 from tokenway.gateway.edge.workers import Workers
 from tokenway.gateway.errors import ConfigError
 

@@ -12,9 +12,9 @@ from tokenway.gateway.edge.access import Grant
 from tokenway.gateway.edge.call import Call
 from tokenway.gateway.edge.exchange import ClientGoneError, Exchange
 from tokenway.gateway.edge.gateway import Gateway
-from tokenway.gateway.edge.logs import log
-from tokenway.gateway.edge.record import Record
 from tokenway.gateway.edge.routes import ApiRoute
+from tokenway.gateway.edge.telemetry.logs import log
+from tokenway.gateway.edge.telemetry.record import Record
 from tokenway.gateway.errors import ApiError
 
 _PLAIN_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)

@@ -7,9 +7,9 @@ from contextlib import suppress
 from tokenway.gateway.edge.access import Keyring, Limiter
 from tokenway.gateway.edge.catalog import Catalog
 from tokenway.gateway.edge.config import Config
-from tokenway.gateway.edge.logs import Logs, log
-from tokenway.gateway.edge.record import Record
+from tokenway.gateway.edge.telemetry.logs import Logs, log
 from tokenway.gateway.edge.telemetry.metrics import Metrics
+from tokenway.gateway.edge.telemetry.record import Record
 from tokenway.gateway.edge.telemetry.tracing import start_tracing
 from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.fleet import Pool

@@ -74,7 +74,7 @@ async def embeddings(call: Call) -> EmbeddingsReply:
     )
     tokens = sum(map(len, inputs))
     await call.reserve(tokens)
-    vectors = await model.pool.embed(inputs, call.record.ticket)
+    vectors = await model.pool.embed(inputs, call.record.engine_headers, call.record.ticket)
     call.record.usage = Usage(prompt_tokens=tokens)
     return body.reply(model.name, vectors, tokens)
 

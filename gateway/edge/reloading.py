@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from tokenway.gateway.edge.config import ConfigFile
 from tokenway.gateway.edge.gateway import Gateway
-from tokenway.gateway.edge.logs import log
+from tokenway.gateway.edge.telemetry.logs import log
 from tokenway.gateway.errors import ConfigError
 
 POLL_SECONDS = 1.0

@@ -12,8 +12,8 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from types import FrameType
 
-from tokenway.gateway.edge.logs import log
 from tokenway.gateway.edge.sockets import bind
+from tokenway.gateway.edge.telemetry.logs import log
 
 Work = Callable[[socket.socket, Callable[[], bool]], int]  # it calls back once it serves; True for the last one up
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)

@@ -109,7 +109,7 @@ class Health:
         request = TokenRequest(prompt=[0], max_tokens=1)
         with suppress(RequestError), self._watchdog.watch_generation(request):  # a refusal is an answer too
             if self._embeds:
-                await self._backend.embed([request.prompt])
+                await self._backend.embed([request.prompt], {})
                 return
             async with aclosing(self._backend.generate(request)) as steps:
                 async for _ in steps:

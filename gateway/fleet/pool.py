@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 
 from msgspec.structs import replace
@@ -113,7 +113,9 @@ class Pool:
             self._sequences -= 1
         yield progress.last  # with the slot already free, however slowly the client reads
 
-    async def embed(self, inputs: Sequence[Sequence[int]], ticket: Ticket) -> list[list[float]]:
+    async def embed(
+        self, inputs: Sequence[Sequence[int]], headers: Mapping[str, str], ticket: Ticket
+    ) -> list[list[float]]:
         """One vector for each input. Raises only ApiError."""
         journey = Journey(ticket=ticket, needs=Needs(prompt_tokens=max(map(len, inputs), default=0)))
         self._sequences += 1
@@ -122,7 +124,7 @@ class Pool:
                 replica = await self._acquire(journey)
                 try:
                     with replica.watchdog.watch_embedding(sum(map(len, inputs))) as watch:
-                        vectors = await replica.backend.embed(inputs)
+                        vectors = await replica.backend.embed(inputs, headers)
                         watch.heard()
                     return vectors
                 except Exception as error:

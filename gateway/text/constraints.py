@@ -10,8 +10,9 @@ from functools import lru_cache
 import msgspec
 
 from tokenway.backends import Constraint
+from tokenway.backends.json_schema import Schema, subschemas
 from tokenway.gateway.errors import bad_field
-from tokenway.gateway.text.json_schemas import Schema, respell, subschemas
+from tokenway.gateway.text.json_schemas import respell
 
 MAX_SOURCE_CHARACTERS = 256 * 1024
 MAX_REGEX_CHARACTERS = 2048

@@ -1,35 +1,14 @@
-"""Walking and rewriting JSON Schemas."""
+"""Rewriting JSON Schemas."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-Schema = dict[str, Any]
+from tokenway.backends.json_schema import Schema, subschemas
 
-_DATA = frozenset({"const", "enum", "default", "examples", "example"})
-_SCHEMAS_BY_NAME = frozenset({"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"})
 _FORMATS_OF_ANY_STRING = frozenset({"binary", "password", "path", "file-path", "directory-path"})
-
-
-def subschemas(schema: object) -> Iterator[Schema]:
-    """`schema` and every schema in it, each of which the caller may edit before its children are visited.
-
-    A `$ref` may point under any keyword, so only those that are known to hold data are passed over.
-    """
-    waiting = [schema]
-    while waiting:
-        node = waiting.pop()
-        if isinstance(node, list):
-            waiting += node
-        elif isinstance(node, dict):
-            yield node
-            for keyword, value in node.items():
-                if keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
-                    waiting += value.values()
-                elif keyword not in _DATA:
-                    waiting.append(value)
 
 
 def modernize(schema: Schema) -> None:

@@ -9,7 +9,8 @@ import jsonschema_rs
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from, regex_to_lark
 
 from tokenway.backends.interface import ConstraintKind
-from tokenway.gateway.text.json_schemas import Schema, modernize, subschemas
+from tokenway.backends.json_schema import Schema, subschemas
+from tokenway.gateway.text.json_schemas import modernize
 
 _BYTES_AT_ONCE = 1024  # llguidance holds the GIL while it reads
 _NAME_PATTERNS = jsonschema_rs.RegexOptions(size_limit=512 * 1024, syntax="engine")

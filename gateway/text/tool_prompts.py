@@ -4,8 +4,9 @@ import json
 from collections.abc import Sequence
 from itertools import groupby
 
+from tokenway.backends.json_schema import Schema
 from tokenway.gateway.schema import Message, Tool, Toolset
-from tokenway.gateway.text.json_schemas import Schema, as_definition
+from tokenway.gateway.text.json_schemas import as_definition
 
 _INSTRUCTIONS = """\
 You can call these functions:

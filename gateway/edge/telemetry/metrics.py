@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
-from tokenway.gateway.edge.record import Record
 from tokenway.gateway.edge.telemetry.instruments import WAITS, Instruments
+from tokenway.gateway.edge.telemetry.record import Record
 from tokenway.gateway.edge.telemetry.series import KeySeries, ModelSeries, ReplicaSeries, RouteSeries
 from tokenway.gateway.fleet import Observer
 from tokenway.gateway.generation.model import Model

@@ -5,8 +5,8 @@ They start at zero as soon as their owner is known: Prometheus cannot see the st
 
 from typing import get_args
 
-from tokenway.gateway.edge.record import Outcome
 from tokenway.gateway.edge.telemetry.instruments import Instruments
+from tokenway.gateway.edge.telemetry.record import Outcome
 from tokenway.gateway.fleet import ReplicaStatus
 
 

@@ -14,7 +14,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from tokenway.gateway.edge.record import Record
+from tokenway.gateway.edge.telemetry.record import Record
 from tokenway.gateway.schema import Chat, Request
 
 _TO_ENGINES = TraceContextTextMapPropagator()  # and no baggage, which is a client's text

@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
-from tokenway.gateway.edge.logs import log
+from tokenway.gateway.edge.telemetry.logs import log
 
 if TYPE_CHECKING:
     from tokenway.gateway.edge.telemetry.spans import Spans
@@ -22,7 +22,7 @@ def start_tracing() -> "Spans | None":
     try:
         from tokenway.gateway.edge.telemetry.spans import Spans
     except ModuleNotFoundError:
-        log.warning("tracing is off: it needs `pip install 'tokenway[otel]'`")
+        log.warning("tracing is off: it needs tokenway's [otel] extra")
         return None
     return Spans()
 

@@ -34,10 +34,10 @@ async def test_embeddings_are_the_models_own(name, monkeypatch):
         backend = create_backend(name, EngineSpec(model=str(folder), vocabulary=vocabulary, embeddings=True, **where))
         try:
             capabilities = await backend.connect()
-            for vector, reference in zip(await backend.embed(inputs), expected, strict=True):
+            for vector, reference in zip(await backend.embed(inputs, {}), expected, strict=True):
                 assert vector == pytest.approx(reference, abs=2e-3)
             with pytest.raises(RequestError) as refusal:
-                await backend.embed([[2000] * (capabilities.context_length + 1)])
+                await backend.embed([[2000] * (capabilities.context_length + 1)], {})
             assert refusal.value.code == "context_length_exceeded"
         finally:
             await backend.close()

@@ -82,7 +82,7 @@ class FakeBackend(Backend):
     async def close(self):
         self.engine.closes += 1
 
-    async def embed(self, inputs):
+    async def embed(self, inputs, headers):
         await self.engine.respond()
         return [[float(len(ids))] for ids in inputs]
 

@@ -170,7 +170,7 @@ async def test_every_stream_of_a_dead_replica_moves_whatever_the_budget(lab):
 async def test_embeddings_are_retried_elsewhere(lab):
     pool = await lab.pool(in_order("a", "b"))
     lab["a"].alive = False
-    assert await pool.embed([[1, 2], [3]], Ticket()) == [[2.0], [1.0]]
+    assert await pool.embed([[1, 2], [3]], {}, Ticket()) == [[2.0], [1.0]]
 
 
 async def test_no_address_reaches_the_client_or_the_log(lab, caplog):

@@ -13,9 +13,9 @@ import pytest
 from tests.gateway.edge.telemetry.watching import KEYS, Page, ask, config, engine, page_with, stream
 from tests.support.engines import free_port
 from tests.support.gateway import TOKENWAY, gateway, wait_for
-from tokenway.gateway.edge.record import Record
 from tokenway.gateway.edge.telemetry.instruments import Instruments
 from tokenway.gateway.edge.telemetry.metrics import Metrics
+from tokenway.gateway.edge.telemetry.record import Record
 from tokenway.gateway.fleet import Ticket
 from tokenway.gateway.schema import Usage
 

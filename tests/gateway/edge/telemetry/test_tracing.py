@@ -94,7 +94,7 @@ def test_when_off_nothing_is_imported_and_the_clients_trace_still_reaches_the_en
         ({"OTEL_SDK_DISABLED": "TRUE"}, None),
         ({"OTEL_TRACES_EXPORTER": "none"}, None),
         ({"OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}, "http/protobuf"),
-        ({}, "tokenway[otel]"),
+        ({}, "[otel] extra"),
     ],
 )
 def test_tracing_stays_off_when_told_to_and_says_why_when_it_cannot_start(variables, warning):

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from tokenway.gateway.edge.config import LogSettings
-from tokenway.gateway.edge.record import Record
+from tokenway.gateway.edge.telemetry.record import Record
 
 log = logging.getLogger("tokenway")
 
