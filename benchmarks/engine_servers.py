@@ -1,8 +1,6 @@
 """The contestants of the engine benchmark, and how each is started."""
 
 import os
-import site
-import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +11,7 @@ from msgspec import Struct
 
 from benchmarks.figures import OURS
 from tests.support.engines import CONVERTER, converter, free_port, gguf_file, model_folder, serve
-from tests.support.tools import cached, run
+from tests.support.tools import cached, layered_env, run
 
 SLOTS = 8
 CONTEXT_LENGTH = 1024
@@ -71,18 +69,6 @@ def like_llama_server() -> Path:
         run("cmake", "--build", folder, "--target", "llama-server", "--parallel", f"{os.cpu_count()}")
 
     return cached("llama-server-compiled", CONVERTER, build) / "bin/llama-server"
-
-
-def layered_env(name: str, requirement: str) -> Path:
-    """An interpreter that has a peer's extra packages on top of ours, so that both run the same build of the engine."""
-
-    def build(folder: Path) -> None:
-        run(sys.executable, "-m", "venv", folder)
-        next(folder.glob("lib/*/site-packages")).joinpath("ours.pth").write_text(ours)
-        run(folder / "bin/python", "-m", "pip", "install", requirement)
-
-    ours = "\n".join(site.getsitepackages())
-    return cached(name, f"{requirement} {ours}", build) / "bin/python"
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from tests.support.engines import model_folder
-from tests.support.tools import python_env
+from tests.support.tools import layered_env
 
 QUESTIONS = [
     {"question": "The capital of Italy is", "choices": ["Rome", "a kind of cheese", "Oslo"], "answer": 0},
@@ -18,7 +18,7 @@ QUESTIONS = [
 
 
 def log_likelihoods(folder, backend, arguments):
-    python = python_env("lm-eval", "torch==2.13.0", "transformers==5.27.1", "accelerate", "lm-eval[api]==0.4.13")
+    python = layered_env("lm-eval", "accelerate", "lm-eval[api]==0.4.13")
     command = [python, "-m", "lm_eval", "--model", backend, "--model_args", arguments, "--device", "cpu"]
     command += ["--tasks", "tiny", "--include_path", folder, "--batch_size", "4"]
     command += ["--log_samples", "--output_path", folder / backend]

@@ -61,7 +61,7 @@ def test_the_legacy_client_holds_a_conversation(served):
 
 
 def test_the_together_client_reads_integer_logprobs_and_echo(served):
-    with Together(base_url=f"{served.url}/v1", api_key="any") as client:
+    with Together(base_url=served.url, api_key="any") as client:
         reply = client.chat.completions.create(**ASK, logprobs=2, echo=True)
         chunks = list(client.chat.completions.create(**ASK, stream=True))
     logprobs, prompt = reply.choices[0].logprobs, reply.prompt[0]

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import site
 import subprocess
 import sys
 from collections.abc import Callable
@@ -56,8 +57,20 @@ def python_env(name: str, *requirements: str, without: tuple[str, ...] = ()) -> 
 
     def build(folder: Path) -> None:
         run(sys.executable, "-m", "venv", folder)
-        run(folder / "bin/pip", "install", *requirements)
+        run(folder / "bin/pip", "install", "--no-compile", *requirements)
         if without:
             run(folder / "bin/pip", "uninstall", "--yes", *without)
 
     return cached(name, " ".join([*requirements, *(f"-{package}" for package in without)]), build) / "bin/python"
+
+
+def layered_env(name: str, *requirements: str) -> Path:
+    """An interpreter that has these requirements on top of our own packages, so that both run the same engine."""
+
+    def build(folder: Path) -> None:
+        run(sys.executable, "-m", "venv", folder)
+        next(folder.glob("lib/*/site-packages")).joinpath("ours.pth").write_text(ours)
+        run(folder / "bin/python", "-m", "pip", "install", "--no-compile", *requirements)
+
+    ours = "\n".join(site.getsitepackages())
+    return cached(name, " ".join([*requirements, ours]), build) / "bin/python"
