@@ -4,6 +4,7 @@ import { card } from "./card.js";
 import { make } from "./dom.js";
 
 const SHADE_FLOORS = [0.9, 0.6, 0.3, 0.1, 0.01, 0].map(Math.log);
+const LONGEST_LINE = 500; // in tokens
 
 export class Strip {
   tokens = [];
@@ -45,6 +46,7 @@ export class Strip {
     if (!this.#tabStop) this.#moveTabStop(span);
 
     // Each line is a block of its own, so that a new token lays out one line and not the whole answer.
+    if (this.#line?.childElementCount >= LONGEST_LINE) this.#line = null;
     this.#line ??= this.element.appendChild(make("div"));
     this.#line.append(span);
     if (text.endsWith("\n")) this.#line = null;
