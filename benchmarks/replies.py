@@ -1,7 +1,7 @@
 """Holds each reply against what the fake engine must have made, so that a failing contestant cannot look fast."""
 
 from bisect import bisect_left
-from itertools import accumulate, compress
+from itertools import accumulate
 from math import isclose
 
 import msgspec
@@ -73,9 +73,7 @@ def check(exchange: Exchange) -> Receipt:
         raise WrongReplyError(f"the finish reasons are {finishes}")
     if ask.top_logprobs:
         entries = [entry for choice in choices if choice.logprobs for entry in choice.logprobs.content or ()]
-        # LiteLLM drops those of a token that ends inside a character. It is measured all the same.
-        kept = expected if len(entries) == len(expected) else compress(expected, pieces)
-        _check_logprobs(entries, [logprob for _, logprob in kept], ask.top_logprobs)
+        _check_logprobs(entries, [logprob for _, logprob in expected], pieces, ask.top_logprobs)
 
     received = list(accumulate(map(len, texts)))
     ends = enumerate(zip(pieces, accumulate(map(len, pieces)), strict=True), 1)
@@ -104,9 +102,14 @@ def _choices(exchange: Exchange, *, streamed: bool) -> tuple[list[float], list[_
     return [time for time, _ in timed], [choice for _, choice in timed]
 
 
-def _check_logprobs(entries: list[_Entry], expected: list[float], alternatives: int) -> None:
-    if len(entries) != len(expected):
-        raise WrongReplyError(f"{len(entries)} tokens of {len(expected)} have logprobs")
-    for entry, logprob in zip(entries, expected, strict=True):
-        if not isclose(entry.logprob, logprob) or len(entry.top_logprobs) != alternatives:
-            raise WrongReplyError(f"{entry} should have the logprob {logprob} and {alternatives} alternatives")
+def _check_logprobs(entries: list[_Entry], expected: list[float], pieces: list[str], alternatives: int) -> None:
+    """LiteLLM drops most entries of tokens that end inside a character, and is measured all the same."""
+    left = entries[::-1]
+    for nth, (logprob, piece) in enumerate(zip(expected, pieces, strict=True), 1):
+        if left and isclose(left[-1].logprob, logprob) and len(left[-1].top_logprobs) == alternatives:
+            if piece or len(left) > sum(map(bool, pieces[nth:])):
+                left.pop()
+        elif piece:
+            raise WrongReplyError(f"token {nth} lacks its logprob of {logprob}, or its {alternatives} alternatives")
+    if left:
+        raise WrongReplyError(f"{len(left)} logprobs belong to no token")

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from typing import cast
 
 from benchmarks.contest import Settings
 from benchmarks.figures import OURS, Comparison, Target
@@ -72,7 +73,6 @@ def _transformers() -> Encode:
 
     def encode(messages: list[Message]) -> Sequence[int]:
         turns = [{"role": message.role, "content": message.content} for message in messages]
-        ids: list[int] = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
-        return ids
+        return cast(list[int], tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False))
 
     return encode
