@@ -16,7 +16,7 @@ from tokenway.gateway.edge.app import create_app
 from tokenway.gateway.edge.config import Config, ConfigFile
 from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.reloading import follow
-from tokenway.gateway.edge.sockets import allow_many_connections, drop_stalled_peers
+from tokenway.gateway.edge.sockets import allow_many_connections, drop_stalled_peers, listen
 from tokenway.gateway.edge.telemetry.exposition import metrics_route
 
 Announce = Callable[[Gateway], None]
@@ -87,8 +87,10 @@ def serve(
         async with aclosing(Gateway(config)) as gateway:
             await gateway.start()
             gc.freeze()  # what start-up made lives for good, and need not be scanned again
+            listen(listener, "--port")
             chores = [asyncio.create_task(gateway.metrics.keep_sampling())]
             if metrics_listener:
+                listen(metrics_listener, "--metrics-port")
                 chores.append(asyncio.create_task(_MetricsServer(gateway).serve([metrics_listener])))
             if file:
                 chores.append(asyncio.create_task(follow(file, gateway)))

@@ -18,9 +18,21 @@ def bind(host: str, port: int, *, flag: str = "--port", shared: bool = False) ->
     except OSError as error:
         sock.close()
         if error.errno == errno.EADDRINUSE:
-            raise ConfigError(f"port {port} is in use: stop what is on it, or choose another with {flag}") from None
+            raise _busy(port, flag) from None
         raise ConfigError(f"cannot listen on {host}:{port} ({error.strerror}): check --host and {flag}") from None
     return sock
+
+
+def listen(sock: socket.socket, flag: str) -> None:
+    """Two gateways that load at the same time can both have taken the port."""
+    try:
+        sock.listen()
+    except OSError:
+        raise _busy(sock.getsockname()[1], flag) from None
+
+
+def _busy(port: int, flag: str) -> ConfigError:
+    return ConfigError(f"port {port} is in use: stop what is on it, or choose another with {flag}")
 
 
 def allow_many_connections() -> None:
