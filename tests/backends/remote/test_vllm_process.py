@@ -97,7 +97,7 @@ async def test_it_stops_when_the_gateway_is_killed(started):
     ("options", "remedy"),
     [
         ({"args": ["--crash"]}, "exited while starting"),
-        ({"python": "no-such-python"}, "pip install"),
+        ({"python": "no-such-python"}, "extra"),
         ({"threads": 2}, "unknown field `threads`"),
     ],
 )
