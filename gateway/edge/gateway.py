@@ -36,6 +36,9 @@ class Gateway:
 
     async def start(self) -> None:
         self.catalog = await self.catalog.updated(self.config.models, self.metrics)
+        # A fresh engine can take long over its first request, and until then there would be only 503s to serve.
+        while not self.ready and any(model.pool.connecting for model in self.catalog.models):
+            await asyncio.sleep(0.05)
         errors = [(model.name, model.pool.setup_error) for model in self.catalog.models]
         if all(error for _, error in errors):
             raise ConfigError("{}: {}".format(*errors[0]))

@@ -166,7 +166,7 @@ async def _first_attempts(entries: Iterable[_Entry], patience: float) -> None:
             for entry in entries:
                 await entry.attempted()
     except TimeoutError:
-        log.warning("not waiting any longer for replicas to connect: they join when they do")
+        log.warning("some replicas are slow to connect: they join when they have")
 
 
 def name_all(replicas: Sequence[ReplicaSettings]) -> dict[str, ReplicaSettings]:

@@ -57,6 +57,11 @@ class Pool:
         return any(replica.health.up for replica in self._members.replicas)
 
     @property
+    def connecting(self) -> bool:
+        """Some replica has neither passed nor failed its first check."""
+        return not all(replica.health.attempted.is_set() for replica in self._members.replicas)
+
+    @property
     def context_length(self) -> int | None:
         known = (replica.health.capabilities for replica in self._members.replicas)
         return max((able.context_length for able in known if able), default=None)

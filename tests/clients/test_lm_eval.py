@@ -30,7 +30,6 @@ def log_likelihoods(folder, backend, arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1200)
 def test_local_completions_equals_the_hf_backend(served, tmp_path):
     (tmp_path / "tiny.jsonl").write_text("\n".join(map(json.dumps, QUESTIONS)))
     task = {

@@ -1,5 +1,6 @@
 """Real engines serving the test model. Also a pytest plug-in: each server starts once for the whole suite."""
 
+import json
 import os
 import signal
 import socket
@@ -9,7 +10,7 @@ import tarfile
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from http.client import HTTPConnection
@@ -154,7 +155,16 @@ def vllm_server(
     command += ["--served-model-name", model, "--host", "127.0.0.1", "--port", str(port), "--dtype", "float32"]
     command += ["--max-model-len", str(context_length), "--enforce-eager", "--enable-prompt-tokens-details"]
     with serve([*command, *args], port, VLLM_ENVIRONMENT) as server:
+        _warm_up(server, model)
         yield server
+
+
+def _warm_up(server: Server, model: str) -> None:
+    """vLLM compiles its sampler during its first request with logprobs, which can take minutes."""
+    body = {"model": model, "prompt": "a", "max_tokens": 1, "logprobs": 1}
+    with closing(HTTPConnection("127.0.0.1", server.port, timeout=400)) as connection:
+        connection.request("POST", "/v1/completions", json.dumps(body), {"content-type": "application/json"})
+        connection.getresponse().read()
 
 
 @pytest.fixture(scope="session")

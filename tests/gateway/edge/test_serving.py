@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -109,6 +110,16 @@ def test_losing_the_only_engine_is_an_error_event_and_then_a_503():
     assert all(chunk["choices"][0]["finish_reason"] is None for chunk in chunks)
     assert (refusal.status_code, "retry-after" in refusal.headers, probes) == (503, True, [200, 503])
     assert str(engine.port) not in refusal.text + str(last)
+
+
+def test_with_nothing_else_to_serve_start_up_waits_for_a_slow_engine(paced):
+    model = model_on(paced.url, fleet={"timeouts": {"connect": 0.2}})
+    thaw = threading.Timer(4, paced.process.send_signal, [signal.SIGCONT])
+    with frozen(paced):
+        thaw.start()
+        with gateway(config={"models": [model]}) as running:
+            assert running.http.post(COMPLETIONS, json=ASK).status_code == 200
+    thaw.join()
 
 
 def test_a_reload_changes_everything_but_the_running_stream(paced, fake_engine):
