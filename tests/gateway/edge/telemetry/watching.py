@@ -100,10 +100,6 @@ class Page:
 
 
 def page_with(url, name, value, **labels):
-    """A request is counted just after its reply is sent."""
-
-    def shown():
-        page = Page(url)
-        return page.total(name, **labels) == value and page
-
-    return wait_for(shown, f"{name}{labels} to be {value}", 60)
+    """A request is counted just after its reply is sent. The scrape that first shows an event may hold only part."""
+    wait_for(lambda: Page(url).total(name, **labels) == value, f"{name}{labels} to be {value}", 60)
+    return Page(url)
