@@ -67,7 +67,8 @@ class ChatFormat:
             "documents": None,
             **_chosen_variables(chat, template),
             "messages": [self._message_data(message) for message in messages],
-            "tools": tools and [{"type": "function", "function": tool.signature()} for tool in tools],
+            # Never an empty list: some templates test `tools is not none`, and then order the model to call one.
+            "tools": [{"type": "function", "function": tool.signature()} for tool in tools] if tools else None,
             "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
         }
         if not self._parse_control_tokens:

@@ -54,6 +54,12 @@ def test_control_tokens_stay_text_wherever_a_client_can_put_them(tokenizer):
     assert tokenizer.spell(ids).decode().count(end) == 13
 
 
+@pytest.mark.parametrize("toolset", [None, Toolset([]), Toolset([Tool("f")], "none")])
+def test_a_chat_without_tools_gives_the_template_none(tokenizer, toolset):
+    chat = speaker(tokenizer, "{{ messages[0].content }} {{ tools is none }}", tool_format="llama3")
+    assert chat.render(Chat(HELLO, toolset)).text == "hello True"
+
+
 def test_the_operator_can_let_control_tokens_through(tokenizer):
     chat = speaker(tokenizer, "{{ messages[0].content }}", parse_control_tokens=True)
     text = chat.render(Chat([Message("user", tokenizer.special_tokens["eos_token"])])).text
