@@ -10,8 +10,8 @@ from benchmarks.prose import prose
 from benchmarks.replies import WrongReplyError
 from tests.support.engines import model_folder
 from tokenway.gateway.schema import Chat, Message
-from tokenway.gateway.text.model_files import ModelFiles
-from tokenway.gateway.text.prompts import ChatFormat
+from tokenway.gateway.text.formats.chat_format import ChatFormat
+from tokenway.gateway.text.loading.model_files import ModelFiles
 
 PEER = "`apply_chat_template`"
 TURNS = 20

@@ -4,11 +4,11 @@ import argparse
 from pathlib import Path
 
 from tokenway.backends import SetupError
+from tokenway.gateway.config import ConfigFile, ModelSettings
 from tokenway.gateway.edge.access import Keyring
-from tokenway.gateway.edge.config import ConfigFile, ModelSettings
 from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.fleet import check_replicas
-from tokenway.gateway.text.template import load_template
+from tokenway.gateway.text.formats.template import load_template
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

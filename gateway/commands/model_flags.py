@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from tokenway.gateway.edge.catalog import embedded_backend
+from tokenway.gateway.core.catalog import embedded_backend
 from tokenway.gateway.errors import ConfigError
 
 MODEL_HELP = "a Hub id, a folder, a .gguf file, or a GGUF on the Hub as org/repo:Q4_K_M"

@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from tokenway.gateway.commands.model_flags import MODEL_HELP, add_text_flags
-from tokenway.gateway.dialects.conversation import MessagesOrPrompt
-from tokenway.gateway.dialects.decoding import decode
+from tokenway.gateway.dialects.shared.conversation import MessagesOrPrompt
+from tokenway.gateway.dialects.shared.decoding import decode
 from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.schema import Chat
-from tokenway.gateway.text.model_files import ModelFiles
-from tokenway.gateway.text.prompts import ChatFormat
+from tokenway.gateway.text.formats.chat_format import ChatFormat
+from tokenway.gateway.text.loading.model_files import ModelFiles
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

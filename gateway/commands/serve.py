@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from tokenway.gateway.commands.failures import reporting_failures
 from tokenway.gateway.commands.model_flags import MODEL_HELP, add_engine_flags, add_text_flags, replica_entries
-from tokenway.gateway.edge.config import Config, ConfigFile, build_config
+from tokenway.gateway.config import Config, ConfigFile, build_config
 from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.server import serve
 from tokenway.gateway.edge.sockets import bind

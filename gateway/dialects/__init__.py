@@ -1,1 +1,1 @@
-"""One module for each wire format."""
+"""One package or module for each wire format."""

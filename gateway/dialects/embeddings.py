@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tokenway.gateway.dialects.decoding import raw_prompts
+from tokenway.gateway.dialects.shared.decoding import raw_prompts
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.limits import MAX_PROMPTS
 

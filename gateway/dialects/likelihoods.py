@@ -6,9 +6,9 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from tokenway.gateway.dialects.conversation import MessagesOrPrompt
-from tokenway.gateway.dialects.logprobs import Translator, finite
-from tokenway.gateway.dialects.usage import UsageReply, usage_reply
+from tokenway.gateway.dialects.shared.conversation import MessagesOrPrompt
+from tokenway.gateway.dialects.shared.logprobs import Translator, finite
+from tokenway.gateway.dialects.shared.usage import UsageReply, usage_reply
 from tokenway.gateway.limits import MAX_CANDIDATES
 from tokenway.gateway.schema import Context, ScoredCandidate, Usage
 

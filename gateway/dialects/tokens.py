@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from msgspec import UNSET, Struct, UnsetType
 
-from tokenway.gateway.dialects.conversation import MessagesOrPrompt
-from tokenway.gateway.dialects.logprobs import Translator
+from tokenway.gateway.dialects.shared.conversation import MessagesOrPrompt
+from tokenway.gateway.dialects.shared.logprobs import Translator
 from tokenway.gateway.schema import Spellings
 
 

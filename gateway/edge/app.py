@@ -8,8 +8,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenway.gateway.dialects.errors import openai_error
-from tokenway.gateway.dialects.writer import encode
+from tokenway.gateway.dialects.shared.errors import openai_error
+from tokenway.gateway.dialects.shared.writer import encode
 from tokenway.gateway.edge.endpoint import Endpoint
 from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.inspector import inspector_routes

@@ -8,13 +8,13 @@ from typing import ParamSpec, TypeVar
 
 from starlette.types import Scope
 
-from tokenway.gateway.dialects.decoding import decode
+from tokenway.gateway.core.model import Model
+from tokenway.gateway.dialects.shared.decoding import decode
 from tokenway.gateway.edge.access import Grant, KeySettings
 from tokenway.gateway.edge.exchange import Exchange
 from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.telemetry.record import Record
 from tokenway.gateway.errors import bad_field
-from tokenway.gateway.generation.model import Model
 from tokenway.gateway.schema import Context, Prompt
 
 P = ParamSpec("P")

@@ -7,7 +7,7 @@ import time
 
 from starlette.types import Receive, Scope, Send
 
-from tokenway.gateway.dialects.writer import encode
+from tokenway.gateway.dialects.shared.writer import encode
 from tokenway.gateway.edge.access import Grant
 from tokenway.gateway.edge.call import Call
 from tokenway.gateway.edge.exchange import ClientGoneError, Exchange

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from starlette.types import Receive, Scope, Send
 
-from tokenway.gateway.edge.config.settings import ClientSettings
+from tokenway.gateway.config.settings import ClientSettings
 from tokenway.gateway.errors import ApiError
 
 _JSON = [(b"content-type", b"application/json")]

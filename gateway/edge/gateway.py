@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Set
 from contextlib import suppress
 
+from tokenway.gateway.config import Config
+from tokenway.gateway.core.catalog import Catalog
 from tokenway.gateway.edge.access import Keyring, Limiter
-from tokenway.gateway.edge.catalog import Catalog
-from tokenway.gateway.edge.config import Config
 from tokenway.gateway.edge.telemetry.logs import Logs, log
 from tokenway.gateway.edge.telemetry.metrics import Metrics
 from tokenway.gateway.edge.telemetry.record import Record

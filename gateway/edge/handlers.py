@@ -3,18 +3,18 @@
 import asyncio
 from contextlib import aclosing
 
+from tokenway.gateway.core.likelihoods import plan_comparison, score_candidates, shared_prompt
+from tokenway.gateway.core.model import Model
+from tokenway.gateway.core.plan import compiles_grammar, make_plan
+from tokenway.gateway.core.run import Generation
 from tokenway.gateway.dialects.anthropic import CountTokensBody, TokenCountReply
 from tokenway.gateway.dialects.embeddings import EmbeddingsBody, EmbeddingsReply
 from tokenway.gateway.dialects.likelihoods import LikelihoodsBody, LikelihoodsReply
 from tokenway.gateway.dialects.models import ModelCard, ModelList
+from tokenway.gateway.dialects.shared.writer import GenerationBody
 from tokenway.gateway.dialects.tokens import DetokenizeBody, DetokenizeReply, TokenizeBody, TokenizeReply
-from tokenway.gateway.dialects.writer import GenerationBody
 from tokenway.gateway.edge.call import Call
 from tokenway.gateway.errors import ApiError
-from tokenway.gateway.generation.likelihoods import plan_comparison, score_candidates, shared_prompt
-from tokenway.gateway.generation.model import Model
-from tokenway.gateway.generation.plan import compiles_grammar, make_plan
-from tokenway.gateway.generation.run import Generation
 from tokenway.gateway.schema import Usage
 
 INLINE_ENTRIES = 1000  # a reply with more logprobs is built on a worker thread, so that other streams keep flowing

@@ -12,7 +12,7 @@ from msgspec import Struct, UnsetType
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tokenway.gateway.dialects.errors import ErrorReply
+from tokenway.gateway.dialects.shared.errors import ErrorReply
 from tokenway.gateway.edge.routes import API, ApiRoute
 from tokenway.gateway.errors import ApiError
 

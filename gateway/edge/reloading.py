@@ -4,7 +4,7 @@ import asyncio
 import signal
 from contextlib import suppress
 
-from tokenway.gateway.edge.config import ConfigFile
+from tokenway.gateway.config import ConfigFile
 from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.telemetry.logs import log
 from tokenway.gateway.errors import ConfigError

@@ -13,16 +13,16 @@ from tokenway.gateway.dialects.anthropic import (
     TokenCountReply,
     anthropic_error,
 )
-from tokenway.gateway.dialects.chat import ChatBody
-from tokenway.gateway.dialects.chat_reply import ChatReply
-from tokenway.gateway.dialects.completions import CompletionBody, CompletionReply
+from tokenway.gateway.dialects.chat.body import ChatBody
+from tokenway.gateway.dialects.chat.reply import ChatReply
+from tokenway.gateway.dialects.completions.body import CompletionBody, CompletionReply
 from tokenway.gateway.dialects.embeddings import EmbeddingsBody, EmbeddingsReply
-from tokenway.gateway.dialects.errors import openai_error
 from tokenway.gateway.dialects.likelihoods import LikelihoodsBody, LikelihoodsReply
 from tokenway.gateway.dialects.models import ModelCard, ModelList
 from tokenway.gateway.dialects.responses import ResponseReply, ResponsesBody
+from tokenway.gateway.dialects.shared.errors import openai_error
+from tokenway.gateway.dialects.shared.writer import GenerationBody
 from tokenway.gateway.dialects.tokens import DetokenizeBody, DetokenizeReply, TokenizeBody, TokenizeReply
-from tokenway.gateway.dialects.writer import GenerationBody
 from tokenway.gateway.edge import handlers
 from tokenway.gateway.edge.call import Handler
 from tokenway.gateway.errors import ApiError

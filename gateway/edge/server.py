@@ -12,8 +12,8 @@ import uvloop
 from starlette.applications import Starlette
 from starlette.types import ASGIApp
 
+from tokenway.gateway.config import Config, ConfigFile
 from tokenway.gateway.edge.app import create_app
-from tokenway.gateway.edge.config import Config, ConfigFile
 from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.reloading import follow
 from tokenway.gateway.edge.sockets import allow_many_connections, drop_stalled_peers, listen

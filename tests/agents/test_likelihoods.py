@@ -5,10 +5,10 @@ import pytest
 from tests.backends.reference import logits_before, tokenizer
 from tests.support.engines import gguf_file
 from tokenway.backends.local.scheduler import Scheduler
-from tokenway.gateway.edge.catalog import Catalog
-from tokenway.gateway.edge.config import ModelSettings
+from tokenway.gateway.config import ModelSettings
+from tokenway.gateway.core.catalog import Catalog
+from tokenway.gateway.core.likelihoods import plan_comparison, score_candidates, shared_prompt
 from tokenway.gateway.fleet import Observer, Ticket
-from tokenway.gateway.generation.likelihoods import plan_comparison, score_candidates, shared_prompt
 from tokenway.gateway.schema import Chat, Message
 
 pytestmark = pytest.mark.slow

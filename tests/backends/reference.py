@@ -3,8 +3,8 @@
 from functools import cache
 
 from tests.support.engines import MODEL, model_folder
-from tokenway.gateway.text.loading import load_model_text
-from tokenway.gateway.text.tokenizer import Tokenizer
+from tokenway.gateway.text.loading.folders import load_model_text
+from tokenway.gateway.text.tokens.tokenizer import Tokenizer
 
 
 @cache

@@ -5,9 +5,9 @@ from tokenizers import AddedToken
 
 from tests.backends.reference import tokenizer
 from tokenway.backends import Score
-from tokenway.gateway.dialects.chat_reply import ChatWriter
+from tokenway.gateway.dialects.chat.reply import ChatWriter
 from tokenway.gateway.schema import Context, Delta, Entry, Prompt
-from tokenway.gateway.text.control_tokens import ControlTokens
+from tokenway.gateway.text.tokens.control_tokens import ControlTokens
 
 
 @pytest.mark.parametrize("shape", [None, "openai", "together"])

@@ -10,8 +10,8 @@ from tests.support.engines import MODEL, free_port, model_folder
 from tests.support.fake_vllm import continuation, fake_vllm
 from tokenway.backends import EngineSpec
 from tokenway.gateway.fleet import Observer, Pool, ReplicaSettings
-from tokenway.gateway.text.loading import load_model_text
-from tokenway.gateway.text.tokenizer import Tokenizer
+from tokenway.gateway.text.loading.folders import load_model_text
+from tokenway.gateway.text.tokens.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.slow
 

@@ -1,7 +1,7 @@
 import pytest
 from jinja2 import TemplateError
 
-from tokenway.gateway.text.template import load_template, shipped_templates
+from tokenway.gateway.text.formats.template import load_template, shipped_templates
 
 CONVERSATION = [("system", "Be brief."), ("user", "Hi "), ("assistant", "Hello"), ("user", " Why?")]
 

@@ -17,9 +17,9 @@ from tokenway.gateway.commands.compare.scoring import Run, run_prompt, warm_up
 from tokenway.gateway.commands.model_flags import MODEL_HELP, add_engine_flags, add_text_flags, replica_entries
 from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.schema import Chat, Message
-from tokenway.gateway.text.gguf import find_gguf
-from tokenway.gateway.text.model_files import ModelFiles
-from tokenway.gateway.text.prompts import ChatFormat
+from tokenway.gateway.text.formats.chat_format import ChatFormat
+from tokenway.gateway.text.loading.gguf import find_gguf
+from tokenway.gateway.text.loading.model_files import ModelFiles
 
 
 class Engine(msgspec.Struct, frozen=True):

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from tokenway.gateway.dialects.conversation import MessagesOrPrompt
-from tokenway.gateway.dialects.decoding import decode
+from tokenway.gateway.dialects.shared.conversation import MessagesOrPrompt
+from tokenway.gateway.dialects.shared.decoding import decode
 from tokenway.gateway.errors import ApiError, ConfigError
 from tokenway.gateway.schema import Chat, Message
 

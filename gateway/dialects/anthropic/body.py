@@ -8,11 +8,11 @@ from msgspec import Meta, Struct
 from tokenway.gateway import limits
 from tokenway.gateway.dialects.anthropic.content import PlainBlock, Turn, system_messages
 from tokenway.gateway.dialects.anthropic.reply import MessageWriter
-from tokenway.gateway.dialects.conversation import FunctionName
-from tokenway.gateway.dialects.decoding import Refusing, shallow
-from tokenway.gateway.dialects.settings import StopStrings, TokenCount, schema_constraint
-from tokenway.gateway.dialects.turns import join_turns, not_a_function, required
-from tokenway.gateway.dialects.writer import encode
+from tokenway.gateway.dialects.shared.conversation import FunctionName
+from tokenway.gateway.dialects.shared.decoding import Refusing, shallow
+from tokenway.gateway.dialects.shared.settings import StopStrings, TokenCount, schema_constraint
+from tokenway.gateway.dialects.shared.turns import join_turns, not_a_function, required
+from tokenway.gateway.dialects.shared.writer import encode
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.schema import (
     Chat,

@@ -6,9 +6,9 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tokenway.gateway.dialects.anthropic.signatures import omitted_text
-from tokenway.gateway.dialects.decoding import not_text, shallow
-from tokenway.gateway.dialects.turns import required
-from tokenway.gateway.dialects.writer import encode
+from tokenway.gateway.dialects.shared.decoding import not_text, shallow
+from tokenway.gateway.dialects.shared.turns import required
+from tokenway.gateway.dialects.shared.writer import encode
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.schema import Message, ToolCall
 

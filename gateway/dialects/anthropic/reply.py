@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from tokenway.gateway.dialects.anthropic.errors import anthropic_error
 from tokenway.gateway.dialects.anthropic.signatures import sign
-from tokenway.gateway.dialects.blocks import Block, BlockWriter
-from tokenway.gateway.dialects.writer import event
+from tokenway.gateway.dialects.shared.blocks import Block, BlockWriter
+from tokenway.gateway.dialects.shared.writer import event
 from tokenway.gateway.errors import ApiError
 from tokenway.gateway.schema import Context, Entry, Usage
 

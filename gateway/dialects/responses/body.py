@@ -6,14 +6,14 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta
 
 from tokenway.gateway import limits
-from tokenway.gateway.dialects.decoding import Refusing, shallow
 from tokenway.gateway.dialects.responses.items import InputItem
 from tokenway.gateway.dialects.responses.options import ReasoningOptions, TextFormat, TextOptions
 from tokenway.gateway.dialects.responses.reply import ResponseReply
 from tokenway.gateway.dialects.responses.tools import ResponsesToolChoice, ToolOrNamespace, read_toolset
 from tokenway.gateway.dialects.responses.writer import ResponseWriter
-from tokenway.gateway.dialects.settings import LEAVE_OUT, LogitBias, TokenCount, TopLogprobs
-from tokenway.gateway.dialects.turns import join_turns
+from tokenway.gateway.dialects.shared.decoding import Refusing, shallow
+from tokenway.gateway.dialects.shared.settings import LEAVE_OUT, LogitBias, TokenCount, TopLogprobs
+from tokenway.gateway.dialects.shared.turns import join_turns
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.schema import (
     Chat,

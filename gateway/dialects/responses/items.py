@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tokenway.gateway.dialects.conversation import Part
-from tokenway.gateway.dialects.decoding import call_arguments, not_text
 from tokenway.gateway.dialects.responses.tools import qualified
-from tokenway.gateway.dialects.turns import required
+from tokenway.gateway.dialects.shared.conversation import Part
+from tokenway.gateway.dialects.shared.decoding import call_arguments, not_text
+from tokenway.gateway.dialects.shared.turns import required
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.schema import Message, ToolCall
 

@@ -5,8 +5,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tokenway.backends import Constraint
-from tokenway.gateway.dialects.settings import ANY_OBJECT, LEAVE_OUT, schema_constraint
-from tokenway.gateway.dialects.turns import required
+from tokenway.gateway.dialects.shared.settings import ANY_OBJECT, LEAVE_OUT, schema_constraint
+from tokenway.gateway.dialects.shared.turns import required
 from tokenway.gateway.errors import bad_field
 
 

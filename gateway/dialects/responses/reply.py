@@ -5,10 +5,10 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from tokenway.gateway.dialects.errors import ErrorDetail
-from tokenway.gateway.dialects.logprobs import TokenLogprob
 from tokenway.gateway.dialects.responses.options import ReasoningOptions, TextOptions
 from tokenway.gateway.dialects.responses.tools import ResponsesToolChoice, ToolOrNamespace
+from tokenway.gateway.dialects.shared.errors import ErrorDetail
+from tokenway.gateway.dialects.shared.logprobs import TokenLogprob
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
 

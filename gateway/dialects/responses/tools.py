@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tokenway.gateway.dialects.conversation import FunctionName
-from tokenway.gateway.dialects.decoding import shallow
-from tokenway.gateway.dialects.turns import not_a_function, required
+from tokenway.gateway.dialects.shared.conversation import FunctionName
+from tokenway.gateway.dialects.shared.decoding import shallow
+from tokenway.gateway.dialects.shared.turns import not_a_function, required
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.limits import MAX_TOOLS
 from tokenway.gateway.schema import Tool, Toolset

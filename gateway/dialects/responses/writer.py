@@ -3,9 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tokenway.gateway.dialects.blocks import Block, BlockWriter
-from tokenway.gateway.dialects.errors import openai_error
-from tokenway.gateway.dialects.logprobs import Translator
 from tokenway.gateway.dialects.responses.reply import (
     CallItem,
     ContentEvent,
@@ -27,7 +24,10 @@ from tokenway.gateway.dialects.responses.reply import (
     ResponseUsage,
 )
 from tokenway.gateway.dialects.responses.tools import namespaced
-from tokenway.gateway.dialects.writer import event
+from tokenway.gateway.dialects.shared.blocks import Block, BlockWriter
+from tokenway.gateway.dialects.shared.errors import openai_error
+from tokenway.gateway.dialects.shared.logprobs import Translator
+from tokenway.gateway.dialects.shared.writer import event
 from tokenway.gateway.errors import ApiError
 from tokenway.gateway.schema import Context, Entry, Usage
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from tokenway.gateway.edge.config import LogSettings
+from tokenway.gateway.config import LogSettings
 from tokenway.gateway.edge.telemetry.record import Record
 
 log = logging.getLogger("tokenway")

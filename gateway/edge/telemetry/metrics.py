@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
+from tokenway.gateway.core.model import Model
 from tokenway.gateway.edge.telemetry.instruments import WAITS, Instruments
 from tokenway.gateway.edge.telemetry.record import Record
 from tokenway.gateway.edge.telemetry.series import KeySeries, ModelSeries, ReplicaSeries, RouteSeries
 from tokenway.gateway.fleet import Observer
-from tokenway.gateway.generation.model import Model
 
 SAMPLE_SECONDS = 0.2
 GONE = -1  # as `model_up`, it keeps a model that a reload removed off the page

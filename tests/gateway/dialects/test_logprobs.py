@@ -1,7 +1,7 @@
 from math import inf
 
 from tokenway.backends import Score
-from tokenway.gateway.dialects.logprobs import Translator
+from tokenway.gateway.dialects.shared.logprobs import Translator
 from tokenway.gateway.schema import Entry
 
 SPELLINGS = {1: ("A", (65,)), 2: ("A", (65,)), 3: ("B", (66,))}

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.strict_stream import events
 from tokenway.gateway import limits
-from tokenway.gateway.dialects.chat import ChatBody
-from tokenway.gateway.dialects.completions import CompletionBody
+from tokenway.gateway.dialects.chat.body import ChatBody
+from tokenway.gateway.dialects.completions.body import CompletionBody
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = {"role": "user", "content": "hello"}

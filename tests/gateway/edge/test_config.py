@@ -4,7 +4,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from tokenway.gateway.edge.config import Config, ConfigFile
+from tokenway.gateway.config import Config, ConfigFile
 from tokenway.gateway.errors import ConfigError
 
 REFERENCE = Path(__file__).parents[3] / "docs/config.md"

@@ -8,9 +8,9 @@ from tests.support.engines import MODEL
 from tests.support.fake_vllm import continuation, fake_vllm
 from tokenway.backends import EngineSpec, TokenRequest
 from tokenway.backends.registry import create_backend
+from tokenway.gateway.core.plan import Plan
 from tokenway.gateway.fleet.settings import TimeoutSettings
 from tokenway.gateway.fleet.watchdog import longest_step
-from tokenway.gateway.generation.plan import Plan
 from tokenway.gateway.schema import Tool, Toolset
 
 PROMPT = [504, 3575, 282, 4649, 314]

@@ -1,7 +1,7 @@
 from tests.backends.reference import tokenizer
 from tokenway.backends import Sampling
-from tokenway.gateway.generation.model import Model
-from tokenway.gateway.generation.sampling import seeded, settle
+from tokenway.gateway.core.model import Model
+from tokenway.gateway.core.sampling import seeded, settle
 from tokenway.gateway.schema import Request, SamplingChoices
 
 

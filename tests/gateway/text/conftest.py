@@ -7,8 +7,8 @@ import pytest
 import sentencepiece
 
 from tests.support.engines import model_folder
-from tokenway.gateway.text.loading import load_model_text
-from tokenway.gateway.text.tokenizer import Tokenizer
+from tokenway.gateway.text.loading.folders import load_model_text
+from tokenway.gateway.text.tokens.tokenizer import Tokenizer
 
 WORDS = "the cat sat on a mat but why not stop here hello world end user s 12 é [ INST ] < / >"
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tokenway.backends import Score, Step
-from tokenway.gateway.generation.merging import fold
-from tokenway.gateway.text.answer import AnswerReader
+from tokenway.gateway.core.merging import fold
+from tokenway.gateway.text.reader import AnswerReader
 
 FRAGMENTS = ["the", " the", " cat", " ", "\n", "stop", " stop here", "é", "你好", "🦙", "aab"]
 texts = st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=12).map("".join)

@@ -6,7 +6,7 @@ import huggingface_hub
 import pytest
 
 from tests.support.engines import MODEL
-from tokenway.gateway.text.loading import TEXT_FILES, load_model_text
+from tokenway.gateway.text.loading.folders import TEXT_FILES, load_model_text
 
 
 @pytest.mark.parametrize("lost", [None, "trees", "generation_config.json"])

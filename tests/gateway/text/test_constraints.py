@@ -15,8 +15,8 @@ from openai.lib._pydantic import to_strict_json_schema
 
 from tokenway.backends import Constraint
 from tokenway.gateway.errors import ApiError
-from tokenway.gateway.text import constraints
-from tokenway.gateway.text.constraints import check_constraint, conforms, prepare_constraint
+from tokenway.gateway.text.constraints import checks as constraints
+from tokenway.gateway.text.constraints.checks import check_constraint, conforms, prepare_constraint
 
 BYTES = LLTokenizer("byte")
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from tokenway.gateway.errors import ApiError, ConfigError
 from tokenway.gateway.schema import Chat, Message, Tool, ToolCall, Toolset
-from tokenway.gateway.text.prompts import ChatFormat
-from tokenway.gateway.text.template import ChatTemplate, load_template, shipped_templates
+from tokenway.gateway.text.formats.chat_format import ChatFormat
+from tokenway.gateway.text.formats.template import ChatTemplate, load_template, shipped_templates
 
 texts = st.lists(st.sampled_from(["the", " cat", " ", "\n\n", "1.", "你好", "{{ x }}"]), min_size=1).map("".join)
 HELLO = [Message("user", "hello")]

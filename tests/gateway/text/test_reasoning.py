@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenway.gateway.text.reasoning import ReasoningSplitter, opens_reasoning
+from tokenway.gateway.text.formats.reasoning import ReasoningSplitter, opens_reasoning
 
 FRAGMENTS = ["<think>", "</think>", "<", "</", "<thi", "think>", " ", "\n", "a", "é b"]
 

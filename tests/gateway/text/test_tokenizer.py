@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenway.gateway.errors import ConfigError
-from tokenway.gateway.text import tokenizer as tokenizer_module
-from tokenway.gateway.text.loading import load_model_text
+from tokenway.gateway.text.loading.folders import load_model_text
 from tokenway.gateway.text.model_text import ModelText
-from tokenway.gateway.text.tokenizer import Tokenizer
+from tokenway.gateway.text.tokens import tokenizer as tokenizer_module
+from tokenway.gateway.text.tokens.tokenizer import Tokenizer
 
 FRAGMENTS = ["the", " cat", " ", "  ", "\n", "\n\n", "12", "é", "你好", "🦙", "\t", "<", ">", "\x00", "\xad"]
 CONTROLS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|im_"]

@@ -2,9 +2,9 @@ import pytest
 
 from tests.support.engines import converter
 from tokenway.gateway.schema import Tool, Toolset
-from tokenway.gateway.text.template import ChatTemplate
-from tokenway.gateway.text.tool_calls import CallParser
-from tokenway.gateway.text.tool_formats import TOOL_FORMATS, detect_tool_format
+from tokenway.gateway.text.formats.template import ChatTemplate
+from tokenway.gateway.text.formats.tool_calls import CallParser
+from tokenway.gateway.text.formats.tool_formats import TOOL_FORMATS, detect_tool_format
 
 FAMILIES = {
     "hermes": "Bielik MiMo NousResearch Qwen-Q Reka ibm-granite-granite-4",

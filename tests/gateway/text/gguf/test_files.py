@@ -10,7 +10,7 @@ from threading import Thread
 import pytest
 
 from tokenway.gateway.errors import ConfigError
-from tokenway.gateway.text.gguf import find_gguf
+from tokenway.gateway.text.loading.gguf import find_gguf
 
 PARTS = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
 FILES = [
@@ -20,7 +20,7 @@ FILES = [
 FIND_EACH = """
 import sys
 from tokenway.gateway.errors import ConfigError
-from tokenway.gateway.text.gguf import find_gguf
+from tokenway.gateway.text.loading.gguf import find_gguf
 for source in sys.argv[1:]:
     try:
         print(find_gguf(source))

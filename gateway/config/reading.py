@@ -1,0 +1,130 @@
+"""From YAML to a checked config, with errors that name the key at fault."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from tokenway.gateway.config.settings import Config
+from tokenway.gateway.errors import ConfigError
+
+MAX_VALUES = 1_000_000  # anchors can make a small file stand for a vast one
+_PATH_KEYS = frozenset({"source", "tokenizer", "template", "ca_file"})
+_LOCATED = re.compile(r"(?P<cause>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>.*)`)?", re.DOTALL)
+_FIELD = re.compile(r"Object (?P<fault>contains unknown|missing required) field `(?P<key>.*)`", re.DOTALL)
+
+
+def build_config(data: object) -> Config:
+    try:
+        return msgspec.convert(data, Config, strict=False)  # not strict: the environment has only strings
+    except msgspec.ValidationError as error:
+        located = _LOCATED.fullmatch(str(error))
+        assert located
+        path, cause = located["path"] or "", located["cause"]
+        if field := _FIELD.fullmatch(cause):
+            path = f"{path}.{field['key']}".lstrip(".")
+            cause = "no such key: check its spelling" if "unknown" in field["fault"] else "this key is required"
+        if path == "version":
+            cause = "must be 1, the format that this release reads"
+        raise ConfigError(f"{path}: {cause}" if path else cause) from None
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML lets a repeated key silently replace the first."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise ConfigError(f"line {key.start_mark.line + 1}: the key `{key.value}` is given twice")
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+class ConfigFile:
+    """A config file, and the secret and template files that it names."""
+
+    def __init__(self, path: Path, server_overrides: Mapping[str, Any] | None = None) -> None:
+        self.path = path
+        self._overrides = server_overrides or {}
+        self._seen: dict[Path, bytes | None] = {}
+        self._values = 0
+
+    def read(self) -> Config:
+        self._seen, self._values = {}, 0
+        try:
+            config = build_config(self._resolve(self._parse(), ""))
+            server = msgspec.structs.asdict(config.server) | dict(self._overrides)
+            return build_config(msgspec.structs.asdict(config) | {"server": server})
+        except RecursionError:
+            raise ConfigError(f"{self.path}: it nests too deeply, or an anchor contains itself") from None
+        except ConfigError as error:
+            raise ConfigError(f"{self.path}: {error}") from None
+
+    def changed(self) -> bool:
+        """By content, since Kubernetes swaps a mounted file by moving a link."""
+        return any(_content(path) != content for path, content in self._seen.items())
+
+    def _parse(self) -> dict[str, Any]:
+        try:
+            data = yaml.load(self._watch(self.path, "the file"), _Loader)
+        except yaml.MarkedYAMLError as error:  # its own text would quote the line, which may hold a secret
+            mark = error.problem_mark
+            raise ConfigError(f"line {mark.line + 1 if mark else '?'}: {error.problem}") from None
+        except (yaml.YAMLError, ValueError) as error:
+            raise ConfigError(f"it is not YAML in UTF-8: {str(error).splitlines()[0]}") from None
+        if not isinstance(data, dict):
+            raise ConfigError("it must be a YAML mapping with `version: 1` and `models`")
+        return data
+
+    def _resolve(self, value: Any, where: str) -> Any:
+        """Fill in secrets, and find relative paths from the file's folder."""
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise ConfigError(f"it holds more than {MAX_VALUES} values")
+        match value:
+            case {"env": str(name)} if len(value) == 1:
+                if not os.environ.get(name):
+                    raise ConfigError(f"{where}: the environment variable {name} is not set")
+                return os.environ[name].strip()
+            case {"file": str(name)} if len(value) == 1:
+                return self._secret(self.path.parent / name, where)
+            case dict():  # an empty key, as left when its entries are commented out, has its default
+                return {
+                    key: self._resolve(item, f"{where}.{key}".lstrip("."))
+                    for key, item in value.items()
+                    if item is not None or key == "keys"  # but never open the server by accident
+                }
+            case list():
+                return [self._resolve(item, f"{where}[{i}]") for i, item in enumerate(value)]
+            case str() if (key := where.rpartition(".")[2]) in _PATH_KEYS and os.path.exists(self.path.parent / value):  # noqa: PTH110
+                if key == "template":
+                    self._seen[self.path.parent / value] = _content(self.path.parent / value)
+                return str(self.path.parent / value)
+        return value
+
+    def _secret(self, path: Path, where: str) -> str:
+        try:
+            return self._watch(path, f"{where}: {path}").decode("utf-8-sig").strip()
+        except UnicodeDecodeError:
+            raise ConfigError(f"{where}: {path} is not UTF-8") from None
+
+    def _watch(self, path: Path, what: str) -> bytes:
+        self._seen[path] = None
+        try:
+            content = self._seen[path] = path.read_bytes()
+        except OSError as error:
+            raise ConfigError(f"{what} cannot be read: {error.strerror}") from None
+        return content
+
+
+def _content(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return None

@@ -1,0 +1,1 @@
+"""The pieces that several wire formats have in common."""

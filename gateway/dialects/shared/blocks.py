@@ -1,0 +1,113 @@
+"""Deltas as blocks that open, grow and close, which is how the Responses and Messages APIs both tell an answer."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from tokenway.gateway.dialects.shared.writer import Writer
+from tokenway.gateway.schema import Delta, Entry, FinishReason, ToolCall, Usage
+
+Kind = Literal["reasoning", "text", "call"]
+
+
+class Block(Struct):
+    index: int
+    kind: Kind
+    call: ToolCall | None = None
+    pieces: list[str] = []
+    entries: list[Entry] = []  # only text has them
+    cut_short: bool = False
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+Change = tuple[Literal["open", "grow", "close"], Block, str, Sequence[Entry]]
+
+
+class BlockWriter(Writer):
+    """For a reply with one choice. At most one block is open at a time."""
+
+    def __init__(self, *, needs_a_block: bool) -> None:
+        self.blocks: list[Block] = []
+        self.finish: FinishReason | None = None
+        self.stop_string: str | None = None
+        self._needs_a_block = needs_a_block
+        self._started = False
+        self._open: Block | None = None
+        self._unplaced: list[Entry] = []  # of tokens that have shown no text yet
+
+    @abstractmethod
+    def reply(self, usage: Usage) -> object:
+        """The whole reply, made of `blocks`."""
+
+    @abstractmethod
+    def opening(self) -> bytes: ...
+
+    @abstractmethod
+    def opened(self, block: Block) -> bytes: ...
+
+    @abstractmethod
+    def grown(self, block: Block, text: str, entries: Sequence[Entry]) -> bytes: ...
+
+    @abstractmethod
+    def closed(self, block: Block) -> bytes: ...
+
+    def whole(self, choices: Sequence[Delta], usage: Usage) -> object:
+        list(self._changes(choices[0]))
+        return self.reply(usage)
+
+    def chunk(self, delta: Delta) -> bytes:
+        events = self.start()
+        for change, block, text, entries in self._changes(delta):
+            if change == "grow":
+                events += self.grown(block, text, entries)
+            else:
+                events += self.opened(block) if change == "open" else self.closed(block)
+        return events
+
+    def start(self) -> bytes:
+        """The stream's first events, unless they have gone out."""
+        if self._started:
+            return b""
+        self._started = True
+        return self.opening()
+
+    def _changes(self, delta: Delta) -> Iterator[Change]:
+        self._unplaced += delta.entries
+        if delta.reasoning:
+            yield from self._add("reasoning", delta.reasoning)
+        if delta.content or (self._unplaced and self._open and self._open.kind == "text"):
+            yield from self._add("text", delta.content)
+        for call in delta.calls:
+            yield from self._add("call", call.arguments, call)
+            yield from self._close()
+        if delta.finish:
+            self.finish, self.stop_string = delta.finish, delta.stop_string
+            if self._needs_a_block and not self.blocks:
+                yield from self._add("text", "")
+            if self._open:
+                self._open.cut_short = delta.finish == "length"
+            yield from self._close()
+
+    def _add(self, kind: Kind, text: str, call: ToolCall | None = None) -> Iterator[Change]:
+        block = self._open
+        if block is None or block.kind != kind:
+            yield from self._close()
+            block = self._open = Block(len(self.blocks), kind, call)
+            self.blocks.append(block)
+            yield "open", block, "", ()
+        entries: Sequence[Entry] = ()
+        if kind == "text" and self._unplaced:
+            entries, self._unplaced = self._unplaced, []
+            block.entries += entries
+        block.pieces.append(text)
+        yield "grow", block, text, entries
+
+    def _close(self) -> Iterator[Change]:
+        if block := self._open:
+            self._open = None
+            yield "close", block, "", ()

@@ -1,0 +1,194 @@
+"""The fields that chat and completions have in common."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta, Struct
+
+from tokenway.backends import Constraint
+from tokenway.gateway import limits
+from tokenway.gateway.dialects.shared.decoding import Refusing, shallow
+from tokenway.gateway.dialects.shared.writer import encode
+from tokenway.gateway.errors import bad_field
+from tokenway.gateway.schema import Chat, Penalty, Repetition, Request, SamplingChoices, Share, Temperature, TopK
+
+TokenCount = Annotated[int, Meta(ge=0, le=2**31)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=limits.MAX_TOP_LOGPROBS)]
+StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_LENGTH)]
+StopStrings = Annotated[list[StopString], Meta(max_length=limits.MAX_STOPS)]
+LogitBias = Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=limits.MAX_LISTED_TOKENS)]
+Choices = Annotated[list[str], Meta(min_length=1)]
+ANY_OBJECT = {"type": "object"}
+LEAVE_OUT = "leave it out"
+
+
+def schema_constraint(schema: Mapping[str, Any] | str, param: str) -> Constraint:
+    return Constraint("json_schema", schema if isinstance(schema, str) else encode(shallow(schema, param)).decode())
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class JsonSchemaFormat(Struct):
+    schema: dict[str, Any] | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+    schema: dict[str, Any] | None = None  # where Together and llama-cpp-python put it
+
+    def constraint(self) -> Constraint | None:
+        if self.type == "text":
+            return None
+        schema = self.json_schema.schema if self.json_schema else self.schema
+        if schema is None and self.type == "json_schema":
+            raise bad_field("response_format.json_schema.schema", "this field is required with type json_schema")
+        return schema_constraint(ANY_OBJECT if schema is None else schema, "response_format")
+
+
+class StructuredOutputs(Struct, forbid_unknown_fields=True):
+    """vLLM's spelling of a constraint."""
+
+    json: dict[str, Any] | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Choices | None = None
+
+
+class Settings(Refusing, kw_only=True):
+    model: str
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: Annotated[int, Meta(ge=1, le=limits.MAX_CHOICES)] | None = None
+    max_tokens: TokenCount | None = None
+    temperature: Temperature | None = None
+    top_p: Share | None = None
+    top_k: TopK | None = None
+    min_p: Share | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    repetition_penalty: Repetition | None = None
+    repeat_penalty: Repetition | None = None  # llama.cpp's name for it
+    seed: int | None = None
+    logit_bias: LogitBias | None = None
+    stop: StopString | StopStrings | None = None
+    stop_token_ids: Annotated[list[int], Meta(max_length=limits.MAX_LISTED_TOKENS)] | None = None
+    ignore_eos: bool | None = None
+    echo: bool | None = None
+    return_token_ids: bool | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+
+    best_of: int | None = None
+    min_tokens: int | None = None
+    prompt_logprobs: int | None = None
+    truncate_prompt_tokens: int | None = None
+    context_length_exceeded_behavior: str | None = None
+    use_beam_search: bool | None = None
+    length_penalty: float | None = None
+    bad_words: list[str] | None = None
+    allowed_token_ids: list[int] | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    grammar: str | None = None
+    guided_grammar: str | None = None
+    json_schema: dict[str, Any] | None = None
+    typical_p: float | None = None
+    tfs_z: float | None = None
+    mirostat: int | None = None
+    mirostat_mode: int | None = None
+    logit_bias_type: str | None = None
+
+    REFUSED: ClassVar[Mapping[str, tuple[object, str]]] = {
+        "best_of": (1, "ask for `n` choices with logprobs, and pick one"),
+        "min_tokens": (0, LEAVE_OUT),
+        "prompt_logprobs": (None, "use `echo` with `logprobs`"),
+        "truncate_prompt_tokens": (None, "shorten the prompt; /tokenize counts it"),
+        "context_length_exceeded_behavior": ("error", "shorten the prompt; /tokenize counts it"),
+        "use_beam_search": (False, LEAVE_OUT),
+        "length_penalty": (1, LEAVE_OUT),
+        "bad_words": ([], "use `logit_bias`"),
+        "allowed_token_ids": (None, "use `logit_bias` or `guided_choice`"),
+        "include_stop_str_in_output": (False, LEAVE_OUT),
+        "skip_special_tokens": (False, "every token but the end of turn keeps its text"),
+        "return_tokens_as_token_ids": (False, "use `return_token_ids`"),
+        "grammar": ("", "use `response_format`, `guided_regex` or `guided_choice`"),
+        "guided_grammar": ("", "use `response_format`, `guided_regex` or `guided_choice`"),
+        "json_schema": (None, "use `response_format`"),
+        "typical_p": (1, LEAVE_OUT),
+        "tfs_z": (1, LEAVE_OUT),
+        "mirostat": (0, LEAVE_OUT),
+        "mirostat_mode": (0, LEAVE_OUT),
+        "logit_bias_type": ("input_ids", "give `logit_bias` by token id"),
+    }
+
+    @property
+    def include_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+    def build_request(
+        self,
+        model_input: Chat | Sequence[str | Sequence[int]],
+        *,
+        max_tokens: int | None,
+        top_logprobs: int | None,
+        add_special_tokens: bool = True,
+        field_names: Mapping[str, str],
+    ) -> Request:
+        self.refuse_unsupported()
+        constraints = self._constraints()
+        if len(constraints) > 1:
+            raise bad_field(constraints[1][0], f"cannot be combined with {constraints[0][0]}: give one constraint")
+        constraint_field, constraint = constraints[0] if constraints else ("response_format", None)
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        return Request(
+            model=self.model,
+            input=model_input,
+            stream=bool(self.stream),
+            n=self.n or 1,
+            max_tokens=max_tokens,
+            sampling=SamplingChoices(
+                temperature=self.temperature,
+                top_p=self.top_p,
+                top_k=self.top_k,
+                min_p=self.min_p,
+                frequency_penalty=self.frequency_penalty,
+                presence_penalty=self.presence_penalty,
+                repetition_penalty=self.repetition_penalty or self.repeat_penalty,
+            ),
+            seed=self.seed,
+            logit_bias=self.logit_bias or {},
+            stop=stops,
+            stop_token_ids=self.stop_token_ids or (),
+            ignore_eos=bool(self.ignore_eos),
+            add_special_tokens=add_special_tokens,
+            top_logprobs=top_logprobs,
+            echo=bool(self.echo),
+            constraint=constraint,
+            field_names={**field_names, "response_format": constraint_field},
+        )
+
+    def _constraints(self) -> list[tuple[str, Constraint]]:
+        found = []
+        if self.response_format and (constraint := self.response_format.constraint()):
+            found.append(("response_format", constraint))
+        nested = self.structured_outputs or StructuredOutputs()
+        for prefix, schema, regex, choice in (
+            ("guided_", self.guided_json, self.guided_regex, self.guided_choice),
+            ("structured_outputs.", nested.json, nested.regex, nested.choice),
+        ):
+            if schema is not None:
+                found.append((f"{prefix}json", schema_constraint(schema, f"{prefix}json")))
+            if regex is not None:
+                found.append((f"{prefix}regex", Constraint("regex", regex)))
+            if choice is not None:
+                found.append((f"{prefix}choice", Constraint("choice", encode(choice).decode())))
+        if nested.json_object:
+            found.append(("structured_outputs.json_object", schema_constraint(ANY_OBJECT, "structured_outputs")))
+        return found

@@ -1,6 +1,0 @@
-"""The config file: its shape, and reading it."""
-
-from tokenway.gateway.edge.config.reading import ConfigFile, build_config
-from tokenway.gateway.edge.config.settings import Config, LogSettings, ModelSettings, ServerSettings
-
-__all__ = ["Config", "ConfigFile", "LogSettings", "ModelSettings", "ServerSettings", "build_config"]

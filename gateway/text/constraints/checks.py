@@ -1,0 +1,154 @@
+"""Whether a constraint can be enforced in full, and whether an answer has kept to it.
+
+All of this belongs on a worker thread. llguidance gives up the GIL while it compiles, and the limits bound the rest.
+"""
+
+import json
+import re
+from functools import lru_cache
+
+import msgspec
+
+from tokenway.backends import Constraint
+from tokenway.backends.json_schema import Schema, subschemas
+from tokenway.gateway.errors import bad_field
+from tokenway.gateway.text.constraints.json_schemas import respell
+
+MAX_SOURCE_CHARACTERS = 256 * 1024
+MAX_REGEX_CHARACTERS = 2048
+MAX_NESTING = 64  # levels of JSON
+MAX_REFERENCE_DEPTH = 1500  # levels above each different `$ref`, summed. Several times this overflows a thread's stack
+MAX_SUBSCHEMAS = 5000
+MAX_PROPERTIES = 500  # of one object: the time to compile grows with its square
+MAX_PATTERN_PROPERTIES = 32  # these alone are compiled with the GIL held
+
+_EXACT_INTEGERS = 2**53
+_OLDER_DRAFTS = {"prefixItems": re.compile("draft-0|2019-09"), "const": re.compile("draft-04")}
+
+
+def prepare_constraint(constraint: Constraint, param: str) -> Constraint:
+    """The checked constraint to send to an engine, with a schema respelled in the keywords that grammars know."""
+    if constraint.kind == "json_schema":
+        try:
+            schema = _read_schema(constraint.source)
+        except ValueError as error:
+            raise bad_field(param, str(error)) from None
+        respell(schema)
+        constraint = msgspec.structs.replace(constraint, source=msgspec.json.encode(schema).decode())
+    check_constraint(constraint, param)
+    return constraint
+
+
+def check_constraint(constraint: Constraint, param: str) -> None:
+    """Raise a 400 unless llguidance can enforce all of `constraint`, as it is written."""
+    try:
+        _check_size(constraint.source)
+    except ValueError as error:
+        raise bad_field(param, str(error)) from None
+    if objection := _objection(Constraint(constraint.kind, constraint.source)):
+        raise bad_field(param, objection)
+
+
+def conforms(constraint: Constraint, text: str) -> bool:
+    """Whether a finished answer has the form that a checked constraint asks for."""
+    from tokenway.gateway.text.constraints.grammars import Grammar, SchemaValidator
+
+    if constraint.kind == "choice":
+        return text in json.loads(constraint.source)
+    if constraint.kind == "regex":
+        return Grammar("regex", constraint.source).accepts(text)
+    return SchemaValidator(json.loads(constraint.source)).accepts(text)
+
+
+@lru_cache(maxsize=128)
+def _objection(constraint: Constraint) -> str | None:
+    from tokenway.gateway.text.constraints.grammars import Grammar, SchemaValidator
+
+    try:
+        if constraint.kind == "json_schema":
+            schema = _read_schema(constraint.source)
+            _check_keywords(schema)
+            SchemaValidator(schema)
+        elif constraint.kind == "regex":
+            _check_regex(constraint.source)
+        elif not msgspec.json.decode(constraint.source, type=list[str]):
+            return "give at least one choice"
+        Grammar(constraint.kind, constraint.source)
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def _check_size(source: str) -> None:
+    if len(source) > MAX_SOURCE_CHARACTERS:
+        raise ValueError(f"has {len(source)} characters, and the limit is {MAX_SOURCE_CHARACTERS}")
+
+
+def _check_regex(regex: object) -> None:
+    if isinstance(regex, str) and len(regex) > MAX_REGEX_CHARACTERS:
+        raise ValueError(f"a pattern has {len(regex)} characters, and the limit is {MAX_REGEX_CHARACTERS}")
+
+
+def _read_schema(source: str) -> Schema:
+    _check_size(source)
+    too_deep = f"the schema is nested more than {MAX_NESTING} levels deep"
+    try:
+        schema = msgspec.json.decode(source, type=Schema)
+    except msgspec.DecodeError as error:
+        raise ValueError(f"the schema must be a JSON object ({error})") from None
+    except RecursionError:
+        raise ValueError(too_deep) from None
+
+    # llguidance follows references by recursion. No chain of them can be deeper than all of them end to end.
+    references: dict[tuple[int, str], int] = {}
+    waiting: list[tuple[object, int, int]] = [(schema, 1, 0)]
+    while waiting:
+        node, depth, scope = waiting.pop()
+        if isinstance(node, dict):
+            if isinstance(node.get("$id", node.get("id")), str):
+                scope = id(node)
+            if isinstance(target := node.get("$ref"), str):
+                references[scope, target] = max(depth, references.get((scope, target), 0))
+            node = list(node.values())
+        if isinstance(node, list):
+            if depth > MAX_NESTING:
+                raise ValueError(too_deep)
+            waiting += ((child, depth + 1, scope) for child in node if isinstance(child, dict | list))
+    if sum(references.values()) > MAX_REFERENCE_DEPTH:
+        raise ValueError(f"the schema has too many $ref targets: their depths add up to over {MAX_REFERENCE_DEPTH}")
+    return schema
+
+
+def _check_keywords(document: Schema) -> None:
+    """What llguidance would let pass. It names the keywords that it does not implement by itself."""
+    draft = str(document.get("$schema"))
+    name_patterns = 0
+    for count, schema in enumerate(subschemas(document), 1):
+        if count > MAX_SUBSCHEMAS:
+            raise ValueError(f"the schema has more than {MAX_SUBSCHEMAS} subschemas")
+        if "x-guidance" in schema:
+            raise ValueError("x-guidance is not allowed: it changes how the schema is enforced")
+        if isinstance(target := schema.get("$ref"), str) and not target.startswith("#"):
+            raise ValueError(f"$ref must point into the schema itself and begin with '#', unlike {target[:100]!r}")
+        for keyword, older in _OLDER_DRAFTS.items():
+            if keyword in schema and older.search(draft):
+                raise ValueError(f"{keyword} means nothing in the draft that $schema names")
+        for keyword in "properties", "required":
+            if isinstance(names := schema.get(keyword), dict | list) and len(names) > MAX_PROPERTIES:
+                raise ValueError(f"{keyword} has {len(names)} names, and the limit is {MAX_PROPERTIES}")
+        for keyword in "const", "enum":
+            if _has_inexact_integer(schema.get(keyword)):
+                raise ValueError(f"{keyword} has an integer beyond 2**53, which cannot be enforced exactly")
+        _check_regex(schema.get("pattern"))
+        if isinstance(patterns := schema.get("patternProperties"), dict):
+            name_patterns += len(patterns)
+            for pattern in patterns:
+                _check_regex(pattern)
+    if name_patterns > MAX_PATTERN_PROPERTIES:
+        raise ValueError(f"patternProperties has {name_patterns} patterns, and the limit is {MAX_PATTERN_PROPERTIES}")
+
+
+def _has_inexact_integer(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_inexact_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > _EXACT_INTEGERS

@@ -1,0 +1,1 @@
+"""How a model is prompted, and how what it writes is read."""

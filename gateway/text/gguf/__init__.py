@@ -1,6 +1,0 @@
-"""A GGUF file as the source of a model's tokenizer, templates and end-of-turn ids."""
-
-from tokenway.gateway.text.gguf.files import find_gguf, names_gguf
-from tokenway.gateway.text.gguf.vocabulary import read_model_text
-
-__all__ = ["find_gguf", "names_gguf", "read_model_text"]

@@ -1,0 +1,177 @@
+"""Builds a tokenizer from the `tokenizer.*` keys of a GGUF file."""
+
+import re
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from tokenway.gateway.errors import ConfigError
+from tokenway.gateway.text.loading.gguf.endings import find_end_ids
+from tokenway.gateway.text.loading.gguf.metadata import read_metadata
+from tokenway.gateway.text.loading.gguf.splitting import SPLITTINGS, Splitting
+from tokenway.gateway.text.model_text import ModelText
+
+_PREFIX = "tokenizer.ggml."
+_TEMPLATE = "tokenizer.chat_template"
+_TEMPLATE_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_SENTENCEPIECE_ROLES = {"unknown": 0, "bos": 1, "eos": 2}
+
+
+class _Kind(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+
+
+class _Vocabulary(Struct):
+    model: str
+    tokens: list[str]
+    pre: str = "default"
+    token_type: list[int] = []
+    scores: list[float] = []
+    merges: list[str] = []
+    add_space_prefix: bool | None = None
+    add_bos_token: bool | None = None
+    add_eos_token: bool = False
+
+
+def read_model_text(path: Path) -> ModelText:
+    metadata = read_metadata(path)
+    try:
+        return _model_text(metadata)
+    except ValueError as error:
+        raise ConfigError(
+            f"the tokenizer in {path} cannot be used ({error}): "
+            "give the original model's Hub id or folder with --tokenizer"
+        ) from None
+
+
+def _model_text(metadata: dict[str, Any]) -> ModelText:
+    fields = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
+    vocabulary = msgspec.convert(fields, _Vocabulary)
+    tokens = vocabulary.tokens = [text or f"[EMPTY_{i}]" for i, text in enumerate(vocabulary.tokens)]
+    kinds = vocabulary.token_type = vocabulary.token_type or [_Kind.NORMAL] * len(tokens)
+    if len(kinds) != len(tokens):
+        raise ValueError("it does not have one type for each token")
+    while kinds and kinds[-1] == _Kind.UNUSED:  # the converter pads the vocabulary to the width of the logits
+        del tokens[-1], kinds[-1]
+    ids = {text: i for i, text in enumerate(tokens)}
+    if len(ids) != len(tokens):
+        raise ValueError("two of its tokens have the same text")
+
+    roles = _SENTENCEPIECE_ROLES if vocabulary.model == "llama" else {}
+    roles = roles | {key.removesuffix("_token_id"): i for key, i in fields.items() if key.endswith("_token_id")}
+    roles = {role: i for role, i in roles.items() if isinstance(i, int) and 0 <= i < len(tokens)}
+    end_ids = find_end_ids(ids, roles, ordinary={i for i, kind in enumerate(kinds) if kind == _Kind.NORMAL})
+    for i in end_ids:
+        kinds[i] = _Kind.CONTROL
+
+    tokenizer, adds_bos = _build(vocabulary, ids, roles)
+    _add_whole_tokens(tokenizer, vocabulary, str(metadata.get("general.name")))
+    opening = [roles["bos"]] if adds_bos and "bos" in roles else []
+    closing = [roles["eos"]] if vocabulary.add_eos_token and "eos" in roles else []
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=["opening", "$A", "closing"],
+        special_tokens=[
+            {"id": name, "ids": frame, "tokens": [tokens[i] for i in frame]}
+            for name, frame in (("opening", opening), ("closing", closing))
+        ],
+    )
+    return ModelText(
+        tokenizer=tokenizer,
+        end_ids=end_ids,
+        special_tokens={name: tokens[roles[role]] for role, name in _TEMPLATE_VARIABLES.items() if role in roles},
+        templates={
+            key[len(_TEMPLATE) + 1 :] or "default": source
+            for key, source in metadata.items()
+            if f"{key}.".startswith(f"{_TEMPLATE}.") and isinstance(source, str) and source
+        },
+    )
+
+
+def _build(vocabulary: _Vocabulary, ids: dict[str, int], roles: dict[str, int]) -> tuple[Tokenizer, bool]:
+    """The tokenizer, and whether a document starts with BOS."""
+    adds_bos, adds_space = vocabulary.add_bos_token, vocabulary.add_space_prefix
+    unknown = vocabulary.tokens[roles["unknown"]] if "unknown" in roles else None
+    match vocabulary.model:
+        case "gpt2":
+            if (splitting := SPLITTINGS.get(vocabulary.pre)) is None:
+                raise ValueError(f"its pre-tokenizer, {vocabulary.pre!r}, is not one that tokenway knows")
+            tokenizer = _byte_level(ids, _listed_merges(vocabulary, ids), splitting)
+            return tokenizer, splitting.adds_bos if adds_bos is None else adds_bos
+        case "llama":
+            merges = _merges_by_score(vocabulary, ids)
+            return _sentencepiece(ids, merges, unknown, adds_space is not False), adds_bos is not False
+        case "gemma4":  # it needs BOS even where the file says otherwise
+            return _sentencepiece(ids, _listed_merges(vocabulary, ids), unknown, bool(adds_space)), True
+    raise ValueError(f"it is of the kind {vocabulary.model!r}, and not BPE")
+
+
+def _byte_level(ids: dict[str, int], merges: list[tuple[str, str]], splitting: Splitting) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
+    if splitting.composes:
+        tokenizer.normalizer = normalizers.NFC()
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentencepiece(
+    ids: dict[str, int], merges: list[tuple[str, str]], unknown: str | None, adds_space: bool
+) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
+    prefix = [normalizers.Prepend("▁")] if adds_space else []
+    tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
+    unprefix = [decoders.Strip(" ", left=1)] if adds_space else []
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *unprefix]
+    )
+    return tokenizer
+
+
+def _listed_merges(vocabulary: _Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
+    if not vocabulary.merges:
+        raise ValueError("it has no merges")
+    pairs = ((merge[: (cut := merge.find(" ", 1))], merge[cut + 1 :]) for merge in vocabulary.merges)
+    return [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
+
+
+def _merges_by_score(vocabulary: _Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
+    """SentencePiece joins whichever neighbours make the piece with the best score."""
+    if len(vocabulary.scores) < len(ids):
+        raise ValueError("it does not have a score for each token")
+    pieces = [i for i, kind in enumerate(vocabulary.token_type) if kind in (_Kind.NORMAL, _Kind.USER_DEFINED)]
+    pieces.sort(key=lambda i: (-vocabulary.scores[i], -len(vocabulary.tokens[i])))
+    return [
+        (piece[:cut], piece[cut:])
+        for piece in map(vocabulary.tokens.__getitem__, pieces)
+        for cut in range(len(piece) - 1, 0, -1)
+        if piece[:cut] in ids and piece[cut:] in ids
+    ]
+
+
+def _add_whole_tokens(tokenizer: Tokenizer, vocabulary: _Vocabulary, model_name: str) -> None:
+    """Control and user-defined tokens are found in the text before it is cut into words."""
+    is_phi3 = (
+        re.search("phi-?3", model_name, re.IGNORECASE) is not None
+    )  # its tokens swallow the white space after them
+    tokenizer.add_tokens(
+        [
+            AddedToken(
+                text,
+                special=kind != _Kind.USER_DEFINED,
+                normalized=False,
+                rstrip=is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>"),
+            )
+            for text, kind in zip(vocabulary.tokens, vocabulary.token_type, strict=True)
+            if kind in (_Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED)
+        ]
+    )

@@ -1,0 +1,21 @@
+"""Gathers a model's tokenizer and templates from wherever the operator said they are."""
+
+from tokenway.gateway.text.formats.template import ChatTemplate, load_template
+from tokenway.gateway.text.loading.folders import load_model_text
+from tokenway.gateway.text.loading.gguf import find_gguf, read_model_text
+from tokenway.gateway.text.tokens.tokenizer import Tokenizer
+
+
+class ModelFiles:
+    """`source` is a Hub id, a folder, a GGUF file, or a GGUF on the Hub as org/repo:Q4_K_M."""
+
+    def __init__(self, source: str) -> None:
+        gguf = find_gguf(source)
+        text = read_model_text(gguf) if gguf else load_model_text(source)
+        self.tokenizer = Tokenizer(text)
+        self._sources = text.templates
+
+    def templates(self, override: str | None) -> dict[str, ChatTemplate]:
+        if override:
+            return {"default": load_template(override)}
+        return {name: ChatTemplate(self._sources[name]) for name in ("default", "tool_use") if name in self._sources}

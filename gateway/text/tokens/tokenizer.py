@@ -1,0 +1,102 @@
+"""Text to ids, with the same result as transformers."""
+
+import secrets
+from array import array
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from tokenizers import AddedToken
+
+from tokenway.gateway.text.model_text import ModelText
+from tokenway.gateway.text.tokens.control_tokens import ControlTokens
+from tokenway.gateway.text.tokens.token_bytes import TokenBytes, TokenSpellings
+
+# Stands in for the control token before a stretch of text: SentencePiece treats the start of a document differently.
+_SEAM = f"<seam {secrets.token_hex(16)}>"
+CACHE_CHARACTERS = 4_000_000  # in each of the cache's two generations
+CACHE_ENTRY_CHARACTERS = 200  # what an entry costs beyond its text
+
+
+class Tokenizer:
+    """Safe to share between threads. It takes over `text.tokenizer`, which it changes.
+
+    Control tokens are found here and the library sees only the text between them. That lets typed ones stay
+    text, and makes each turn of a conversation a unit whose ids are remembered for the next request.
+    """
+
+    def __init__(self, text: ModelText) -> None:
+        self._library = library = text.tokenizer
+        library.no_padding()
+        library.no_truncation()
+        library.encode_special_tokens = True
+        library.add_tokens([AddedToken(_SEAM, normalized=False)])
+        self.size: int = library.token_to_id(_SEAM) or 0
+        self.end_ids = text.end_ids
+        self.special_tokens = text.special_tokens
+        self.controls = ControlTokens({i: t for i, t in library.get_added_tokens_decoder().items() if t.special})
+        self.control_ids = self.controls.ids
+        self.bytes_of = TokenBytes(library, self.size)
+        self.spellings = TokenSpellings(self.bytes_of)
+
+        framed: list[int] = library.encode(_SEAM).ids
+        seam = framed.index(self.size)
+        self._opening, self._closing = framed[:seam], framed[seam + 1 :]
+        self._recent: dict[str, array[int]] = {}
+        self._older: dict[str, array[int]] = {}
+        self._recent_characters = 0
+        newline = self._encode_uncached(_SEAM + "\n")
+        self._prefixed_newline = len(newline) if self.spell(newline) == b" \n" else 0
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters."""
+        return max(map(len, self._library.get_vocab()))
+
+    def token_bytes(self, token_id: int, /) -> bytes:
+        return self.bytes_of[token_id]
+
+    def spell(self, ids: Iterable[int]) -> bytes:
+        return b"".join(map(self.bytes_of.__getitem__, ids))
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        """Control tokens are parsed unless masked. `add_special_tokens` adds the model's BOS, never a second one."""
+        ids: list[int] = []
+        for piece in self.controls.split(text):
+            if isinstance(piece, int):
+                ids.append(piece)
+            else:
+                ids += self._encode_stretch(_SEAM + piece if ids else piece)
+        if not add_special_tokens:
+            return ids
+        opening = [] if ids[: len(self._opening)] == self._opening else self._opening
+        return [*opening, *ids, *self._closing]
+
+    def encode_plain(self, text: str, /) -> list[int]:
+        if self._prefixed_newline:  # this tokenizer puts a space before any text: let a newline take it
+            return self._encode_uncached(f"{_SEAM}\n{text}")[self._prefixed_newline :]
+        return self._encode_uncached(_SEAM + text)
+
+    def _encode_stretch(self, text: str) -> Sequence[int]:
+        if (ids := self._recent.get(text)) is not None:
+            return ids
+        ids = self._older.get(text) or array("I", self._encode_uncached(text))
+        self._recent[text] = ids
+        self._recent_characters += len(text) + CACHE_ENTRY_CHARACTERS
+        if self._recent_characters > CACHE_CHARACTERS:
+            self._older, self._recent, self._recent_characters = self._recent, {}, 0
+        return ids
+
+    def _encode_uncached(self, text: str) -> list[int]:
+        # Unlike `encode`, the batch call lets other threads run meanwhile, and skips the offsets.
+        ids: list[int] = self._library.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        if text.startswith(_SEAM):
+            del ids[0]
+        if self.control_ids.isdisjoint(ids):
+            return ids
+        # Some vocabularies can build a control token out of ordinary text. Spell such a one letter by letter.
+        typed = {i for i in self.control_ids.intersection(ids) if self.controls.text_of[i] in text}
+        letters = {i: self._encode_letters(self.controls.text_of[i]) for i in typed}
+        return [part for i in ids for part in letters.get(i, (i,))]
+
+    def _encode_letters(self, text: str) -> list[int]:
+        return [token.id for letter in text for token in self._library.model.tokenize(letter)]
