@@ -10,7 +10,7 @@ from benchmarks.prose import prose
 from benchmarks.replies import WrongReplyError
 from tests.support.engines import model_folder
 from tokenway.gateway.schema import Chat, Message
-from tokenway.gateway.text.formats.chat_format import ChatFormat
+from tokenway.gateway.text.formats.model_format import ModelFormat
 from tokenway.gateway.text.loading.model_files import ModelFiles
 
 PEER = "`apply_chat_template`"
@@ -62,7 +62,7 @@ def _conversation() -> list[Message]:
 
 def _ours() -> Encode:
     files = ModelFiles(str(model_folder()))
-    chat = ChatFormat(files.tokenizer, files.templates(None))
+    chat = ModelFormat(files.tokenizer, files.templates(None))
     return lambda messages: files.tokenizer.encode(chat.render(Chat(messages)).text)
 
 

@@ -1,7 +1,7 @@
 """The two ways to say no: to a client, and to the operator."""
 
-from collections.abc import Mapping
-from math import ceil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 
 class ApiError(Exception):
@@ -11,30 +11,52 @@ class ApiError(Exception):
         self,
         message: str,
         *,
-        status: int = 400,
         param: str | None = None,
         code: str | None = None,
         retry_after: float | None = None,
-        headers: Mapping[str, str] | None = None,
+        retryable: bool = True,
     ) -> None:
         super().__init__(message)
-        self.status = status
         self.param = param
         self.code = code
-        self.headers = dict(headers or {})
-        if retry_after is not None:
-            self.headers["retry-after"] = str(max(1, ceil(retry_after)))
-
-    def renamed(self, names: Mapping[str, str]) -> "ApiError":
-        """The gateway names fields as the chat API does, and another dialect may have its own name for one."""
-        if name := names.get(self.param or ""):
-            self.args, self.param = (str(self).replace(f"{self.param}:", f"{name}:", 1),), name
-        return self
+        self.retry_after = retry_after  # seconds
+        self.retryable = retryable  # false tells clients that retry by themselves not to
 
 
-def bad_field(param: str, cause: str, *, code: str | None = None) -> ApiError:
-    return ApiError(f"{param}: {cause}", param=param, code=code)
+class InvalidRequestError(ApiError, ValueError):
+    """The request is malformed, or asks for what cannot be done."""
+
+
+class NotFoundError(ApiError, LookupError):
+    """The request names something that does not exist."""
+
+
+class RateLimitError(ApiError, RuntimeError):
+    """The caller has had more than its share."""
+
+
+class UnavailableError(ApiError, RuntimeError):
+    """No engine can serve the request now."""
+
+
+class BadAnswerError(ApiError, RuntimeError):
+    """The model's answer lacks the form that was promised."""
 
 
 class ConfigError(Exception):
     """The operator asked for something that cannot be. The message is one line with the remedy."""
+
+
+def bad_field(param: str, cause: str, *, code: str | None = None) -> InvalidRequestError:
+    return InvalidRequestError(f"{param}: {cause}", param=param, code=code)
+
+
+@contextmanager
+def renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """Errors name fields as the gateway's own structs do. `names` has what the client calls them."""
+    try:
+        yield
+    except ApiError as error:
+        if name := names.get(error.param or ""):
+            error.args, error.param = (str(error).replace(f"{error.param}:", f"{name}:", 1),), name
+        raise

@@ -10,3 +10,4 @@ MAX_LISTED_TOKENS = 4_096  # in `logit_bias` or `stop_token_ids`
 MAX_TOP_LOGPROBS = 20
 MAX_TOOLS = 512
 MAX_CANDIDATES = 256
+MAX_COUNTED_CHARACTERS = 4 * 2**20  # a longer text is not even counted if it cannot fit the context

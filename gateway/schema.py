@@ -1,4 +1,4 @@
-"""The request and the events in the gateway's own terms. Every dialect decodes to these and encodes from them."""
+"""A request in the gateway's own terms. Every dialect decodes to these."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
@@ -7,7 +7,6 @@ from msgspec import Meta, Struct
 
 from tokenway.backends import Constraint, Score
 
-FinishReason = Literal["stop", "length", "tool_calls"]
 Spellings = Mapping[int, tuple[str, Sequence[int]]]  # by token id: its name on the wire, and its bytes
 
 Temperature = Annotated[float, Meta(ge=0, le=100)]
@@ -90,47 +89,20 @@ class Request(Struct, frozen=True, kw_only=True):
     top_logprobs: int | None = None  # None asks for no logprobs
     echo: bool = False  # return the prompt, with its logprobs if any are asked for
     constraint: Constraint | None = None
-    field_names: Mapping[str, str] = {}  # what this dialect calls the fields above, where it differs, for errors
+    field_names: Mapping[str, str] = {}  # what the client calls the fields that errors name, where that differs
+
+    @property
+    def open_ended(self) -> bool:
+        return self.max_tokens is None or self.clips_max_tokens
 
 
 class Prompt(Struct, frozen=True):
     """A prompt as the model is given it."""
 
     ids: Sequence[int]
-    text: str = ""  # with `echo`
+    text: str = ""
     offsets: Sequence[int] = ()  # with `echo`: where each token starts in `text`
-
-
-class Context(Struct, frozen=True):
-    """What a dialect needs, beside the deltas, to write a reply."""
-
-    id: str
-    model: str
-    created: int
-    prompts: Sequence[Prompt]
-    spellings: Spellings
-
-
-class Entry(Struct, frozen=True, gc=False):
-    """A token of the answer, with its logprobs."""
-
-    id: int
-    score: Score
-    offset: int  # of the character that its first byte belongs to, in the generated text
-
-
-class Delta(Struct, gc=False):
-    """What one choice gained. Within a delta, reasoning comes before content, and content before calls."""
-
-    index: int  # prompt by prompt, then choice by choice
-    content: str = ""
-    reasoning: str = ""
-    calls: Sequence[ToolCall] = ()  # each one whole
-    entries: Sequence[Entry] = ()  # when logprobs were asked for
-    ids: Sequence[int] = ()  # every token that counts in the usage, the end-of-turn token too
-    prompt_scores: Sequence[Score] | None = None  # for prompt[1:], on a choice's first delta, when asked for
-    finish: FinishReason | None = None  # on a choice's last delta
-    stop_string: str | None = None  # the one that ended it
+    affinity: int | None = None  # how many leading tokens identify the conversation, where that is known
 
 
 class ScoredCandidate(Struct, frozen=True):

@@ -3,12 +3,9 @@
 import argparse
 from pathlib import Path
 
-from tokenway.backends import SetupError
-from tokenway.gateway.config import ConfigFile, ModelSettings
+from tokenway.gateway.config import ConfigFile, check_models
 from tokenway.gateway.edge.access import Keyring
 from tokenway.gateway.errors import ConfigError
-from tokenway.gateway.fleet import check_replicas
-from tokenway.gateway.text.formats.template import load_template
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,18 +17,8 @@ def run(args: argparse.Namespace) -> None:
     path = args.config or args.file
     config = ConfigFile(path).read()
     Keyring(config.keys)
-    for i, model in enumerate(config.models):
-        _check_model(model, f"{path}: models[{i}]")
-    print(f"{path} is valid. Models: {len(config.models)}. Keys: {len(config.keys)}.")
-
-
-def _check_model(model: ModelSettings, where: str) -> None:
-    if model.template:
-        try:
-            load_template(model.template)
-        except ConfigError as error:
-            raise ConfigError(f"{where}.template: {error}") from None
     try:
-        check_replicas(model.replicas, model.source or model.name, embeddings=model.embeddings)
-    except SetupError as error:
-        raise ConfigError(f"{where}.{error}") from None
+        check_models(config.models, thorough=True)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    print(f"{path} is valid. Models: {len(config.models)}. Keys: {len(config.keys)}.")

@@ -1,11 +1,9 @@
-"""The flags that describe one model, and the config entry that they stand for."""
+"""The flags that describe one model, shared by the commands."""
 
 import argparse
 import sys
-from collections.abc import Sequence
-from typing import Any
 
-from tokenway.gateway.core.catalog import embedded_backend
+from tokenway.gateway.config import ModelOptions
 from tokenway.gateway.errors import ConfigError
 
 MODEL_HELP = "a Hub id, a folder, a .gguf file, or a GGUF on the Hub as org/repo:Q4_K_M"
@@ -35,30 +33,16 @@ def add_engine_flags(parser: argparse._ActionsContainer) -> None:
     )
 
 
-def replica_entries(args: argparse.Namespace, also: Sequence[str] = ()) -> list[dict[str, Any]]:
-    """`also` names further weights, each for an embedded engine."""
-    replicas = [_replica(text) for text in args.backend] or [{"backend": embedded_backend(args.model)}]
-    replicas += [{"backend": embedded_backend(source), "source": source} for source in also]
-    local = [replica for replica in replicas if "url" not in replica]
-    for replica in local or replicas:
-        replica["options"] = dict(map(_option, args.option))
-    for flag, backends in {"device": ["transformers"], "dtype": ["transformers", "vllm"]}.items():
-        if value := getattr(args, flag):
-            takers = [replica for replica in local if replica["backend"] in backends]
-            for replica in takers:
-                replica["options"][flag] = value
-            if not takers:
-                print(f"tokenway: --{flag} has no effect: it is for a local {' or '.join(backends)}", file=sys.stderr)
-    return replicas
-
-
-def _replica(text: str) -> dict[str, Any]:
-    backend, _, target = text.partition("=")
-    return {"backend": backend, "url" if "://" in target else "source": target} if target else {"backend": backend}
+def model_options(args: argparse.Namespace) -> ModelOptions:
+    flags = {name: value for name, value in vars(args).items() if name in ModelOptions.__struct_fields__}
+    options = ModelOptions(**flags, options=dict(map(_option, args.option)))
+    for name, remark in options.unused(args.model, getattr(args, "others", ())).items():
+        print(f"tokenway: --{name} {remark}", file=sys.stderr)
+    return options
 
 
 def _option(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
         raise ConfigError(f"--option {text}: write it as KEY=VALUE")
-    return name.replace("-", "_"), value
+    return name, value

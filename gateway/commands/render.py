@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from tokenway.gateway.commands.model_flags import MODEL_HELP, add_text_flags
+from tokenway.gateway.core import ModelSettings, ServedModel, make_prompt
 from tokenway.gateway.dialects.shared.conversation import MessagesOrPrompt
 from tokenway.gateway.dialects.shared.decoding import decode
 from tokenway.gateway.errors import ConfigError
+from tokenway.gateway.fleet import Observer
 from tokenway.gateway.schema import Chat
-from tokenway.gateway.text.formats.chat_format import ChatFormat
-from tokenway.gateway.text.loading.model_files import ModelFiles
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,12 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     chat = _conversation(args)
-    files = ModelFiles(args.tokenizer or args.model)
-    tokenizer = files.tokenizer
-    masked = ChatFormat(tokenizer, files.templates(args.template)).render(chat).text
-    text, ids = tokenizer.controls.unmask(masked), tokenizer.encode(masked)
+    model = ServedModel(ModelSettings(name=args.tokenizer or args.model, template=args.template), Observer())
+    prompt = make_prompt(model, chat, counting=True)
+    text, ids = prompt.text, prompt.ids
     if args.json:
-        print(json.dumps({"text": text, "ids": ids, "tokens": [tokenizer.spellings[i][0] for i in ids]}))
+        print(json.dumps({"text": text, "ids": ids, "tokens": [model.tokenizer.spellings[i][0] for i in ids]}))
     else:
         print(f"{text}\n--- {len(ids)} tokens\n{ids}")
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokenway.gateway.commands.failures import reporting_failures
-from tokenway.gateway.commands.model_flags import MODEL_HELP, add_engine_flags, add_text_flags, replica_entries
+from tokenway.gateway.commands.model_flags import MODEL_HELP, add_engine_flags, add_text_flags, model_options
 from tokenway.gateway.config import Config, ConfigFile, build_config
 from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.server import serve
@@ -100,15 +100,7 @@ def _bind_metrics(host: str, port: int | None, api_port: int) -> socket.socket |
 
 
 def _one_model_config(args: argparse.Namespace, server: dict[str, object]) -> Config:
-    model = {
-        "name": args.name or args.model,
-        "source": args.model,
-        "aliases": args.alias,
-        "embeddings": args.embeddings,
-        "template": args.template,
-        "tokenizer": args.tokenizer,
-        "replicas": replica_entries(args),
-    }
+    model = model_options(args).entry(args.model)
     secrets = args.api_key or os.environ.get("TOKENWAY_API_KEY", "").split()
     keys = [{"name": f"key-{number}", "key": secret} for number, secret in enumerate(secrets, 1)]
     return build_config({"version": 1, "server": server, "models": [model], "keys": keys})
@@ -117,11 +109,11 @@ def _one_model_config(args: argparse.Namespace, server: dict[str, object]) -> Co
 def _greeting(gateway: Gateway, host: str, port: int) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    model = gateway.catalog.models[0]
+    model = next(iter(gateway.catalog.models.values()))
     fields: dict[str, object]
-    if model.embeddings:
+    if model.settings.embeddings:
         path, fields = "embeddings", {"input": "Hello"}
-    elif model.chat.template:
+    elif model.format.template:
         path, fields = "chat/completions", {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}
     else:
         path, fields = "completions", {"prompt": "Hello"}

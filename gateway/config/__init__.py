@@ -1,6 +1,8 @@
-"""The config file: its shape, and reading it."""
+"""The config: its shape, and getting it from a file or from the options for one model."""
 
+from tokenway.gateway.config.checks import check_models
+from tokenway.gateway.config.options import ModelOptions
 from tokenway.gateway.config.reading import ConfigFile, build_config
-from tokenway.gateway.config.settings import Config, LogSettings, ModelSettings, ServerSettings
+from tokenway.gateway.config.settings import Config, KeySettings, LogSettings
 
-__all__ = ["Config", "ConfigFile", "LogSettings", "ModelSettings", "ServerSettings", "build_config"]
+__all__ = ["Config", "ConfigFile", "KeySettings", "LogSettings", "ModelOptions", "build_config", "check_models"]

@@ -14,6 +14,7 @@ from tokenway.gateway.errors import ConfigError
 
 MAX_VALUES = 1_000_000  # anchors can make a small file stand for a vast one
 _PATH_KEYS = frozenset({"source", "tokenizer", "template", "ca_file"})
+_SERVING = ("server", "keys", "clients", "log")  # the secrets that these name need not be at hand to run the models
 _LOCATED = re.compile(r"(?P<cause>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>.*)`)?", re.DOTALL)
 _FIELD = re.compile(r"Object (?P<fault>contains unknown|missing required) field `(?P<key>.*)`", re.DOTALL)
 
@@ -55,10 +56,11 @@ class ConfigFile:
         self._seen: dict[Path, bytes | None] = {}
         self._values = 0
 
-    def read(self) -> Config:
+    def read(self, *, models_only: bool = False) -> Config:
         self._seen, self._values = {}, 0
         try:
-            config = build_config(self._resolve(self._parse(), ""))
+            sections = {name: value for name, value in self._parse().items() if not (models_only and name in _SERVING)}
+            config = build_config(self._resolve(sections, ""))
             server = msgspec.structs.asdict(config.server) | dict(self._overrides)
             return build_config(msgspec.structs.asdict(config) | {"server": server})
         except RecursionError:

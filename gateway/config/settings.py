@@ -1,18 +1,15 @@
-"""Every key of the config file."""
+"""The config file. docs/config.md gives the meaning of each key."""
 
 from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from tokenway.gateway.edge.access import KeySettings
-from tokenway.gateway.fleet import FleetSettings, ReplicaSettings
-from tokenway.gateway.schema import SamplingChoices
+from tokenway.gateway.core import ModelSettings
+from tokenway.gateway.fleet.settings import Period, Seconds
 
-Name = Annotated[str, Meta(min_length=1, max_length=1024)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
-Seconds = Annotated[float, Meta(ge=0, le=86_400)]
-Period = Annotated[float, Meta(gt=0, le=86_400)]
+Limit = Annotated[int, Meta(ge=1, le=10**12)]
 
 
 class ServerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -41,23 +38,23 @@ class LogSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     format: Literal["auto", "json", "text"] = "auto"
 
 
-class Defaults(SamplingChoices, frozen=True, kw_only=True):
-    max_tokens: Annotated[int, Meta(ge=1, le=2**31)] | None = None
+class KeySettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    name: Annotated[str, Meta(min_length=1, max_length=128)]
+    sha256: Annotated[str, Meta(pattern=r"\A[0-9a-fA-F]{64}\Z")] | None = None
+    key: str | None = None
+    models: tuple[str, ...] | None = None
+    requests_per_minute: Limit | None = None
+    tokens_per_minute: Limit | None = None
+    max_concurrency: Limit | None = None
 
+    def __post_init__(self) -> None:
+        if (self.sha256 is None) == (self.key is None):
+            raise ValueError("give either `sha256` or `key`")
+        if self.key is not None and not self.key.strip():
+            raise ValueError("`key` is empty")
 
-class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    name: Name
-    source: Name | None = None
-    aliases: tuple[Name, ...] = ()
-    tokenizer: Name | None = None
-    template: Name | None = None
-    parse_control_tokens: bool = False
-    tool_format: Literal["hermes", "llama3", "mistral"] | None = None
-    reasoning: bool = True
-    embeddings: bool = False
-    defaults: Defaults = Defaults()
-    replicas: tuple[ReplicaSettings, ...] = ()
-    fleet: FleetSettings = FleetSettings()
+    def __repr__(self) -> str:
+        return f"KeySettings(name={self.name!r})"
 
 
 class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -69,7 +66,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     log: LogSettings = LogSettings()
 
     def __post_init__(self) -> None:
-        names = [name for model in self.models for name in (model.name, *model.aliases)]
+        names = [name for model in self.models for name in model.names]
         _refuse_twins(names, "models: the name or alias")
         _refuse_twins((key.name for key in self.keys), "keys: the name")
         for model in self.models if self.server.workers > 1 else ():

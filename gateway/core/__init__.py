@@ -1,1 +1,24 @@
-"""A request, from its prompt to its deltas: the one path that joins the text layer to the fleet."""
+"""Models, and generating from them. HTTP, the commands and the Python API are doors onto this."""
+
+from tokenway.gateway.core.catalog import Catalog
+from tokenway.gateway.core.embeddings import Embedding
+from tokenway.gateway.core.generation import Generation, generate
+from tokenway.gateway.core.likelihoods import Scoring
+from tokenway.gateway.core.model import ServedModel
+from tokenway.gateway.core.prompts import check_ids, make_prompt
+from tokenway.gateway.core.settings import ModelSettings
+from tokenway.gateway.core.work import Caller, Work
+
+__all__ = [
+    "Caller",
+    "Catalog",
+    "Embedding",
+    "Generation",
+    "ModelSettings",
+    "Scoring",
+    "ServedModel",
+    "Work",
+    "check_ids",
+    "generate",
+    "make_prompt",
+]

@@ -1,124 +1,114 @@
-"""The models on offer: built from the config, and rebuilt around whatever a reload leaves unchanged."""
+"""The models on offer, by name and alias. Each one follows its settings without waiting for the others."""
 
 import asyncio
 import time
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Collection, Sequence
 
-from msgspec import Struct
-from msgspec.structs import replace
+from tokenway.gateway.core.model import ServedModel
+from tokenway.gateway.core.settings import ModelSettings
+from tokenway.gateway.errors import ConfigError, InvalidRequestError, NotFoundError
+from tokenway.gateway.fleet import Fleet, Observer
 
-from tokenway.backends import EngineSpec, SetupError
-from tokenway.gateway.config import ModelSettings
-from tokenway.gateway.core.model import Model
-from tokenway.gateway.edge.access import KeySettings
-from tokenway.gateway.errors import ApiError, ConfigError
-from tokenway.gateway.fleet import Observer, Pool, ReplicaSettings
-from tokenway.gateway.text.formats.chat_format import ChatFormat
-from tokenway.gateway.text.loading.gguf import find_gguf, names_gguf
-from tokenway.gateway.text.loading.model_files import ModelFiles
-
-
-class Listing(Struct, frozen=True):
-    settings: ModelSettings
-    replicas: Sequence[ReplicaSettings]
-    files: ModelFiles
-    model: Model
-
-    async def apply(self) -> None:
-        try:
-            await self.model.pool.configure(self.replicas, self.settings.fleet)
-        except SetupError as error:
-            raise ConfigError(f"{self.settings.name}: {error}") from None
-
-    def open_to(self, key: KeySettings) -> bool:
-        return key.models is None or any(name in key.models for name in (self.settings.name, *self.settings.aliases))
+Allowed = Collection[str] | None  # names or aliases of the models that a caller may use; None is all
 
 
 class Catalog:
-    def __init__(self, listings: Sequence[Listing] = ()) -> None:
+    def __init__(self, observer: Observer) -> None:
         self.created = int(time.time())
-        self.models = [listing.model for listing in listings]
-        self._by_name = {name: it for it in listings for name in (it.settings.name, *it.settings.aliases)}
+        self.models: dict[str, ServedModel] = {}
+        self._observer = observer
+        self._wanted: dict[str, ModelSettings] = {}
+        self._names: dict[str, str] = {}  # from a name or an alias to a key of `models`
+        self._opening: dict[str, asyncio.Task[None]] = {}
+        self._closing: set[asyncio.Task[None]] = set()
 
-    def visible(self, key: KeySettings) -> dict[str, Model]:
-        """By name and by alias."""
-        return {name: listing.model for name, listing in self._by_name.items() if listing.open_to(key)}
+    @property
+    def ready(self) -> bool:
+        return any(model.fleet.ready for model in self.models.values())
 
-    def find(self, name: str | None, key: KeySettings) -> Model:
+    def visible(self, allowed: Allowed = None) -> dict[str, ServedModel]:
+        return {name: self.models[own] for name, own in self._names.items() if self._permits(allowed, own)}
+
+    def find(self, name: str | None, allowed: Allowed = None) -> ServedModel:
         """No name stands for the only model that there is."""
-        if (listing := self._by_name.get(name or "")) and listing.open_to(key):
-            return listing.model
-        visible = self.visible(key)
-        if name is None and len({model.name for model in visible.values()}) == 1:
-            return next(iter(visible.values()))
+        if (own := self._names.get(name or "")) and self._permits(allowed, own):
+            return self.models[own]
+        visible = self.visible(allowed)
+        if name is None and len(set(visible.values())) == 1:
+            return visible.popitem()[1]
         cause = "this field is required" if name is None else f"there is no model named {name!r:.200}"
-        raise ApiError(
-            f"model: {cause}. Choose from: {', '.join(visible) or 'none, for this key'}",
-            status=400 if name is None else 404,
-            param="model",
-            code="model_not_found",
-        )
+        message = f"model: {cause}. Choose from: {', '.join(visible) or 'none, for this key'}"
+        raise (InvalidRequestError if name is None else NotFoundError)(message, param="model", code="model_not_found")
 
-    async def updated(self, models: Sequence[ModelSettings], observer: Observer) -> "Catalog":
-        """A new catalog that keeps this one's engines where it can. If it raises, nothing has changed."""
-        previous = [self._by_name.get(settings.name) for settings in models]
-        listings = [
-            await asyncio.to_thread(_listing, settings, old, observer)
-            for settings, old in zip(models, previous, strict=True)
-        ]
-        async with AsyncExitStack() as undo:
-            for listing, old in zip(listings, previous, strict=True):
-                await listing.apply()
-                undo.push_async_callback(
-                    old.apply if old and old.model.pool is listing.model.pool else listing.model.pool.close
-                )
-            undo.pop_all()
-        return Catalog(listings)
+    async def open(self, models: Sequence[ModelSettings]) -> None:
+        """Start-up. Raises ConfigError if a model cannot be loaded, or if waiting would help none."""
+        self._wanted = {settings.name: settings for settings in models}
+        for settings in models:
+            await self._open(settings)
+        fleets = [model.fleet for model in self.models.values()]
+        # A fresh engine can take long over its first request, and until then there would be only refusals to serve.
+        while not self.ready and any(fleet.connecting for fleet in fleets):
+            await asyncio.sleep(0.05)
+        if all(fleet.setup_error for fleet in fleets):
+            raise ConfigError(f"{fleets[0].model}: {fleets[0].setup_error}")
 
+    async def update(self, models: Sequence[ModelSettings]) -> dict[str, BaseException]:
+        """Returns why each model that could not be changed stays as it was. Cancelling this stops no loading."""
+        before, self._wanted = self._wanted, {settings.name: settings for settings in models}
+        for name, task in self._opening.items():
+            if before.get(name) != self._wanted.get(name):
+                task.cancel()
+        tasks = self._opening = {
+            name: asyncio.create_task(self._open(settings, after=self._opening.get(name)))
+            for name, settings in self._wanted.items()
+        }
+        # A removed model may be what an added one replaces, so it serves until all of those do.
+        if added := [task for name, task in tasks.items() if name not in self.models]:
+            await asyncio.wait(added)
+        if self._wanted.keys() <= self.models.keys():
+            for name in self.models.keys() - self._wanted.keys():
+                self._retire(self.models.pop(name).fleet)
+            self._index()
+        await asyncio.wait(tasks.values())
+        return {name: error for name, task in tasks.items() if (error := task.exception())}
 
-def embedded_backend(source: str) -> str:
-    return "llama-cpp" if names_gguf(source) else "transformers"
+    async def close(self) -> None:
+        """Let running requests finish, then free the engines. Cancel this to skip the wait."""
+        for task in self._opening.values():
+            task.cancel()
+        await asyncio.gather(*self._opening.values(), return_exceptions=True)
+        for model in self.models.values():
+            self._retire(model.fleet)
+        await asyncio.gather(*self._closing)
 
+    async def _open(self, settings: ModelSettings, after: asyncio.Task[None] | None = None) -> None:
+        if after:
+            await asyncio.gather(after, return_exceptions=True)
+        old = self.models.get(settings.name)
+        model = await asyncio.to_thread(ServedModel, settings, self._observer, old)
+        spare: Fleet | None = model.fleet
+        try:
+            await model.start()
+            self.models[model.name], spare = model, old.fleet if old else None
+            self._index()
+        finally:
+            if spare and not (old and old.fleet is model.fleet):
+                self._retire(spare)
 
-def replicas_of(settings: ModelSettings) -> list[ReplicaSettings]:
-    """With none given, the engine is embedded. A GGUF on the Hub becomes a local file."""
-    source = settings.source or settings.name
-    replicas = settings.replicas or [ReplicaSettings(backend=embedded_backend(source))]
-    return [replace(each, source=_weights(each.source)) if each.source else each for each in replicas]
+    def _retire(self, fleet: Fleet) -> None:
+        task = asyncio.create_task(fleet.close())
+        self._closing.add(task)
+        task.add_done_callback(self._closing.discard)
 
+    def _index(self) -> None:
+        """A name that is meant for a model which is not open yet stays with the model that had it."""
+        names: dict[str, str] = {}
+        for own, settings in self._wanted.items():
+            for name in settings.names:
+                if (holder := own if own in self.models else self._names.get(name, "")) in self.models:
+                    names[name] = holder
+        removed = [model for own, model in self.models.items() if own not in self._wanted]
+        self._names = {name: model.name for model in removed for name in model.settings.names} | names
 
-def _weights(source: str) -> str:
-    return str(find_gguf(source) or source)
-
-
-def _identity(settings: ModelSettings) -> object:
-    return settings.name, settings.source, settings.tokenizer, settings.embeddings
-
-
-def _listing(settings: ModelSettings, old: Listing | None, observer: Observer) -> Listing:
-    source = settings.source or settings.name
-    if old and _identity(old.settings) == _identity(settings):
-        files, pool = old.files, old.model.pool
-        replicas = old.replicas if old.settings.replicas == settings.replicas else replicas_of(settings)
-    else:
-        files, replicas = ModelFiles(settings.tokenizer or source), replicas_of(settings)
-        spec = EngineSpec(model=_weights(source), vocabulary=files.tokenizer, embeddings=settings.embeddings)
-        pool = Pool(settings.name, spec, observer)
-    chat = ChatFormat(
-        files.tokenizer,
-        files.templates(settings.template),
-        tool_format=settings.tool_format,
-        parse_control_tokens=settings.parse_control_tokens,
-    )
-    model = Model(
-        name=settings.name,
-        tokenizer=files.tokenizer,
-        chat=chat,
-        pool=pool,
-        defaults=settings.defaults,
-        default_max_tokens=settings.defaults.max_tokens,
-        splits_reasoning=settings.reasoning,
-        embeddings=settings.embeddings,
-    )
-    return Listing(settings, replicas, files, model)
+    def _permits(self, allowed: Allowed, own: str) -> bool:
+        return allowed is None or own in map(self._names.get, allowed)

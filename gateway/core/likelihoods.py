@@ -1,64 +1,53 @@
 """Scores candidate answers exactly, token by token."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import Sequence
 
-from msgspec import Struct
+from tokenway.backends import TokenRequest
+from tokenway.gateway.core.merging import gather
+from tokenway.gateway.core.model import ServedModel
+from tokenway.gateway.core.prompts import check_room, check_text_length
+from tokenway.gateway.core.work import Caller, Work
+from tokenway.gateway.errors import bad_field, renaming
+from tokenway.gateway.fleet import TokenSequence, generate
+from tokenway.gateway.schema import Prompt, ScoredCandidate, Usage
 
-from tokenway.backends import Score, TokenRequest
-from tokenway.gateway.core.merging import merge
-from tokenway.gateway.core.model import Model
-from tokenway.gateway.errors import bad_field
-from tokenway.gateway.fleet import Ticket
-from tokenway.gateway.schema import Chat, Prompt, ScoredCandidate, Usage
 
-
-class Comparison(Struct, frozen=True):
-    prompt: Prompt
-    candidates: Sequence[Sequence[int]]
+class Scoring(Work):
+    def __init__(
+        self, model: ServedModel, prompt: Prompt, texts: Sequence[str], end_of_turn: bool, caller: Caller
+    ) -> None:
+        """A candidate is tokenized apart from the prompt, so that all are scored after the very same ids."""
+        self._model, self._prompt, self._caller = model, prompt.ids, caller
+        ending = [model.format.end_of_turn] if end_of_turn and model.format.end_of_turn is not None else []
+        if end_of_turn and not ending:
+            raise bad_field("end_of_turn", "this model has no end-of-turn token: set it to false")
+        self._candidates = [self._tokenize(text, ending, f"candidates[{i}]") for i, text in enumerate(texts)]
+        self._done = False
+        super().__init__(len(prompt.ids) + sum(map(len, self._candidates)))
 
     @property
     def usage(self) -> Usage:
-        return Usage(prompt_tokens=len(self.prompt.ids), completion_tokens=sum(map(len, self.candidates)))
+        return Usage(len(self._prompt), 0, self.known_tokens - len(self._prompt)) if self._done else Usage()
 
+    async def run(self) -> list[ScoredCandidate]:
+        with renaming({"prompt_logprobs": "model"}):
+            scored = await gather(self._score, len(self._candidates))
+        self._done = True
+        return scored
 
-def shared_prompt(model: Model, given: Chat | str | Sequence[int], add_special_tokens: bool) -> Prompt:
-    if isinstance(given, Chat):
-        return model.prompt(model.chat.render(given).text, "messages")
-    return model.prompt(given, "prompt", add_special_tokens=add_special_tokens)
+    def _tokenize(self, text: str, ending: list[int], param: str) -> list[int]:
+        check_text_length(self._model, text, param)
+        if not (ids := self._model.tokenizer.encode_plain(text) + ending):
+            raise bad_field(param, "is empty, so it has no tokens to score")
+        check_room(self._model, len(self._prompt), len(ids), param)
+        return ids
 
-
-def plan_comparison(model: Model, prompt: Prompt, texts: Sequence[str], end_of_turn: bool) -> Comparison:
-    """A candidate is tokenized apart from the prompt, so that all are scored after the very same ids."""
-    ending = []
-    if end_of_turn:
-        if model.chat.end_of_turn is None:
-            raise bad_field("end_of_turn", "this model has no end-of-turn token: set it to false")
-        ending = [model.chat.end_of_turn]
-    candidates = []
-    for i, text in enumerate(texts):
-        model.refuse_hopeless(text, f"candidates[{i}]")
-        if not (ids := model.tokenizer.encode_plain(text) + ending):
-            raise bad_field(f"candidates[{i}]", "is empty, so it has no tokens to score")
-        model.check_room(len(prompt.ids), len(ids), f"candidates[{i}]")
-        candidates.append(ids)
-    return Comparison(prompt, candidates)
-
-
-async def score_candidates(
-    model: Model, comparison: Comparison, ticket: Ticket, headers: Mapping[str, str]
-) -> list[ScoredCandidate]:
-    prompt, candidates = comparison.prompt.ids, comparison.candidates
-    ticket.affinity = len(prompt)  # one replica, which computes the shared prompt once
-
-    async def score(index: int) -> AsyncGenerator[tuple[int, Sequence[Score]], None]:
-        ids = [*prompt, *candidates[index]]
-        asked = TokenRequest(prompt=ids, max_tokens=0, top_logprobs=0, score_prompt_from=len(prompt), headers=headers)
-        async with aclosing(model.pool.generate(asked, ticket)) as steps:
-            async for step in steps:
-                if step.prompt_scores is not None:
-                    yield index, step.prompt_scores
-
-    async with aclosing(merge(map(score, range(len(candidates))), len(candidates))) as arrivals:
-        scores = {index: found async for index, found in arrivals}
-    return [ScoredCandidate(ids, scores[index]) for index, ids in enumerate(candidates)]
+    async def _score(self, index: int) -> ScoredCandidate:
+        ids, start, caller = self._candidates[index], len(self._prompt), self._caller
+        request = TokenRequest(
+            prompt=[*self._prompt, *ids], max_tokens=0, top_logprobs=0, score_prompt_from=start, headers=caller.headers
+        )
+        # The affinity sends all candidates to one replica, which computes the shared prompt once.
+        sequence = TokenSequence(self._model.fleet, request, caller.tenant, affinity=start)
+        self._leases.append(sequence.lease)
+        return ScoredCandidate(ids, [score async for step in generate(sequence) for score in step.prompt_scores or ()])

@@ -1,12 +1,9 @@
-"""Several streams as one, and a stream as a whole."""
+"""Runs the parts of one request side by side."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
-from itertools import chain
 from typing import TypeVar
-
-from tokenway.gateway.schema import Delta
 
 T = TypeVar("T")
 MAX_PARALLEL = 32  # of one request's streams, so that a large batch does not fill the model's queue
@@ -40,17 +37,14 @@ async def merge(streams: Iterable[AsyncGenerator[T, None]], count: int) -> Async
         await asyncio.wait(pumps)
 
 
-def fold(deltas: Sequence[Delta]) -> Delta:
-    """One choice's deltas, joined: this is all that a whole reply is."""
-    first, last = deltas[0], deltas[-1]
-    return Delta(
-        first.index,
-        content="".join([delta.content for delta in deltas]),
-        reasoning="".join([delta.reasoning for delta in deltas]),
-        calls=list(chain.from_iterable([delta.calls for delta in deltas])),
-        entries=list(chain.from_iterable([delta.entries for delta in deltas])),
-        ids=list(chain.from_iterable([delta.ids for delta in deltas])),
-        prompt_scores=first.prompt_scores,
-        finish=last.finish,
-        stop_string=last.stop_string,
-    )
+async def gather(call: Callable[[int], Awaitable[T]], count: int) -> list[T]:
+    """`call(0)`, `call(1)` and so on, run as `merge` runs streams."""
+    if count == 1:
+        return [await call(0)]
+
+    async def result(index: int) -> AsyncGenerator[tuple[int, T], None]:
+        yield index, await call(index)
+
+    async with aclosing(merge(map(result, range(count)), count)) as arrivals:
+        results = {index: value async for index, value in arrivals}
+    return [results[index] for index in range(count)]

@@ -1,78 +1,68 @@
-"""A model as the gateway serves it, and the prompts that it accepts."""
+"""A model as the gateway serves it: its tokenizer, its format and its fleet."""
 
 from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from tokenway.gateway.errors import ApiError, bad_field
-from tokenway.gateway.fleet import Pool
-from tokenway.gateway.schema import Chat, Prompt, SamplingChoices
-from tokenway.gateway.text.formats.chat_format import ChatFormat
-from tokenway.gateway.text.tokens.detokenizer import Detokenizer
-from tokenway.gateway.text.tokens.tokenizer import Tokenizer
+from tokenway.backends import EngineSpec, SetupError
+from tokenway.gateway.core.settings import ModelSettings
+from tokenway.gateway.errors import ConfigError
+from tokenway.gateway.fleet import Fleet, Observer, ReplicaSettings
+from tokenway.gateway.text.formats.model_format import ModelFormat
+from tokenway.gateway.text.loading.gguf import find_gguf, names_gguf
+from tokenway.gateway.text.loading.model_files import ModelFiles
 
 
-class Model(Struct, frozen=True, kw_only=True):
-    name: str
-    tokenizer: Tokenizer
-    chat: ChatFormat
-    pool: Pool
-    defaults: SamplingChoices = SamplingChoices()
-    default_max_tokens: int | None = None
-    splits_reasoning: bool = True
-    embeddings: bool = False
+class ServedModel:
+    """Making one reads files and may download, so it belongs on a worker thread. No engine is asked before `start`."""
 
-    def check_ids(self, ids: Sequence[int], param: str) -> None:
-        if ids and not 0 <= min(ids) <= max(ids) < self.tokenizer.size:
-            raise bad_field(param, f"this model's token ids go from 0 to {self.tokenizer.size - 1}")
+    files: ModelFiles
+    fleet: Fleet
+    _replicas: Sequence[ReplicaSettings]
 
-    def check_room(self, prompt_tokens: int, answer_tokens: int, param: str) -> None:
-        limit = self.pool.context_length
-        if limit is not None and prompt_tokens + answer_tokens > limit:
-            needed = f"{prompt_tokens + answer_tokens} ({prompt_tokens} in the prompt, {answer_tokens} for the answer)"
-            raise _overflow(param, limit, needed)
-
-    def encode(self, given: Chat | str | Sequence[int], *, add_special_tokens: bool) -> Sequence[int]:
-        """The ids that an engine would be sent, however many or few."""
-        if isinstance(given, Chat):
-            return self.tokenizer.encode(self.chat.render(given).text)
-        if isinstance(given, str):
-            return self.tokenizer.encode(given, add_special_tokens=add_special_tokens)
-        self.check_ids(given, "prompt")
-        return given
-
-    def prompt(
-        self, given: str | Sequence[int], param: str, *, add_special_tokens: bool = False, echo: bool = False
-    ) -> Prompt:
-        """Text or ids, checked. Control tokens in text are parsed unless they have been masked."""
-        if isinstance(given, str):
-            self.refuse_hopeless(given, param)
-            ids: Sequence[int] = self.tokenizer.encode(given, add_special_tokens=add_special_tokens)
+    def __init__(self, settings: ModelSettings, observer: Observer, previous: "ServedModel | None" = None) -> None:
+        """It takes over the tokenizer and the engines of a `previous` version, where they are the same."""
+        self.name, self.settings = settings.name, settings
+        source = settings.source or settings.name
+        if previous and _identity(previous.settings) == _identity(settings):
+            self.files, self.fleet = previous.files, previous.fleet
+            self._replicas = (
+                previous._replicas if previous.settings.replicas == settings.replicas else _replicas_of(settings)
+            )
         else:
-            self.check_ids(ids := given, param)
-        if not ids:
-            raise bad_field(param, "is empty, and the model needs at least one token to start from")
-        if (limit := self.pool.context_length) and len(ids) > limit:
-            raise _overflow(param, limit, str(len(ids)))
-        return self._echoed(ids, given) if echo else Prompt(ids)
+            self.files, self._replicas = ModelFiles(settings.tokenizer or source), _replicas_of(settings)
+            spec = EngineSpec(model=_weights(source), vocabulary=self.files.tokenizer, embeddings=settings.embeddings)
+            self.fleet = Fleet(self.name, spec, observer)
+        self.tokenizer = self.files.tokenizer
+        self.format = ModelFormat(
+            self.tokenizer,
+            self.files.templates(settings.template),
+            tool_format=settings.tool_format,
+            reasoning=settings.reasoning,
+            parse_control_tokens=settings.parse_control_tokens,
+        )
 
-    def refuse_hopeless(self, text: str, param: str) -> None:
-        """Tokenizing megabytes takes seconds, which is wasted if even the longest tokens would not fit."""
-        limit = self.pool.context_length
-        if limit and len(text) > 8 * limit and (fewest := len(text) // self.tokenizer.longest_token) > limit:
-            raise _overflow(param, limit, f"at least {fewest}")
-
-    def _echoed(self, ids: Sequence[int], given: str | Sequence[int]) -> Prompt:
-        detokenizer = Detokenizer(self.tokenizer.bytes_of)
-        pieces, offsets = zip(*map(detokenizer.add, ids), strict=True)
-        spelled = "".join(pieces) + detokenizer.flush()
-        text = self.tokenizer.controls.unmask(given) if isinstance(given, str) else spelled
-        if not spelled.endswith(text):  # the tokenizer normalised it: offsets can only point into what it made
-            text = spelled
-        added = len(spelled) - len(text)  # a BOS, or SentencePiece's leading space
-        return Prompt(ids, text, [max(0, offset - added) for offset in offsets])
+    async def start(self) -> None:
+        try:
+            await self.fleet.configure(self._replicas, self.settings.fleet)
+        except SetupError as error:
+            raise ConfigError(f"{self.name}: {error}") from None
 
 
-def _overflow(param: str, limit: int, needed: str) -> ApiError:
-    cause = f"this model's maximum context length is {limit} tokens, and the request needs {needed}"
-    return bad_field(param, cause, code="context_length_exceeded")
+def embedded_backend(source: str) -> str:
+    return "llama-cpp" if names_gguf(source) else "transformers"
+
+
+def _replicas_of(settings: ModelSettings) -> list[ReplicaSettings]:
+    """With no replicas given, the engine is embedded."""
+    replicas = settings.replicas or [ReplicaSettings(backend=embedded_backend(settings.source or settings.name))]
+    return [replace(each, source=_weights(each.source)) if each.source else each for each in replicas]
+
+
+def _weights(source: str) -> str:
+    """A GGUF on the Hub becomes a local file."""
+    return str(find_gguf(source) or source)
+
+
+def _identity(settings: ModelSettings) -> object:
+    return settings.source, settings.tokenizer, settings.embeddings

@@ -5,15 +5,13 @@ from hashlib import blake2b
 from msgspec.structs import replace
 
 from tokenway.backends import Sampling
-from tokenway.gateway.core.model import Model
 from tokenway.gateway.schema import Request, SamplingChoices
 
 
-def settle(request: Request, model: Model) -> Sampling:
-    model.check_ids(list(request.logit_bias), "logit_bias")
+def settle(request: Request, defaults: SamplingChoices) -> Sampling:
     chosen = {
         name: value
-        for choices in (model.defaults, request.sampling)
+        for choices in (defaults, request.sampling)
         for name in SamplingChoices.__struct_fields__
         if (value := getattr(choices, name)) is not None
     }

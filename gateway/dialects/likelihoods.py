@@ -10,7 +10,7 @@ from tokenway.gateway.dialects.shared.conversation import MessagesOrPrompt
 from tokenway.gateway.dialects.shared.logprobs import Translator, finite
 from tokenway.gateway.dialects.shared.usage import UsageReply, usage_reply
 from tokenway.gateway.limits import MAX_CANDIDATES
-from tokenway.gateway.schema import Context, ScoredCandidate, Usage
+from tokenway.gateway.schema import ScoredCandidate, Spellings, Usage
 
 
 class Likelihood(Struct):
@@ -38,8 +38,10 @@ class LikelihoodsBody(MessagesOrPrompt, kw_only=True):
     def scores_end_of_turn(self) -> bool:
         return self.messages is not None if self.end_of_turn is None else self.end_of_turn
 
-    def reply(self, context: Context, scored: Sequence[ScoredCandidate], usage: Usage) -> LikelihoodsReply:
-        names = Translator(context.spellings).names
+    def reply(
+        self, model: str, spellings: Spellings, scored: Sequence[ScoredCandidate], usage: Usage
+    ) -> LikelihoodsReply:
+        names = Translator(spellings).names
         logprobs = [[finite(score.logprob) for score in candidate.scores] for candidate in scored]
         totals = [fsum(each) for each in logprobs]
         best = max(totals)
@@ -50,4 +52,4 @@ class LikelihoodsBody(MessagesOrPrompt, kw_only=True):
             )
             for i, (text, candidate) in enumerate(zip(self.candidates, scored, strict=True))
         ]
-        return LikelihoodsReply(context.model, data, usage_reply(usage))
+        return LikelihoodsReply(model, data, usage_reply(usage))

@@ -1,1 +1,1 @@
-"""The process as the outside sees it: HTTP, keys, limits, metrics, logs and config."""
+"""The process as the outside sees it: HTTP, keys, limits, metrics and logs."""

@@ -12,9 +12,8 @@ from msgspec import Struct, UnsetType
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tokenway.gateway.dialects.shared.errors import ErrorReply
-from tokenway.gateway.edge.routes import API, ApiRoute
-from tokenway.gateway.errors import ApiError
+from tokenway.gateway.dialects.shared.errors import ErrorReply, HttpError
+from tokenway.gateway.edge.routes import API, GetRoute, PostRoute
 
 Json = dict[str, Any]
 
@@ -43,7 +42,7 @@ def _encoded_document() -> bytes:
     return msgspec.json.encode(document(API))
 
 
-def document(routes: Sequence[ApiRoute]) -> Json:
+def document(routes: Sequence[GetRoute | PostRoute]) -> Json:
     schemas = _Schemas()
     paths = {route.name: {route.method.lower(): _operation(route, schemas)} for route in routes}
     not_ready = _reply("No model has an engine that is up, or the server is shutting down.", schemas.of(ErrorReply))
@@ -59,11 +58,11 @@ def document(routes: Sequence[ApiRoute]) -> Json:
     }
 
 
-def _operation(route: ApiRoute, schemas: "_Schemas") -> Json:
+def _operation(route: GetRoute | PostRoute, schemas: "_Schemas") -> Json:
     success = _reply("The reply.", schemas.of(route.reply))
-    if route.streams:
+    if isinstance(route, PostRoute) and "stream" in route.body.__struct_fields__:
         success["content"]["text/event-stream"] = {"schema": {"description": _EVENTS}}
-    error = schemas.of(type(route.error(ApiError(""))))
+    error = schemas.of(type(route.error(HttpError("", 400))))
     operation: Json = {
         "operationId": "_".join(re.findall(r"\w+", route.name.removeprefix("/v1"))),
         "responses": {"200": success} | {status: _reply(cause, error) for status, cause in _ERRORS.items()},
@@ -72,7 +71,7 @@ def _operation(route: ApiRoute, schemas: "_Schemas") -> Json:
         operation["parameters"] = [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names
         ]
-    if route.body:
+    if isinstance(route, PostRoute):
         operation["requestBody"] = {"required": True, "content": _json(schemas.of(route.body))}
     return operation
 

@@ -4,7 +4,7 @@ import asyncio
 import signal
 from contextlib import suppress
 
-from tokenway.gateway.config import ConfigFile
+from tokenway.gateway.config import ConfigFile, check_models
 from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.telemetry.logs import log
 from tokenway.gateway.errors import ConfigError
@@ -16,25 +16,39 @@ SETTLE_SECONDS = 0.2
 async def follow(file: ConfigFile, gateway: Gateway) -> None:
     asked = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, asked.set)
+    updating: asyncio.Task[None] | None = None
     while True:
         with suppress(TimeoutError):
             await asyncio.wait_for(asked.wait(), POLL_SECONDS)
         if asked.is_set() or file.changed():
             asked.clear()
-            await _reload(file, gateway)
+            if await _apply(file, gateway):
+                if updating:
+                    updating.cancel()
+                # A model may take an hour to download, and the next edit may withdraw a key.
+                updating = asyncio.create_task(_update_models(file, gateway))
 
 
-async def _reload(file: ConfigFile, gateway: Gateway) -> None:
+async def _apply(file: ConfigFile, gateway: Gateway) -> bool:
     try:
         config = await asyncio.to_thread(file.read)
+        await asyncio.to_thread(check_models, config.models, thorough=False)
         # Half of a file that is being written may be valid, and lack the keys.
         await asyncio.sleep(SETTLE_SECONDS)
-        if file.changed():
-            return
-        await gateway.reload(config)
+        if settled := not file.changed():
+            gateway.apply(config)
     except Exception as error:
         gateway.metrics.reloaded(accepted=False)
         log.error("the old config stays in force: %s", error, exc_info=not isinstance(error, ConfigError))
-    else:
-        gateway.metrics.reloaded(accepted=True)
+        return False
+    return settled
+
+
+async def _update_models(file: ConfigFile, gateway: Gateway) -> None:
+    failures = await gateway.catalog.update(gateway.config.models)
+    gateway.metrics.reloaded(accepted=not failures)
+    for name, error in failures.items():
+        bug = None if isinstance(error, ConfigError) else error
+        log.error("the old config stays in force for the model %s: %s", name, error, exc_info=bug)
+    if not failures:
         log.info("reloaded %s", file.path)

@@ -85,7 +85,7 @@ def serve(
 ) -> None:
     async def main() -> None:
         async with aclosing(Gateway(config)) as gateway:
-            await gateway.start()
+            await gateway.catalog.open(config.models)
             gc.freeze()  # what start-up made lives for good, and need not be scanned again
             listen(listener, "--port")
             chores = [asyncio.create_task(gateway.metrics.keep_sampling())]

@@ -1,8 +1,23 @@
 """The replicas of a model: discovery, health, routing, admission and failover."""
 
-from tokenway.gateway.fleet.dry_run import check_replicas
-from tokenway.gateway.fleet.pool import Pool
-from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus, Ticket
+from tokenway.gateway.fleet.dry_run import check_names, check_replicas
+from tokenway.gateway.fleet.fleet import Fleet
+from tokenway.gateway.fleet.lease import Lease, Placement
+from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus
+from tokenway.gateway.fleet.sequence import StartOverError, TokenSequence, generate
 from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
 
-__all__ = ["FleetSettings", "Observer", "Pool", "ReplicaSettings", "ReplicaStatus", "Ticket", "check_replicas"]
+__all__ = [
+    "Fleet",
+    "FleetSettings",
+    "Lease",
+    "Observer",
+    "Placement",
+    "ReplicaSettings",
+    "ReplicaStatus",
+    "StartOverError",
+    "TokenSequence",
+    "check_names",
+    "check_replicas",
+    "generate",
+]

@@ -4,17 +4,17 @@ import asyncio
 from collections import Counter
 from collections.abc import Sequence
 
-from tokenway.gateway.errors import ApiError
+from tokenway.gateway.errors import ApiError, RateLimitError, UnavailableError
 from tokenway.gateway.fleet.needs import Needs
 from tokenway.gateway.fleet.replica import Replica
 from tokenway.gateway.fleet.routing import candidates, choose
-from tokenway.gateway.fleet.settings import QueueSettings, RoutingSettings
+from tokenway.gateway.fleet.settings import FleetSettings, QueueSettings, RoutingSettings
 
 _RETRY_AFTER = 1.0
 
 
-def unavailable(message: str, code: str) -> ApiError:
-    return ApiError(message, status=503, code=code, retry_after=_RETRY_AFTER)
+def unavailable(message: str, code: str) -> UnavailableError:
+    return UnavailableError(message, code=code, retry_after=_RETRY_AFTER)
 
 
 def _all_down() -> ApiError:
@@ -23,15 +23,15 @@ def _all_down() -> ApiError:
 
 def _over_share() -> ApiError:
     message = "this key has more than its share of the model's queue"
-    return ApiError(message, status=429, code="rate_limit_exceeded", retry_after=_RETRY_AFTER)
+    return RateLimitError(message, code="rate_limit_exceeded", retry_after=_RETRY_AFTER)
 
 
 class _Waiter:
-    def __init__(self, tenant: str, needs: Needs, key: int | None, resuming: bool, timeout: float) -> None:
+    def __init__(self, tenant: str, needs: Needs, prefix_hash: int | None, resuming: bool, timeout: float) -> None:
         loop = asyncio.get_running_loop()
         self.tenant = tenant
         self.needs = needs
-        self.key = key
+        self.prefix_hash = prefix_hash
         self.resuming = resuming
         self.deadline = loop.time() + timeout
         self.candidates: Sequence[Replica] = ()
@@ -41,10 +41,10 @@ class _Waiter:
 
 
 class Admission:
-    """Between calls, no waiter has a candidate with a free slot. So a newcomer that finds one overtakes nobody."""
+    """A slot is handed on as soon as it is free, so a newcomer that finds a free one overtakes nobody."""
 
     def __init__(self) -> None:
-        self.settings = QueueSettings()
+        self._settings = QueueSettings()
         self.queued = 0
         self._routing = RoutingSettings()
         self._replicas: Sequence[Replica] = ()
@@ -52,29 +52,37 @@ class Admission:
         # Dicts serve as ordered sets. Sequences that lost their replica have a line of their own, under None.
         self._lines: dict[str | None, dict[_Waiter, None]] = {}
 
-    def update(self, replicas: Sequence[Replica], routing: RoutingSettings) -> None:
+    def update(self, replicas: Sequence[Replica], settings: FleetSettings) -> None:
         """Replicas have come, gone or changed."""
-        self._replicas, self._routing = replicas, routing
+        self._replicas, self._routing, self._settings = replicas, settings.routing, settings.queue
         waiters = [waiter for line in self._lines.values() for waiter in line]
         for waiter in waiters:
-            self._aim(waiter, candidates(replicas, waiter.needs, routing))
+            self._set_candidates(waiter, candidates(replicas, waiter.needs, self._routing))
         for replica in sorted(replicas, key=lambda replica: replica.settings.tier):
             self._offer(replica)
 
-    async def acquire(self, tenant: str, needs: Needs, key: int | None, *, resuming: bool) -> Replica:
+    async def acquire(
+        self,
+        tenant: str,
+        needs: Needs,
+        prefix_hash: int | None,
+        *,
+        resuming: bool = False,
+        through_outage: bool = False,
+    ) -> Replica:
         able = candidates(self._replicas, needs, self._routing)
-        if replica := choose(able, key, self._routing):
+        if replica := choose(able, prefix_hash, self._routing):
             self._take(replica, tenant)
             return replica
+        if not able and not through_outage:
+            hopeless = not resuming and self._replicas and not any(map(needs.met_by, self._replicas))
+            raise needs.refusal(self._replicas) if hopeless else _all_down()
         if not resuming:
-            if not able:
-                hopeless = self._replicas and not any(map(needs.met_by, self._replicas))
-                raise needs.refusal(self._replicas) if hopeless else _all_down()
             self._make_room(tenant)
-        waiter = _Waiter(tenant, needs, key, resuming, self.settings.timeout)
+        waiter = _Waiter(tenant, needs, prefix_hash, resuming, self._settings.timeout)
         self._lines.setdefault(None if resuming else tenant, {})[waiter] = None
         self.queued += 1
-        self._aim(waiter, able)
+        self._set_candidates(waiter, able)
         return await self._wait(waiter)
 
     def release(self, replica: Replica, tenant: str) -> None:
@@ -105,7 +113,7 @@ class Admission:
     def _make_room(self, tenant: str) -> None:
         """A tenant may fill an idle queue, and gives places back as others need them."""
         lines = {name: line for name, line in self._lines.items() if name is not None}
-        if sum(map(len, lines.values())) < self.settings.size:
+        if sum(map(len, lines.values())) < self._settings.size:
             return
         own = len(lines.get(tenant, ()))
         longest = max(lines.values(), key=len, default={})
@@ -116,8 +124,8 @@ class Admission:
         else:
             raise unavailable("the model is at capacity and its queue is full", "overloaded")
 
-    def _aim(self, waiter: _Waiter, able: Sequence[Replica]) -> None:
-        """Set the waiter's candidates and its timer, which is shorter while it has none."""
+    def _set_candidates(self, waiter: _Waiter, able: Sequence[Replica]) -> None:
+        """Also sets the waiter's timer, which is shorter while it has no candidate."""
         unchanged = bool(able) == bool(waiter.candidates)
         waiter.candidates = able
         if waiter.timer:
@@ -129,12 +137,12 @@ class Admission:
             error = unavailable("the model is at capacity, and the request waited too long", "overloaded")
             waiter.timer = loop.call_at(waiter.deadline, self._settle, waiter, error)
         else:
-            deadline = min(waiter.deadline, loop.time() + self.settings.outage_timeout)
+            deadline = min(waiter.deadline, loop.time() + self._settings.outage_timeout)
             waiter.timer = loop.call_at(deadline, self._settle, waiter, _all_down())
 
     def _offer(self, replica: Replica) -> None:
         while self.queued and replica.running < replica.capacity and (waiter := self._next_for(replica)):
-            chosen = choose(waiter.candidates, waiter.key, self._routing) or replica
+            chosen = choose(waiter.candidates, waiter.prefix_hash, self._routing) or replica
             self._take(chosen, waiter.tenant)
             self._settle(waiter, chosen)
             if waiter.tenant in self._lines:

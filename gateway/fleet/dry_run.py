@@ -11,8 +11,8 @@ from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
 
 
 class _NoVocabulary:
-    size = 0
-    end_ids = control_ids = frozenset[int]()
+    size = 1
+    end_ids = control_ids = frozenset({0})
 
     def token_bytes(self, token_id: int, /) -> bytes:
         return b""
@@ -21,16 +21,23 @@ class _NoVocabulary:
         return []
 
 
-def check_replicas(replicas: Sequence[ReplicaSettings], model: str, *, embeddings: bool) -> None:
-    """Build each adapter without connecting. A SetupError's message starts with the key at fault."""
+def check_names(replicas: Sequence[ReplicaSettings]) -> None:
+    """A SetupError's message starts with the key at fault."""
     try:
         name_all(replicas)
     except SetupError as error:
         raise SetupError(f"replicas: {error}") from None
+    names = backend_names()
+    for i, replica in enumerate(replicas):
+        if replica.backend not in names:
+            raise SetupError(f"replicas[{i}].backend: choose from {', '.join(names)}")
+
+
+def check_replicas(replicas: Sequence[ReplicaSettings], model: str, *, embeddings: bool) -> None:
+    """Also builds each adapter, without connecting."""
+    check_names(replicas)
     spec = EngineSpec(model=model, vocabulary=_NoVocabulary(), embeddings=embeddings)
     for i, replica in enumerate(replicas):
-        if replica.backend not in (names := backend_names()):
-            raise SetupError(f"replicas[{i}].backend: choose from {', '.join(names)}")
         try:
             create_backend(replica.backend, replace(spec_for(spec, replica, FleetSettings()), ca_file=None))
         except (SetupError, ImportError) as error:

@@ -3,15 +3,21 @@
 import asyncio
 import random
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 
-from tokenway.backends import Backend, Capabilities, RequestError, SetupError, TokenRequest
+from tokenway.backends import Backend, Capabilities, EngineError, RequestError, SetupError, TokenRequest
 from tokenway.gateway.fleet.reporting import log
 from tokenway.gateway.fleet.settings import HealthSettings
-from tokenway.gateway.fleet.watchdog import Watchdog
+from tokenway.gateway.fleet.watchdog import StallError, Watchdog
 
 _CONNECT_SECONDS = 90  # an adapter's checks take several round trips, perhaps through a busy engine
+
+
+def is_engine_fault(error: Exception) -> bool:
+    """Anything else is a bug in the gateway or an adapter, which says nothing about the replica."""
+    return isinstance(error, EngineError | OSError)
 
 
 class Health:
@@ -22,21 +28,22 @@ class Health:
         watchdog: Watchdog,
         settings: HealthSettings,
         changed: Callable[[], None],
-        *,
+        ejected: Callable[[], None],
         embeds: bool,
     ) -> None:
         self.settings = settings
         self.up = False
         self.capabilities: Capabilities | None = None  # as last known
-        self.setup_error: SetupError | None = None
-        self.ejections = 0
+        self.connect_error: Exception | None = None  # why the last try at connecting failed
         self.attempted = asyncio.Event()  # the first try at connecting is over
         self._label = label
         self._backend = backend
         self._watchdog = watchdog
         self._changed = changed
+        self._count_ejection = ejected
         self._embeds = embeds
-        self._on_trial = False
+        self._must_serve_first = False
+        self._ejected_at = 0.0
         self._ejected = asyncio.Event()
         self._probing: asyncio.Task[bool] | None = None
         self._failed_requests = 0
@@ -48,9 +55,9 @@ class Health:
         async with asyncio.timeout(None if self._backend.in_process else _CONNECT_SECONDS):
             capabilities = await self._backend.connect()
             await self._backend.probe()
-        if self._on_trial:
+        if self._must_serve_first:
             await self._try_request()
-        self.capabilities, self.setup_error, self._on_trial = capabilities, None, False
+        self.capabilities, self.connect_error, self._must_serve_first = capabilities, None, False
         self._failed_requests = 0
         self._ejected.clear()
         self._set_up(True)
@@ -76,10 +83,31 @@ class Health:
     async def confirm(self) -> bool:
         """Probe now, because there is cause for doubt, and say whether the replica is up."""
         if self.up and not await self._probe():
-            self.eject("it does not answer a probe")
+            self._eject("it does not answer a probe")
         return self.up
 
-    def count_failure(self, sent_at: float) -> bool:
+    async def request_failed(self, error: Exception, *, sent_at: float, again: bool, last_standing: bool) -> bool:
+        """Eject the replica if that is due, and say whether it has been down since the request was sent.
+
+        A request that fails on it `again` counts once. Only a probe ejects the `last_standing` replica of a model,
+        since the next request may fare better there than nowhere.
+        """
+        stall = error if isinstance(error, StallError) else None
+        if is_engine_fault(error):
+            log.info("%s failed a request: %s", self._label, stall or type(error).__name__)
+        else:
+            # Its text may hold an address or a prompt, so only its place is logged at this level.
+            place = "".join(traceback.format_tb(error.__traceback__))
+            log.error("a request met a %s in the adapter of %s\n%s", type(error).__name__, self._label, place)
+        log.debug("%s failed a request", self._label, exc_info=error)
+        if self._ejected_at >= sent_at:
+            return True
+        unwell = stall.whole_replica if stall else is_engine_fault(error) and not again and self._count_failure(sent_at)
+        if unwell and not last_standing:
+            self._eject("it has gone silent" if stall else "its requests fail", until_it_serves=True)
+        return not await self.confirm()
+
+    def _count_failure(self, sent_at: float) -> bool:
         """Note a failed request. True if too many have failed, one after another, with no token in between."""
         if sent_at < self._failed_at:
             return False  # requests that fail together are one mishap, perhaps the gateway's own
@@ -89,15 +117,16 @@ class Health:
         self._failed_requests += 1
         return self._failed_requests >= self.settings.failures
 
-    def eject(self, reason: str, *, until_it_serves: bool = False) -> None:
+    def _eject(self, reason: str, *, until_it_serves: bool = False) -> None:
         """A wedged engine may pass its probes, so one that failed at real work has to do some before it returns."""
-        self._on_trial |= until_it_serves and self.up
+        self._must_serve_first |= until_it_serves and self.up
         if self.up:
             log.warning("%s is ejected: %s", self._label, reason)
-            self.ejections += 1
+            self._ejected_at = time.monotonic()
+            self._count_ejection()
             self._ejected.set()
             if self._probing:
-                self._probing.cancel()  # nobody need wait for it now
+                self._probing.cancel()  # those who wait for its verdict have it now
             self._set_up(False)
 
     def _set_up(self, up: bool) -> None:
@@ -126,12 +155,11 @@ class Health:
 
     def _report_unreachable(self, error: Exception) -> None:
         log.debug("%s did not connect", self._label, exc_info=error)
-        setup_error = error if isinstance(error, SetupError) else None
-        if setup_error and str(setup_error) != str(self.setup_error):
-            log.error("%s cannot be used: %s", self._label, setup_error)
+        if isinstance(error, SetupError) and str(error) != str(self.connect_error):
+            log.error("%s cannot be used: %s", self._label, error)
         elif not self.attempted.is_set():
             log.warning("%s cannot be reached yet; the debug log has the cause", self._label)
-        self.setup_error = setup_error
+        self.connect_error = error
 
     async def _probe_until_ejected(self) -> None:
         failures = 0
@@ -142,7 +170,7 @@ class Health:
                     return
             failures = 0 if await self._probe() else failures + 1
             if failures >= self.settings.failures:
-                self.eject("its probes fail")
+                self._eject("its probes fail")
 
     async def _probe(self) -> bool:
         """Hundreds of streams may ask at the same moment, and share one probe."""
@@ -158,7 +186,7 @@ class Health:
             async with asyncio.timeout(self.settings.timeout):
                 await self._backend.probe()
         except TimeoutError:
-            return self._watchdog.steps != steps  # too busy to answer, but at work
+            return self._watchdog.steps != steps  # it is too busy to answer, but its streams advance
         except Exception as error:
             log.debug("%s failed a probe", self._label, exc_info=error)
             return False

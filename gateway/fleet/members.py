@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
@@ -9,19 +10,16 @@ from msgspec.structs import replace
 from tokenway.backends import EngineSpec, SetupError
 from tokenway.gateway.fleet.discovery import Discovery
 from tokenway.gateway.fleet.replica import Replica, stable_hash
-from tokenway.gateway.fleet.reporting import log
+from tokenway.gateway.fleet.reporting import Observer, log
 from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
 
 
 class Members:
-    def __init__(
-        self, model: str, spec: EngineSpec, changed: Callable[[], None], ejected: Callable[[Replica], None]
-    ) -> None:
-        self.model = model
+    def __init__(self, model: str, spec: EngineSpec, observer: Observer, changed: Callable[[], None]) -> None:
         self.spec = spec
         self.replicas: list[Replica] = []
+        self.new_replica = partial(Replica, model, observer=observer, changed=changed)
         self._changed = changed
-        self._ejected = ejected
         self._entries: dict[str, _Entry] = {}
         self._draining: set[asyncio.Task[None]] = set()
 
@@ -63,11 +61,6 @@ class Members:
 
     def refresh(self) -> None:
         self.replicas = [replica for entry in self._entries.values() for replica in entry.replicas.values()]
-        self._changed()
-
-    def health_changed(self, replica: Replica) -> None:
-        if not replica.health.up:
-            self._ejected(replica)
         self._changed()
 
     def retire(self, replica: Replica) -> None:
@@ -140,8 +133,7 @@ class _Entry:
 
     def _build(self, name: str, address: str | None) -> Replica:
         spec = replace(spec_for(self._members.spec, self._settings, self._fleet), address=address)
-        members = self._members
-        replica = Replica(members.model, name, spec, self._settings, self._fleet, members.health_changed)
+        replica = self._members.new_replica(name, spec, self._settings, self._fleet)
         log.debug("%s is at %s", replica.label, address or spec.url or spec.model)
         return replica
 

@@ -33,17 +33,17 @@ class Prefixes:
     def __len__(self) -> int:
         return len(self._continuations)
 
-    def key(self, prompt: Sequence[int], affinity: int | None) -> int | None:
+    def hash_of(self, prompt: Sequence[int], affinity: int | None) -> int | None:
         """The same in every process. None if the prompt has nothing of its own that is worth keeping cached."""
-        key = previous = None
+        chosen = previous = None
         for start, end in pairwise(self._cuts(prompt, affinity)):
             prefix = hash((previous or 0, *prompt[start:end]))  # hashes of integers are not randomised
             if previous is None or self._note(previous, prefix):
-                key = prefix
+                chosen = prefix
             previous = prefix
         if previous is not None and len(self._continuations.get(previous, ())) >= _SHARED_AT:
             return None
-        return key
+        return chosen
 
     def _note(self, prefix: int, continuation: int) -> bool:
         """Remember that `prefix` went on so, and say whether it is shared."""

@@ -1,13 +1,14 @@
-"""One engine as the pool sees it: its adapter, its health and its load."""
+"""One engine as the fleet sees it: its backend, its health and its load."""
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from hashlib import blake2b
 
 from tokenway.backends import EngineSpec
 from tokenway.backends.registry import create_backend
 from tokenway.gateway.fleet.health import Health
-from tokenway.gateway.fleet.reporting import ReplicaStatus, log
+from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus, log
 from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
 from tokenway.gateway.fleet.watchdog import Watchdog
 
@@ -27,7 +28,8 @@ class Replica:
         spec: EngineSpec,
         settings: ReplicaSettings,
         fleet: FleetSettings,
-        changed: Callable[["Replica"], None],
+        observer: Observer,
+        changed: Callable[[], None],
     ) -> None:
         self.name = name
         self.label = f"replica {name} of {model}"
@@ -36,9 +38,8 @@ class Replica:
         self.settings = settings
         self.running = 0
         self.watchdog = Watchdog(fleet.timeouts)
-        self.health = Health(
-            self.label, self.backend, self.watchdog, fleet.health, lambda: changed(self), embeds=spec.embeddings
-        )
+        ejected = partial(observer.ejected, model, name)
+        self.health = Health(self.label, self.backend, self.watchdog, fleet.health, changed, ejected, spec.embeddings)
         self._maintaining: asyncio.Task[None] | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""What a pool tells its callers: about one request, about its replicas, and about events worth counting."""
+"""What a fleet tells of its replicas, and of events worth counting."""
 
 import logging
 
@@ -6,19 +6,6 @@ from msgspec import Struct
 
 # An engine's own error text may hold addresses or prompts, so it is logged at debug level only.
 log = logging.getLogger("tokenway.fleet")
-
-
-class Ticket(Struct, kw_only=True):
-    """One for each HTTP request, shared by its choices."""
-
-    tenant: str = "anonymous"  # the queue is fair between tenants
-    open_ended: bool = False  # `max_tokens` is only a ceiling, to be clipped to the replica's context
-    affinity: int | None = None  # how many leading tokens identify the conversation, where that is known
-
-    # The pool fills in these.
-    queue_seconds: float = 0.0  # the longest wait of any choice
-    replica: str | None = None
-    failovers: int = 0
 
 
 class ReplicaStatus(Struct, frozen=True, kw_only=True):

@@ -19,23 +19,31 @@ def candidates(replicas: Sequence[Replica], needs: Needs, settings: RoutingSetti
     return able if settings.spill_over else _first_tier(able)
 
 
-def choose(replicas: Sequence[Replica], key: int | None, settings: RoutingSettings) -> Replica | None:
+def choose(replicas: Sequence[Replica], prefix_hash: int | None, settings: RoutingSettings) -> Replica | None:
     """None if all are full."""
     free = _first_tier([replica for replica in replicas if replica.running < replica.capacity])
     if len(free) <= 1:
         return free[0] if free else None
-    if key is not None:
+    if prefix_hash is not None:
         peers = [replica for replica in replicas if replica.settings.tier == free[0].settings.tier]
-        preferred = home(peers, key)
+        preferred = _home(peers, prefix_hash)
         if preferred in free and not _overloaded(preferred, peers, settings):
             return preferred
     # Ties fall at random, or every gateway would send its first request to the same replica.
     return min(free, key=lambda replica: (replica.running / replica.settings.weight, _draw(replica)))
 
 
-def home(replicas: Sequence[Replica], key: int) -> Replica:
+def is_home(replica: Replica, replicas: Sequence[Replica], prefix_hash: int | None) -> bool:
+    """Whether `replica` is the one most likely to have the prefix cached."""
+    if prefix_hash is None:
+        return len(replicas) == 1
+    peers = [peer for peer in replicas if peer.settings.tier == replica.settings.tier and peer.health.up]
+    return replica is _home([replica, *peers], prefix_hash)
+
+
+def _home(replicas: Sequence[Replica], prefix_hash: int) -> Replica:
     """Weighted rendezvous hashing: every process agrees, and a replica that comes or goes moves only its own share."""
-    return min(replicas, key=lambda replica: -log(_uniform(key ^ replica.seed)) / replica.settings.weight)
+    return min(replicas, key=lambda replica: -log(_uniform(prefix_hash ^ replica.seed)) / replica.settings.weight)
 
 
 def _first_tier(replicas: list[Replica]) -> list[Replica]:

@@ -1,12 +1,11 @@
-"""One choice's token steps to its deltas: text, stop strings, reasoning, tool calls and logprob entries."""
+"""One choice's tokens to its events: text, stop strings, reasoning, tool calls and logprob entries."""
 
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from tokenway.backends import Step
-from tokenway.gateway.schema import Delta, Entry, FinishReason
-from tokenway.gateway.text.formats.reasoning import ReasoningSplitter
-from tokenway.gateway.text.formats.tool_calls import CallParser
+from tokenway.backends import Score, Step
+from tokenway.gateway.events import Call, Content, Entry, Event, Finish, FinishReason, coalesce
+from tokenway.gateway.text.formats.output import OutputParser
 from tokenway.gateway.text.tokens.detokenizer import Detokenizer
 from tokenway.gateway.text.tokens.stop_strings import StopMatcher
 
@@ -20,101 +19,83 @@ class AnswerReader:
         bytes_of: Mapping[int, bytes],
         stop_ids: frozenset[int],
         stop_strings: Sequence[str] = (),
-        reasoning: ReasoningSplitter | None = None,
-        calls: CallParser | None = None,
-        *,
-        keep_text: bool = False,
+        parser: OutputParser | None = None,
     ) -> None:
+        self.parser = parser  # None once all that follows is content
+        self.tokens = 0
+        self.reasoning_tokens = 0
+        self.called = False
+        self.finish: FinishReason | None = None
         self._index = index
         self._detokenizer = Detokenizer(bytes_of)
         self._stop_ids = stop_ids
         self._stops = StopMatcher(stop_strings) if stop_strings else None
-        self._reasoning = reasoning
-        self._calls = calls
-        self._called = False
         self._entries: deque[Entry] = deque()  # of tokens that may yet turn out to be inside a stop string
-        self._kept: list[str] | None = [] if keep_text else None
-        self.tokens = 0
-        self.reasoning_tokens = 0
 
-    @property
-    def text(self) -> str:
-        """With `keep_text`, all that followed the reasoning, tool calls included."""
-        return "".join(self._kept or ())
+    def read(self, step: Step) -> list[Event]:
+        if self.parser or self._stops or not self._stop_ids.isdisjoint(step.ids):
+            events: list[Event] = []
+            for position, token in enumerate(step.ids):
+                if not self.finish:
+                    events += self._read_token(token, step.scores[position] if step.scores else None)
+            events = coalesce(events) if len(events) > 1 else events
+        else:
+            events = [self._read_plain(step)] if step.ids else []
+        if step.finish and not self.finish:
+            events += self._end(step.finish)
+        return events
 
-    def read(self, step: Step) -> Delta:
-        delta = Delta(self._index, prompt_scores=step.prompt_scores)
+    def _read_plain(self, step: Step) -> Event:
+        """Most tokens come this way."""
+        self.tokens += len(step.ids)
+        add = self._detokenizer.add
+        if len(step.ids) == 1:
+            text, offset = add(step.ids[0])
+            entries = [Entry(step.ids[0], step.scores[0], offset)] if step.scores else ()
+            return Content(text, step.ids, entries, self._index)
+        texts, offsets = zip(*map(add, step.ids), strict=True)
+        return Content("".join(texts), step.ids, list(map(Entry, step.ids, step.scores, offsets)), self._index)
+
+    def _read_token(self, token: int, score: Score | None) -> list[Event]:
+        self.tokens += 1
+        if token in self._stop_ids:
+            return [Content("", [token], index=self._index), *self._end("stop")]
+        text, offset = self._detokenizer.add(token)
+        if score:
+            self._entries.append(Entry(token, score, offset))
+        events = self._events(text)
+        events[0].ids = [token]
+        if (self._stops and self._stops.matched) or (self.parser and self.parser.done):
+            events += self._end("stop")
+        elif self.parser and self.parser.idle:
+            self.parser = None
+        return events
+
+    def _end(self, reason: FinishReason) -> list[Event]:
         stops = self._stops
-        finish = step.finish
-        used = 0
-        for token_id in step.ids:
-            used += 1
-            self.tokens += 1
-            if token_id in self._stop_ids:
-                finish = "stop"
-                break
-            text, offset = self._detokenizer.add(token_id)
-            if step.scores:
-                self._entries.append(Entry(token_id, step.scores[used - 1], offset))
-            if not (stops or self._reasoning or self._calls) and self._kept is None:
-                delta.content += text
-                continue
-            self._sort(stops.feed(text) if stops else text, delta)
-            if (stops and stops.matched) or (self._calls and self._calls.done):
-                finish = "stop"
-                break
-        delta.ids = step.ids[:used]
-        if finish:
-            self._finish(finish, delta)
-        if self._entries:
-            delta.entries = self._release_entries(finished=finish is not None)
-        return delta
+        events = [] if stops and stops.matched else self._events(self._detokenizer.flush(), last=True)
+        matched = stops.matched if stops else None
+        reason = "stop" if matched else reason
+        self.finish = "tool_calls" if reason == "stop" and self.called else reason
+        return [*events, Finish(index=self._index, reason=self.finish, stop_string=matched)]
 
-    def _sort(self, text: str, delta: Delta) -> None:
-        if self._reasoning:
-            was_thinking = self._reasoning.thinking
-            thought, text = self._reasoning.feed(text)
-            delta.reasoning += thought
-            if was_thinking or self._reasoning.thinking:
+    def _events(self, text: str, *, last: bool = False) -> list[Event]:
+        """At least one, and the first has the entries that are certain by now."""
+        parser, stops = self.parser, self._stops
+        if stops:
+            text = stops.feed(text, last=last)
+        if parser:
+            was_thinking = parser.thinking
+            events = parser.feed(text, last=last) or [Content()]
+            if was_thinking or parser.thinking:
                 self.reasoning_tokens = self.tokens
-            if self._reasoning.done:
-                self._reasoning = None
-        self._say(text, delta)
-
-    def _say(self, text: str, delta: Delta) -> None:
-        if self._kept is not None:
-            self._kept.append(text)
-        if self._calls:
-            text, calls = self._calls.feed(text)
-            if calls:
-                delta.calls, self._called = [*delta.calls, *calls], True
-        delta.content += text
-
-    def _finish(self, finish: FinishReason, delta: Delta) -> None:
-        stops = self._stops
-        if not stops:
-            self._sort(self._detokenizer.flush(), delta)
-        elif not stops.matched:
-            self._sort(stops.feed(self._detokenizer.flush()) + stops.flush(), delta)
-        if stops and stops.matched:
-            finish, delta.stop_string = "stop", stops.matched
-        if self._reasoning:
-            thought, text = self._reasoning.flush()
-            delta.reasoning += thought
-            self._say(text, delta)
-        if self._calls:
-            text, calls = self._calls.flush()
-            delta.content += text
-            delta.calls = [*delta.calls, *calls]
-        delta.finish = "tool_calls" if finish == "stop" and (self._called or delta.calls) else finish
-
-    def _release_entries(self, *, finished: bool) -> list[Entry]:
-        stops, held = self._stops, self._entries
-        if not stops or (finished and not stops.matched):
-            released = list(held)
-            held.clear()
-            return released
-        released = []
-        while held and held[0].offset < stops.released:
-            released.append(held.popleft())
-        return released
+        else:
+            events = [Content(text)]
+        for event in events:
+            event.index = self._index
+            self.called |= type(event) is Call
+        if held := self._entries:
+            unsure = stops and (stops.matched or not last)
+            count = sum(entry.offset < stops.released for entry in held) if unsure and stops else len(held)
+            events[0].entries = [held.popleft() for _ in range(count)]
+        return events

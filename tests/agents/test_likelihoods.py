@@ -2,14 +2,10 @@ from math import exp
 
 import pytest
 
+import tokenway
 from tests.backends.reference import logits_before, tokenizer
 from tests.support.engines import gguf_file
 from tokenway.backends.local.scheduler import Scheduler
-from tokenway.gateway.config import ModelSettings
-from tokenway.gateway.core.catalog import Catalog
-from tokenway.gateway.core.likelihoods import plan_comparison, score_candidates, shared_prompt
-from tokenway.gateway.fleet import Observer, Ticket
-from tokenway.gateway.schema import Chat, Message
 
 pytestmark = pytest.mark.slow
 
@@ -65,16 +61,13 @@ def test_a_bad_comparison_names_its_field(served, body, param):
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
 
 
-async def test_an_in_process_engine_computes_the_shared_prompt_once(monkeypatch):
+def test_an_in_process_engine_computes_the_shared_prompt_once(monkeypatch):
     computed = []
     record = Scheduler.computed
     monkeypatch.setattr(Scheduler, "computed", lambda *args: (computed.extend(args[2].ids), record(*args)))
-    (model,) = (await Catalog().updated([ModelSettings(name=str(gguf_file("q8_0")))], Observer())).models
-    try:
-        prompt = shared_prompt(model, Chat([Message("user", "Pick a number. " * 10)]), False)
-        comparison = plan_comparison(model, prompt, [str(number) for number in range(10, 50)], True)
-        assert len(await score_candidates(model, comparison, Ticket(), {})) == 40
-    finally:
-        await model.pool.close()
+    with tokenway.load(gguf_file("q8_0")) as model:
+        messages = [{"role": "user", "content": "Pick a number. " * 10}]
+        reply = model.likelihoods(messages=messages, candidates=[str(number) for number in range(10, 50)])
+    assert len(reply.data) == 40
     # Each candidate needs the prompt's last position again, for its logits.
-    assert len(prompt.ids) < len(computed) <= len(prompt.ids) + comparison.usage.completion_tokens
+    assert reply.usage.prompt_tokens < len(computed) <= reply.usage.total_tokens

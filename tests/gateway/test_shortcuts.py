@@ -5,19 +5,23 @@ from tokenizers import AddedToken
 
 from tests.backends.reference import tokenizer
 from tokenway.backends import Score
-from tokenway.gateway.dialects.chat.reply import ChatWriter
-from tokenway.gateway.schema import Context, Delta, Entry, Prompt
+from tokenway.gateway.dialects.chat.writer import ChatWriter
+from tokenway.gateway.dialects.shared.writer import Envelope
+from tokenway.gateway.events import Content, Entry
+from tokenway.gateway.schema import Prompt
 from tokenway.gateway.text.tokens.control_tokens import ControlTokens
 
 
 @pytest.mark.parametrize("shape", [None, "openai", "together"])
 def test_a_later_chunk_of_text_is_written_as_the_first_one_is(shape):
-    context = Context("id", 'a ""%b model', 1, [Prompt([1])], tokenizer().spellings)
-    writer = ChatWriter(context, logprobs=shape, echo=False, token_ids=False, include_usage=False)
+    envelope = Envelope("id", 'a ""%b model', 1, [Prompt([1])], tokenizer().spellings)
+    writer = ChatWriter(envelope, logprobs=shape, echo=False, token_ids=False, include_usage=False)
     for index in (0, 1):
-        delta = Delta(index, 'say ""\n%b 世', entries=[Entry(504, Score(-0.5, [(504, -0.5)]), 0)] if shape else ())
-        _, _, first = writer.chunk(delta).partition(b"\n\n")
-        assert writer.chunk(delta) == first
+        event = Content(
+            'say ""\n%b 世', entries=[Entry(504, Score(-0.5, [(504, -0.5)]), 0)] if shape else (), index=index
+        )
+        _, _, first = writer.stream(event).partition(b"\n\n")
+        assert writer.stream(event) == first
 
 
 @pytest.mark.parametrize("token", ["<|end|>", '<"a\\b">', "\n<turn>\t", "<｜end▁of▁sentence｜>"])

@@ -9,7 +9,7 @@ from tests.gateway.fleet.fakes import answer, healthy, request, settings, until
 from tests.support.engines import MODEL, free_port, model_folder
 from tests.support.fake_vllm import continuation, fake_vllm
 from tokenway.backends import EngineSpec
-from tokenway.gateway.fleet import Observer, Pool, ReplicaSettings
+from tokenway.gateway.fleet import Fleet, Observer, ReplicaSettings
 from tokenway.gateway.text.loading.folders import load_model_text
 from tokenway.gateway.text.tokens.tokenizer import Tokenizer
 
@@ -39,7 +39,7 @@ async def test_every_pod_of_a_service_is_replaced_under_load(monkeypatch):
             assert await answer(pool, request([number], 30)) == continuation([number], 30)
 
     monkeypatch.setattr("tokenway.gateway.fleet.discovery.resolve", resolve)
-    pool = Pool(MODEL, EngineSpec(model=MODEL, vocabulary=Tokenizer(load_model_text(str(model_folder())))), Observer())
+    pool = Fleet(MODEL, EngineSpec(model=MODEL, vocabulary=Tokenizer(load_model_text(str(model_folder())))), Observer())
     engines = []
     async with AsyncExitStack() as stack:
         for number in range(2, 22):

@@ -3,29 +3,24 @@
 import argparse
 import asyncio
 import sys
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
 
-from tokenway.backends import EngineError, EngineSpec, RequestError, TokenRequest
-from tokenway.backends.registry import create_backend
+from tokenway.backends import EngineError, Step, TokenRequest
 from tokenway.gateway.commands.compare.prompts import built_in_prompts, read_prompts
 from tokenway.gateway.commands.compare.report import Report, Thresholds, summarise, table
 from tokenway.gateway.commands.compare.scoring import Run, run_prompt, warm_up
-from tokenway.gateway.commands.model_flags import MODEL_HELP, add_engine_flags, add_text_flags, replica_entries
-from tokenway.gateway.errors import ConfigError
+from tokenway.gateway.commands.model_flags import MODEL_HELP, add_engine_flags, add_text_flags, model_options
+from tokenway.gateway.config import build_config
+from tokenway.gateway.core import ServedModel, make_prompt
+from tokenway.gateway.core.prompts import Input
+from tokenway.gateway.errors import ApiError, ConfigError
+from tokenway.gateway.fleet import Observer, TokenSequence, generate
 from tokenway.gateway.schema import Chat, Message
-from tokenway.gateway.text.formats.chat_format import ChatFormat
-from tokenway.gateway.text.loading.gguf import find_gguf
-from tokenway.gateway.text.loading.model_files import ModelFiles
 
-
-class Engine(msgspec.Struct, frozen=True):
-    label: str
-    backend: str
-    spec: EngineSpec
+PATIENCE = {"timeouts": {"first_token": 600, "between_tokens": 600}}  # a slow engine is to be measured, not replaced
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,65 +44,48 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("--max-tokens must be at least 1")
     thresholds = Thresholds(args.min_agreement, args.max_mean_diff, args.max_diff)
     prompts = read_prompts(args.prompts) if args.prompts else built_in_prompts()
-    files = ModelFiles(args.tokenizer or args.model)
-    engines = _engines(args, files)
-    requests = _requests(prompts, files, args)
+    options = model_options(args)
+    replicas = options.replicas(args.model, also=args.others)
+    if len(replicas) < 2:
+        raise ConfigError("there is only one engine to compare: name more weights, or give --backend twice")
 
-    reference = asyncio.run(_run_engine(engines[0], requests, None))
-    runs = [reference, *(asyncio.run(_run_engine(engine, requests, reference)) for engine in engines[1:])]
-    figures = [
-        summarise(engine.label, each, reference, files.tokenizer.spellings)
-        for engine, each in zip(engines, runs, strict=True)
-    ]
+    runs, figures = list[list[Run]](), []
+    for replica in replicas:  # one at a time, so that they share neither memory nor cores
+        label = f"{replica['backend']} {replica.get('url') or Path(replica.get('source', args.model)).name}"
+        keyed = replica | {"api_key": args.engine_key} if "url" in replica else replica
+        entry = options.entry(args.model) | {"name": label, "replicas": [keyed], "fleet": PATIENCE}
+        model = ServedModel(build_config({"version": 1, "models": [entry]}).models[0], Observer())
+        requests = _requests(prompts, model, args.max_tokens)
+        print(f"Running {len(requests)} prompts on {label}", file=sys.stderr)
+        runs.append(asyncio.run(_run_engine(model, requests, runs[0] if runs else None)))
+        figures.append(summarise(label, runs[-1], runs[0], model.tokenizer.spellings))
     failures = [failure for each in figures[1:] for failure in thresholds.failures(each)]
-    report = Report(len(requests), sum(len(each.ids) for each in reference), figures, failures)
+    report = Report(len(prompts), sum(len(each.ids) for each in runs[0]), figures, failures)
     print(msgspec.json.format(msgspec.json.encode(report)).decode() if args.json else table(report))
     return 1 if failures else 0
 
 
-def _engines(args: argparse.Namespace, files: ModelFiles) -> list[Engine]:
-    engines = []
-    for entry in replica_entries(args, also=args.others):
-        source = entry.get("source", args.model)
-        spec = EngineSpec(model=source, vocabulary=files.tokenizer, options=entry.get("options", {}))
-        if url := entry.get("url"):
-            spec = replace(spec, url=url, api_key=args.engine_key)
-        else:
-            spec = replace(spec, model=str(find_gguf(source) or source))
-        engines.append(Engine(f"{entry['backend']} {url or Path(source).name}", entry["backend"], spec))
-    if len(engines) < 2:
-        raise ConfigError("there is only one engine to compare: name more weights, or give --backend twice")
-    return engines
-
-
-def _requests(
-    prompts: Sequence[Chat | str | list[int] | Message], files: ModelFiles, args: argparse.Namespace
-) -> list[TokenRequest]:
-    tokenizer = files.tokenizer
-    chat = ChatFormat(tokenizer, files.templates(args.template))
+def _requests(prompts: Sequence[Input | Message], model: ServedModel, max_tokens: int) -> list[TokenRequest]:
     requests = []
-    for number, prompt in enumerate(prompts, 1):
-        if isinstance(prompt, Message):  # a plain line: a base model continues it, and a chat model answers it
-            prompt = Chat([prompt]) if chat.template else prompt.content
-        if isinstance(prompt, Chat):
-            prompt = tokenizer.encode(chat.render(prompt).text)
-        elif isinstance(prompt, str):
-            prompt = tokenizer.encode(prompt, add_special_tokens=True)
-        if not prompt:
+    for number, given in enumerate(prompts, 1):
+        if isinstance(given, Message):  # a plain line: a base model continues it, and a chat model answers it
+            given = Chat([given]) if model.format.template else given.content
+        if not (ids := make_prompt(model, given, counting=True).ids):
             raise ConfigError(f"prompt {number} has no tokens")
-        requests.append(TokenRequest(prompt=prompt, max_tokens=args.max_tokens, stop_ids=chat.end_ids))
+        requests.append(TokenRequest(prompt=ids, max_tokens=max_tokens, stop_ids=model.format.end_ids))
     return requests
 
 
-async def _run_engine(engine: Engine, requests: Sequence[TokenRequest], reference: Sequence[Run] | None) -> list[Run]:
-    """One engine at a time, so that they share neither memory nor cores."""
-    print(f"Running {len(requests)} prompts on {engine.label}", file=sys.stderr)
-    backend = create_backend(engine.backend, engine.spec)
+async def _run_engine(model: ServedModel, requests: Sequence[TokenRequest], reference: list[Run] | None) -> list[Run]:
+    def steps(request: TokenRequest) -> AsyncGenerator[Step, None]:
+        return generate(TokenSequence(model.fleet, request, open_ended=True))
+
     try:
-        await backend.connect()
-        await warm_up(backend, requests[0])
-        return [await run_prompt(backend, each, reference[i] if reference else None) for i, each in enumerate(requests)]
-    except (EngineError, RequestError) as error:
-        raise ConfigError(f"{engine.label}: {error}") from None
+        await model.start()
+        await model.fleet.reached()
+        await warm_up(steps, requests[0])
+        return [await run_prompt(steps, each, reference[i] if reference else None) for i, each in enumerate(requests)]
+    except (ApiError, EngineError) as error:
+        raise ConfigError(f"{model.name}: {error.__cause__ or error}") from None
     finally:
-        await backend.close()
+        await model.fleet.close()

@@ -11,7 +11,7 @@ from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.schema import Spellings
 
 
-class Parting(Struct, frozen=True):
+class Divergence(Struct, frozen=True):
     prompt: int  # counted from 1, like the next
     token: int
     after: str
@@ -26,7 +26,7 @@ class Figures(Struct, frozen=True):
     max_diff: float
     perplexity: float
     tokens_per_second: float
-    first_difference: Parting | None
+    first_difference: Divergence | None
 
 
 class Report(Struct, frozen=True):
@@ -66,16 +66,16 @@ def summarise(engine: str, runs: Sequence[Run], reference: Sequence[Run], spelli
         max_diff=max(differences),
         perplexity=exp(-fmean(logprob for run in runs for logprob in run.logprobs)),
         tokens_per_second=sum(run.timed_tokens for run in runs) / sum(run.seconds for run in runs),
-        first_difference=next(_partings(pairs, spellings), None),
+        first_difference=next(_divergences(pairs, spellings), None),
     )
 
 
-def _partings(pairs: Sequence[tuple[Run, Run]], spellings: Spellings) -> Iterator[Parting]:
+def _divergences(pairs: Sequence[tuple[Run, Run]], spellings: Spellings) -> Iterator[Divergence]:
     for number, (own, reference) in enumerate(pairs, 1):
         for i, (chosen, wanted) in enumerate(zip(own.ids, reference.ids, strict=True)):
             if chosen != wanted:
                 before = b"".join(bytes(spellings[token][1]) for token in reference.ids[:i]).decode(errors="replace")
-                yield Parting(number, i + 1, before[-40:], spellings[wanted][0], spellings[chosen][0])
+                yield Divergence(number, i + 1, before[-40:], spellings[wanted][0], spellings[chosen][0])
 
 
 def table(report: Report) -> str:

@@ -12,11 +12,10 @@ from tokenway.gateway.dialects.shared.conversation import FunctionName
 from tokenway.gateway.dialects.shared.decoding import Refusing, shallow
 from tokenway.gateway.dialects.shared.settings import StopStrings, TokenCount, schema_constraint
 from tokenway.gateway.dialects.shared.turns import join_turns, not_a_function, required
-from tokenway.gateway.dialects.shared.writer import encode
+from tokenway.gateway.dialects.shared.writer import Envelope, encode
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.schema import (
     Chat,
-    Context,
     Message,
     Request,
     SamplingChoices,
@@ -111,7 +110,6 @@ class CountTokensBody(Refusing, kw_only=True):
     FIELD_NAMES: ClassVar[Mapping[str, str]] = {
         "continue_final_message": "messages",
         "reasoning_effort": "output_config.effort",
-        "response_format": "output_config.format",
         "stop": "stop_sequences",
     }
 
@@ -167,12 +165,12 @@ class MessagesBody(CountTokensBody, kw_only=True):
             sampling=SamplingChoices(temperature=self.temperature, top_p=self.top_p, top_k=self.top_k),
             stop=self.stop_sequences or (),
             constraint=schema_constraint(form.schema, form_field) if form else None,
-            field_names={**self.FIELD_NAMES, "response_format": form_field},
+            field_names={**self.FIELD_NAMES, "constraint": form_field},
         )
 
-    def writer(self, context: Context) -> MessageWriter:
+    def writer(self, envelope: Envelope) -> MessageWriter:
         omits_thinking = self.thinking is not None and self.thinking.display == "omitted"
-        return MessageWriter(context, self.max_tokens, omits_thinking=omits_thinking)
+        return MessageWriter(envelope, self.max_tokens, omits_thinking=omits_thinking)
 
     def _budget(self) -> int | None:
         if self.thinking is None or self.thinking.type == "adaptive":

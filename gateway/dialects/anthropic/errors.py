@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from tokenway.gateway.errors import ApiError
+from tokenway.gateway.dialects.shared.errors import HttpError
 
 _TYPES = {
     401: "authentication_error",
@@ -26,7 +26,7 @@ class AnthropicErrorReply(Struct, tag="error"):
     error: AnthropicErrorDetail
 
 
-def anthropic_error(error: ApiError) -> AnthropicErrorReply:
+def anthropic_error(error: HttpError) -> AnthropicErrorReply:
     kind = _TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
     # Agents know by these words that it is time to shorten the conversation.
     message = f"prompt is too long: {error}" if error.code == "context_length_exceeded" else str(error)

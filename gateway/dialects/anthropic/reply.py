@@ -9,9 +9,10 @@ from msgspec import Struct
 from tokenway.gateway.dialects.anthropic.errors import anthropic_error
 from tokenway.gateway.dialects.anthropic.signatures import sign
 from tokenway.gateway.dialects.shared.blocks import Block, BlockWriter
-from tokenway.gateway.dialects.shared.writer import event
-from tokenway.gateway.errors import ApiError
-from tokenway.gateway.schema import Context, Entry, Usage
+from tokenway.gateway.dialects.shared.errors import HttpError
+from tokenway.gateway.dialects.shared.writer import Envelope, sse
+from tokenway.gateway.events import Entry
+from tokenway.gateway.schema import Usage
 
 StopReason = Literal["end_turn", "stop_sequence", "tool_use", "max_tokens", "model_context_window_exceeded"]
 _DELTAS = {
@@ -63,10 +64,10 @@ class TokenCountReply(Struct):
 
 
 class MessageWriter(BlockWriter):
-    def __init__(self, context: Context, max_tokens: int, *, omits_thinking: bool) -> None:
+    def __init__(self, envelope: Envelope, max_tokens: int, *, omits_thinking: bool) -> None:
         super().__init__(needs_a_block=False)
-        self._heading = f"msg_{context.id}", context.model
-        self._prompt_tokens = len(context.prompts[0].ids)
+        self._heading = f"msg_{envelope.id}", envelope.model
+        self._prompt_tokens = len(envelope.prompts[0].ids)
         self._max_tokens = max_tokens
         self._omits_thinking = omits_thinking
 
@@ -116,8 +117,8 @@ class MessageWriter(BlockWriter):
     def _stop_sequence(self) -> str | None:
         return self.stop_string if self.finish == "stop" else None
 
-    def failure(self, error: ApiError) -> bytes:
-        return event(anthropic_error(error), "error")
+    def failure(self, error: HttpError) -> bytes:
+        return sse(anthropic_error(error), "error")
 
     def _stop_reason(self, usage: Usage) -> StopReason:
         if self.finish == "length":
@@ -135,4 +136,4 @@ def _usage(usage: Usage) -> MessageUsage:
 
 
 def _event(name: str, **fields: object) -> bytes:
-    return event({"type": name, **fields}, name)
+    return sse({"type": name, **fields}, name)

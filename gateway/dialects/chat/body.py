@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from tokenway.gateway.dialects.chat.reply import ChatWriter
+from tokenway.gateway.dialects.chat.writer import ChatWriter
 from tokenway.gateway.dialects.shared.conversation import Messages, ToolChoice, Tools, read_chat, read_toolset
 from tokenway.gateway.dialects.shared.settings import LEAVE_OUT, Settings, TokenCount, TopLogprobs
+from tokenway.gateway.dialects.shared.writer import Envelope
 from tokenway.gateway.errors import bad_field
-from tokenway.gateway.schema import Context, Request
+from tokenway.gateway.schema import Request
 
 
 class ChatBody(Settings, kw_only=True):
@@ -56,9 +57,9 @@ class ChatBody(Settings, kw_only=True):
             field_names={"max_tokens": "max_completion_tokens"} if newer else {},
         )
 
-    def writer(self, context: Context) -> ChatWriter:
+    def writer(self, envelope: Envelope) -> ChatWriter:
         return ChatWriter(
-            context,
+            envelope,
             logprobs=None if self._alternatives() is None else "openai" if self.logprobs is True else "together",
             echo=bool(self.echo),
             token_ids=bool(self.return_token_ids),

@@ -14,10 +14,10 @@ from tokenway.gateway.dialects.responses.writer import ResponseWriter
 from tokenway.gateway.dialects.shared.decoding import Refusing, shallow
 from tokenway.gateway.dialects.shared.settings import LEAVE_OUT, LogitBias, TokenCount, TopLogprobs
 from tokenway.gateway.dialects.shared.turns import join_turns
+from tokenway.gateway.dialects.shared.writer import Envelope
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.schema import (
     Chat,
-    Context,
     Message,
     Penalty,
     Repetition,
@@ -31,7 +31,7 @@ from tokenway.gateway.schema import (
 _FIELD_NAMES = {
     "messages": "input",
     "max_tokens": "max_output_tokens",
-    "response_format": "text.format",
+    "constraint": "text.format",
     "reasoning_effort": "reasoning.effort",
 }
 _STATELESS = "nothing is stored, so send the whole conversation in `input`"
@@ -110,11 +110,11 @@ class ResponsesBody(Refusing, kw_only=True):
             field_names=_FIELD_NAMES,
         )
 
-    def writer(self, context: Context) -> ResponseWriter:
+    def writer(self, envelope: Envelope) -> ResponseWriter:
         reply = ResponseReply(
-            id=f"resp_{context.id}",
-            created_at=context.created,
-            model=context.model,
+            id=f"resp_{envelope.id}",
+            created_at=envelope.created,
+            model=envelope.model,
             instructions=self.instructions,
             max_output_tokens=self.max_output_tokens,
             temperature=self.temperature,
@@ -127,7 +127,7 @@ class ResponsesBody(Refusing, kw_only=True):
             reasoning=self.reasoning,
             metadata=self.metadata or {},
         )
-        return ResponseWriter(context, reply)
+        return ResponseWriter(envelope, reply)
 
     def _messages(self) -> list[Message]:
         pieces = [Message("system", self.instructions)] if self.instructions else []

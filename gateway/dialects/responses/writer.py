@@ -25,21 +25,21 @@ from tokenway.gateway.dialects.responses.reply import (
 )
 from tokenway.gateway.dialects.responses.tools import namespaced
 from tokenway.gateway.dialects.shared.blocks import Block, BlockWriter
-from tokenway.gateway.dialects.shared.errors import openai_error
+from tokenway.gateway.dialects.shared.errors import HttpError, openai_error
 from tokenway.gateway.dialects.shared.logprobs import Translator
-from tokenway.gateway.dialects.shared.writer import event
-from tokenway.gateway.errors import ApiError
-from tokenway.gateway.schema import Context, Entry, Usage
+from tokenway.gateway.dialects.shared.writer import Envelope, sse
+from tokenway.gateway.events import Entry
+from tokenway.gateway.schema import Usage
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, context: Context, reply: ResponseReply) -> None:
+    def __init__(self, envelope: Envelope, reply: ResponseReply) -> None:
         super().__init__(needs_a_block=True)
-        self._id = context.id
+        self._id = envelope.id
         self._reply = reply
-        self._translator = Translator(context.spellings)
+        self._translator = Translator(envelope.spellings)
         self._namespaced = namespaced(reply.tools)
         self._sent = 0
 
@@ -94,7 +94,7 @@ class ResponseWriter(BlockWriter):
     def closing(self, usage: Usage) -> bytes:
         return self._response_event(self.reply(usage).status)
 
-    def failure(self, error: ApiError) -> bytes:
+    def failure(self, error: HttpError) -> bytes:
         """Some clients look for `error`, and others for `response.failed`."""
         detail = openai_error(error).error
         events = self.start() + self._event(
@@ -135,4 +135,4 @@ class ResponseWriter(BlockWriter):
     def _event(self, data: Event) -> bytes:
         data.sequence_number = self._sent
         self._sent += 1
-        return event(data, data.type)
+        return sse(data, data.type)

@@ -1,4 +1,4 @@
-"""Deltas as blocks that open, grow and close, which is how the Responses and Messages APIs both tell an answer."""
+"""Events as blocks that open, grow and close, which is how the Responses and Messages APIs both tell an answer."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,8 @@ from typing import Literal
 from msgspec import Struct
 
 from tokenway.gateway.dialects.shared.writer import Writer
-from tokenway.gateway.schema import Delta, Entry, FinishReason, ToolCall, Usage
+from tokenway.gateway.events import Call, Entry, Event, Finish, FinishReason, Reasoning
+from tokenway.gateway.schema import ToolCall, Usage
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -56,18 +57,21 @@ class BlockWriter(Writer):
     @abstractmethod
     def closed(self, block: Block) -> bytes: ...
 
-    def whole(self, choices: Sequence[Delta], usage: Usage) -> object:
-        list(self._changes(choices[0]))
+    def whole(self, choices: Sequence[Sequence[Event]], usage: Usage) -> object:
+        for event in choices[0]:
+            list(self._changes(event))
+        if texts := [block for block in self.blocks if block.kind == "text"]:
+            texts[-1].entries += self._unplaced  # a stream has closed that block by the time they come
         return self.reply(usage)
 
-    def chunk(self, delta: Delta) -> bytes:
-        events = self.start()
-        for change, block, text, entries in self._changes(delta):
+    def stream(self, event: Event) -> bytes:
+        data = self.start()
+        for change, block, text, entries in self._changes(event):
             if change == "grow":
-                events += self.grown(block, text, entries)
+                data += self.grown(block, text, entries)
             else:
-                events += self.opened(block) if change == "open" else self.closed(block)
-        return events
+                data += self.opened(block) if change == "open" else self.closed(block)
+        return data
 
     def start(self) -> bytes:
         """The stream's first events, unless they have gone out."""
@@ -76,21 +80,21 @@ class BlockWriter(Writer):
         self._started = True
         return self.opening()
 
-    def _changes(self, delta: Delta) -> Iterator[Change]:
-        self._unplaced += delta.entries
-        if delta.reasoning:
-            yield from self._add("reasoning", delta.reasoning)
-        if delta.content or (self._unplaced and self._open and self._open.kind == "text"):
-            yield from self._add("text", delta.content)
-        for call in delta.calls:
-            yield from self._add("call", call.arguments, call)
+    def _changes(self, event: Event) -> Iterator[Change]:
+        self._unplaced += event.entries
+        if isinstance(event, Call):
+            yield from self._add("call", event.call.arguments, event.call)
             yield from self._close()
-        if delta.finish:
-            self.finish, self.stop_string = delta.finish, delta.stop_string
+        elif isinstance(event, Reasoning):
+            yield from self._add("reasoning", event.text)
+        elif event.text or (self._unplaced and self._open and self._open.kind == "text"):
+            yield from self._add("text", event.text)
+        if isinstance(event, Finish):
+            self.finish, self.stop_string = event.reason, event.stop_string
             if self._needs_a_block and not self.blocks:
                 yield from self._add("text", "")
             if self._open:
-                self._open.cut_short = delta.finish == "length"
+                self._open.cut_short = event.reason == "length"
             yield from self._close()
 
     def _add(self, kind: Kind, text: str, call: ToolCall | None = None) -> Iterator[Change]:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar
 import msgspec
 from msgspec import Struct
 
-from tokenway.gateway.errors import ApiError, bad_field
+from tokenway.gateway.errors import InvalidRequestError, bad_field
 from tokenway.gateway.limits import MAX_NESTING
 
 T = TypeVar("T")
@@ -24,11 +24,11 @@ def decode(raw: bytes, body_type: type[T]) -> T:
             raise bad_field(located["path"].removesuffix("[...]"), f"{located['cause']:.300}") from None
         if missing := _MISSING.fullmatch(str(error)):
             raise bad_field(missing[1], "this field is required") from None
-        raise ApiError(f"the body must be a JSON object: {error}") from None
+        raise InvalidRequestError(f"the body must be a JSON object: {error}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ApiError(f"the body is not JSON in UTF-8: {error}") from None
+        raise InvalidRequestError(f"the body is not JSON in UTF-8: {error}") from None
     except RecursionError:
-        raise ApiError(f"the body nests more than {MAX_NESTING} levels deep") from None
+        raise InvalidRequestError(f"the body nests more than {MAX_NESTING} levels deep") from None
 
 
 def shallow(value: T, param: str) -> T:
@@ -52,7 +52,7 @@ def call_arguments(text: str, param: str) -> str:
     return text
 
 
-def not_text(param: str, kind: str) -> ApiError:
+def not_text(param: str, kind: str) -> InvalidRequestError:
     return bad_field(param, f"{kind!r:.60} is not supported: text only, no images, audio or files", code="unsupported")
 
 

@@ -2,27 +2,28 @@
 
 from collections.abc import Sequence
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import Struct
 
 from tokenway.backends import Score
-from tokenway.gateway.schema import Entry, Prompt, Spellings
+from tokenway.gateway.events import Entry
+from tokenway.gateway.schema import Prompt, Spellings
 
 FLOOR = -9999.0  # stands for minus infinity, which JSON lacks
 
 
-class Alternative(Struct, gc=False):
+class Alternative(Struct, omit_defaults=True, gc=False):
     token: str
     logprob: float
     bytes: Sequence[int]
-    id: int | UnsetType = UNSET  # with `return_token_ids`
+    id: int | None = None  # with `return_token_ids`
 
 
-class TokenLogprob(Struct, gc=False):
+class TokenLogprob(Struct, omit_defaults=True, gc=False):
     token: str
     logprob: float
     bytes: Sequence[int]
     top_logprobs: list[Alternative]
-    id: int | UnsetType = UNSET
+    id: int | None = None
 
 
 class ChatLogprobs(Struct, gc=False):
@@ -30,19 +31,19 @@ class ChatLogprobs(Struct, gc=False):
     refusal: None = None
 
 
-class TogetherLogprobs(Struct, gc=False):
+class TogetherLogprobs(Struct, omit_defaults=True, gc=False):
     token_ids: list[int]
     tokens: list[str]
     token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None] | UnsetType = UNSET
+    top_logprobs: list[dict[str, float] | None] | None = None
 
 
-class CompletionLogprobs(Struct, gc=False):
+class CompletionLogprobs(Struct, omit_defaults=True, gc=False):
     tokens: list[str]
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
-    top_token_ids: list[dict[str, int] | None] | UnsetType = UNSET  # with `return_token_ids`; keyed as `top_logprobs`
+    top_token_ids: list[dict[str, int] | None] | None = None  # with `return_token_ids`; keyed as `top_logprobs`
 
 
 def finite(logprob: float) -> float:
@@ -64,9 +65,9 @@ class Translator:
             top = []
             for token_id, logprob in entry.score.top:
                 name, data = spellings[token_id]
-                top.append(Alternative(name, finite(logprob), data, token_id if with_ids else UNSET))
+                top.append(Alternative(name, finite(logprob), data, token_id if with_ids else None))
             name, data = spellings[entry.id]
-            tokens.append(TokenLogprob(name, finite(entry.score.logprob), data, top, entry.id if with_ids else UNSET))
+            tokens.append(TokenLogprob(name, finite(entry.score.logprob), data, top, entry.id if with_ids else None))
         return tokens
 
     def together(self, ids: Sequence[int], scores: Sequence[Score | None]) -> TogetherLogprobs:

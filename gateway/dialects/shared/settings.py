@@ -171,7 +171,7 @@ class Settings(Refusing, kw_only=True):
             top_logprobs=top_logprobs,
             echo=bool(self.echo),
             constraint=constraint,
-            field_names={**field_names, "response_format": constraint_field},
+            field_names={**field_names, "constraint": constraint_field, "prompt_logprobs": "echo"},
         )
 
     def _constraints(self) -> list[tuple[str, Constraint]]:

@@ -5,42 +5,67 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import msgspec
+from msgspec import Struct
 
-from tokenway.gateway.dialects.shared.errors import openai_error
-from tokenway.gateway.errors import ApiError
-from tokenway.gateway.schema import Context, Delta, Request, Usage
+from tokenway.gateway.dialects.shared.errors import HttpError, openai_error
+from tokenway.gateway.events import Event
+from tokenway.gateway.schema import Prompt, Request, Spellings, Usage
 
 encode = msgspec.json.Encoder().encode
-DONE = b"data: [DONE]\n\n"
 
 
-def event(data: object, name: str | None = None) -> bytes:
+def sse(data: object, name: str | None = None) -> bytes:
     """One server-sent event."""
     if name is None:
         return b"data: %b\n\n" % encode(data)
     return b"event: %b\ndata: %b\n\n" % (name.encode(), encode(data))
 
 
+class Envelope(Struct, frozen=True):
+    """What a dialect needs, beside the events, to write a reply."""
+
+    id: str
+    model: str
+    created: int
+    prompts: Sequence[Prompt]
+    spellings: Spellings
+
+
 class Writer(ABC):
-    """Encodes one reply: either `whole`, or `chunk` for each delta and then `closing`."""
+    """Encodes one reply: either `whole`, or `stream` for each event and then `closing`."""
 
     @abstractmethod
-    def whole(self, choices: Sequence[Delta], usage: Usage) -> object:
-        """`choices` holds each choice's deltas folded into one, in order."""
+    def whole(self, choices: Sequence[Sequence[Event]], usage: Usage) -> object: ...
 
     @abstractmethod
-    def chunk(self, delta: Delta) -> bytes:
-        """Any number of events, or none."""
+    def stream(self, event: Event) -> bytes:
+        """Any number of server-sent events, or none."""
 
     @abstractmethod
     def closing(self, usage: Usage) -> bytes: ...
 
-    def failure(self, error: ApiError) -> bytes:
+    def failure(self, error: HttpError) -> bytes:
         """What ends a stream in place of `closing`."""
-        return event(openai_error(error))
+        return sse(openai_error(error))
+
+
+class ChunkWriter(Writer):
+    """For a stream of chunks that ends with `[DONE]`."""
+
+    @abstractmethod
+    def chunks(self, event: Event) -> Sequence[object]: ...
+
+    @abstractmethod
+    def closing_chunks(self, usage: Usage) -> Sequence[object]: ...
+
+    def stream(self, event: Event) -> bytes:
+        return b"".join(map(sse, self.chunks(event)))
+
+    def closing(self, usage: Usage) -> bytes:
+        return b"".join(map(sse, self.closing_chunks(usage))) + b"data: [DONE]\n\n"
 
 
 class GenerationBody(Protocol):
     def request(self) -> Request: ...
 
-    def writer(self, context: Context) -> Writer: ...
+    def writer(self, envelope: Envelope) -> Writer: ...

@@ -1,45 +1,13 @@
-"""Bearer keys, and what each may do."""
+"""Bearer keys."""
 
 import hashlib
 import hmac
 import secrets
 from collections.abc import Sequence
-from typing import Annotated
 
-from msgspec import Meta, Struct
-
-from tokenway.gateway.errors import ApiError, ConfigError
-
-_Limit = Annotated[int, Meta(ge=1, le=10**12)] | None
-
-
-class KeySettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    name: Annotated[
-        str, Meta(min_length=1, max_length=128, description="Its name in logs and metrics. Limits are kept by name.")
-    ]
-    sha256: Annotated[
-        Annotated[str, Meta(pattern=r"\A[0-9a-fA-F]{64}\Z")] | None,
-        Meta(description="The key's SHA-256 in hex, as `tokenway key` prints it."),
-    ] = None
-    key: Annotated[str | None, Meta(description="The key itself, in place of `sha256`.")] = None
-    models: Annotated[tuple[str, ...] | None, Meta(description="The models that it may use. By default, all.")] = None
-    requests_per_minute: Annotated[_Limit, Meta(description="By default, no limit.")] = None
-    tokens_per_minute: Annotated[_Limit, Meta(description="Prompt and answer together. By default, no limit.")] = None
-    max_concurrency: Annotated[_Limit, Meta(description="Requests at once. By default, no limit.")] = None
-
-    def __post_init__(self) -> None:
-        if (self.sha256 is None) == (self.key is None):
-            raise ValueError("give either `sha256` or `key`")
-        if self.key is not None and not self.key.strip():
-            raise ValueError("`key` is empty")
-
-    def __repr__(self) -> str:
-        return f"KeySettings(name={self.name!r})"
-
-    @property
-    def digest(self) -> bytes:
-        return bytes.fromhex(self.sha256) if self.sha256 else _digest((self.key or "").strip())
-
+from tokenway.gateway.config import KeySettings
+from tokenway.gateway.dialects.shared.errors import HttpError
+from tokenway.gateway.errors import ConfigError
 
 _ANONYMOUS = KeySettings(name="anonymous", sha256="0" * 64)
 
@@ -56,7 +24,8 @@ class Keyring:
         self._secret = secrets.token_bytes(32)
         self._keys: dict[bytes, KeySettings] = {}
         for key in keys:
-            twin = self._keys.setdefault(self._blind(key.digest), key)
+            digest = bytes.fromhex(key.sha256) if key.sha256 else _digest((key.key or "").strip())
+            twin = self._keys.setdefault(self._blind(digest), key)
             if twin is not key:
                 raise ConfigError(f"the keys {twin.name!r} and {key.name!r} are the same: make one with `tokenway key`")
 
@@ -77,5 +46,5 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="surrogatepass")).digest()
 
 
-def _unauthorized(message: str) -> ApiError:
-    return ApiError(message, status=401, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
+def _unauthorized(message: str) -> HttpError:
+    return HttpError(message, 401, code="invalid_api_key", headers={"www-authenticate": "Bearer"})

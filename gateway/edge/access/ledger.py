@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from tokenway.gateway.edge.access.keys import KeySettings
+from tokenway.gateway.config import KeySettings
 
 Shortage = Literal["requests", "tokens", "concurrency"]
 

@@ -5,9 +5,9 @@ import secrets
 from math import ceil, floor
 from typing import TYPE_CHECKING
 
-from tokenway.gateway.edge.access.keys import KeySettings
+from tokenway.gateway.config import KeySettings
+from tokenway.gateway.dialects.shared.errors import HttpError
 from tokenway.gateway.edge.access.ledger import Balance, Charge, LocalLedger
-from tokenway.gateway.errors import ApiError
 
 if TYPE_CHECKING:
     from tokenway.gateway.edge.access.shared import SharedLedger
@@ -85,9 +85,9 @@ class Grant:
         if not limit:
             return
         if tokens > limit:
-            raise ApiError(
+            raise HttpError(
                 f"the request needs {tokens} tokens, and this key may use only {limit} tokens per minute",
-                status=429,
+                429,
                 code="rate_limit_exceeded",
                 retry_after=60,
                 headers={**self.headers, "x-should-retry": "false"},
@@ -118,7 +118,7 @@ class Grant:
             limit = f"{key.tokens_per_minute} tokens per minute"
             wait = _seconds_until_room(key.tokens_per_minute, balance.tokens + max(1, charge.tokens))
         message = f"this key has reached its limit of {limit}"
-        raise ApiError(message, status=429, code="rate_limit_exceeded", retry_after=wait, headers=self.headers)
+        raise HttpError(message, 429, code="rate_limit_exceeded", retry_after=wait, headers=self.headers)
 
 
 def _seconds_until_room(limit: int | None, wanted: float) -> float:

@@ -9,7 +9,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-from tokenway.gateway.edge.access.keys import KeySettings
+from tokenway.gateway.config import KeySettings
 from tokenway.gateway.edge.access.ledger import Balance, Charge
 from tokenway.gateway.errors import ConfigError
 

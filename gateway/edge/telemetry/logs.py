@@ -33,7 +33,7 @@ class Logs(logging.Handler):
         failed = record.outcome == "error"
         if not log.isEnabledFor(logging.WARNING if failed else logging.INFO):
             return
-        ticket, usage = record.ticket, record.usage
+        placement, usage = record.placement, record.usage
         fields = {
             "request_id": record.request_id,
             "route": record.route,
@@ -42,12 +42,12 @@ class Logs(logging.Handler):
             "code": record.code,
             "model": record.model,
             "key": record.key,
-            "replica": ticket.replica,
-            "failovers": ticket.failovers,
+            "replica": placement.replica,
+            "failovers": placement.failovers,
             "prompt_tokens": usage.prompt_tokens,
             "cached_tokens": usage.cached_tokens,
             "completion_tokens": usage.completion_tokens,
-            "queue_ms": _milliseconds(ticket.queue_seconds),
+            "queue_ms": _milliseconds(placement.queue_seconds),
             "first_token_ms": record.first_token and _milliseconds(record.first_token - record.started),
             "duration_ms": _milliseconds(record.ended - record.started),
         }

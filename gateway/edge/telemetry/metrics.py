@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 
-from tokenway.gateway.core.model import Model
+from tokenway.gateway.core import ServedModel
 from tokenway.gateway.edge.telemetry.instruments import WAITS, Instruments
 from tokenway.gateway.edge.telemetry.record import Record
 from tokenway.gateway.edge.telemetry.series import KeySeries, ModelSeries, ReplicaSeries, RouteSeries
@@ -17,7 +17,7 @@ _REASONS = {408: "body_timeout", 500: "internal"}  # for errors without a code
 
 
 class Metrics(Observer):
-    def __init__(self, models: Callable[[], Sequence[Model]]) -> None:
+    def __init__(self, models: Callable[[], Iterable[ServedModel]]) -> None:
         self._models = models
         self._instruments = of = Instruments()
         self.registry = of.registry
@@ -56,9 +56,11 @@ class Metrics(Observer):
                 tokens.unfinished_completion.inc(usage.completion_tokens)
 
     def _time(self, record: Record, series: ModelSeries) -> None:
-        ticket = record.ticket
-        if ticket.replica or ticket.queue_seconds > WAITS[0]:  # one that was refused at once would flatter the queue
-            series.queue_wait.observe(ticket.queue_seconds)
+        placement = record.placement
+        if (
+            placement.replica or placement.queue_seconds > WAITS[0]
+        ):  # one that was refused at once would flatter the queue
+            series.queue_wait.observe(placement.queue_seconds)
         if record.first_token is None:
             return
         first_token = record.first_token - record.started
@@ -67,9 +69,9 @@ class Metrics(Observer):
         if record.outcome != "ok" or not choices:
             return
         # Only an answer that came from one replica says anything about it.
-        replica = self._replica(record.model, ticket.replica) if choices == 1 and not ticket.failovers else None
+        replica = self._replica(record.model, placement.replica) if choices == 1 and not placement.failovers else None
         if replica:
-            replica.first_token.observe(first_token - ticket.queue_seconds)
+            replica.first_token.observe(first_token - placement.queue_seconds)
         if (gaps := record.usage.completion_tokens / choices - 1) > 0:
             pace = (record.ended - record.first_token) / gaps
             series.pace.observe(pace)
@@ -104,15 +106,15 @@ class Metrics(Observer):
             self._instruments.lag.observe(max(0.0, time.monotonic() - due))
 
     def sample(self) -> None:
-        pools = {model.name: model.pool for model in self._models()}
-        replicas = {(name, status.name): status for name, pool in pools.items() for status in pool.status()}
-        for name in self._shown_models | pools.keys():
-            series, pool = self._model(name), pools.get(name)
-            series.up.set(pool.ready if pool else GONE)
-            series.running.set(sum(status.running for status in pool.status()) if pool else 0)
-            series.queued.set(pool.queued if pool else 0)
+        fleets = {model.name: model.fleet for model in self._models()}
+        replicas = {(name, status.name): status for name, fleet in fleets.items() for status in fleet.status()}
+        for name in self._shown_models | fleets.keys():
+            series, fleet = self._model(name), fleets.get(name)
+            series.up.set(fleet.ready if fleet else GONE)
+            series.running.set(sum(status.running for status in fleet.status()) if fleet else 0)
+            series.queued.set(fleet.queued if fleet else 0)
         for labels in self._shown_replicas | replicas.keys():
             self._replica(*labels).show(replicas.get(labels))
-        self._shown_models, self._shown_replicas = set(pools), set(replicas)
+        self._shown_models, self._shown_replicas = set(fleets), set(replicas)
         counted, self._cpu_seconds = self._cpu_seconds, time.process_time()
         self._instruments.cpu.inc(self._cpu_seconds - counted)

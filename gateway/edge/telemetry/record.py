@@ -5,7 +5,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from tokenway.gateway.fleet import Ticket
+from tokenway.gateway.core import Generation, Work
+from tokenway.gateway.fleet import Placement
 from tokenway.gateway.schema import Request, Usage
 
 Outcome = Literal["ok", "refused", "error", "cancelled"]
@@ -26,8 +27,12 @@ class Record(Struct, kw_only=True):
     code: str | None = None
     usage: Usage = field(default_factory=Usage)  # what was spent, whatever the outcome
     finishes: Sequence[str] = ()
-    ticket: Ticket = field(default_factory=Ticket)
-    engine_headers: dict[str, str] = {}
+    placement: Placement = Placement()
+
+    def note(self, work: Work) -> None:
+        self.usage, self.placement = work.usage, work.placement
+        if isinstance(work, Generation):
+            self.request, self.first_token, self.finishes = work.request, work.first_token_at, work.finishes
 
     @property
     def outcome(self) -> Outcome:

@@ -29,7 +29,8 @@ class Spans:
         self._tracer = self._provider.get_tracer("tokenway")
         self._open: dict[int, tuple[Span, Span]] = {}
 
-    def began(self, record: Record, scope: Scope) -> None:
+    def began(self, record: Record, scope: Scope) -> dict[str, str]:
+        """Returns the headers that carry the trace on to engines."""
         method = scope["method"]
         exchange = self._tracer.start_span(
             f"{method} {record.route}",
@@ -38,14 +39,16 @@ class Spans:
             {"http.request.method": method, "http.route": record.route, "url.scheme": scope["scheme"]},
         )
         work = self._tracer.start_span("inference", trace.set_span_in_context(exchange), SpanKind.CLIENT)
-        _TO_ENGINES.inject(record.engine_headers, trace.set_span_in_context(work))
+        headers: dict[str, str] = {}
+        _TO_ENGINES.inject(headers, trace.set_span_in_context(work))
         self._open[id(record)] = exchange, work
+        return headers
 
     def finished(self, record: Record) -> None:
         exchange, work = self._open.pop(id(record))
         if not exchange.is_recording():
             return
-        if record.ticket.replica:  # otherwise no engine was asked, and a span that never ends is never sent
+        if record.placement.replica:  # otherwise no engine was asked, and a span that never ends is never sent
             work.update_name(f"{_operation(record)} {record.model}")
             _end(work, record, _work_attributes(record))
         attributes = {
@@ -77,7 +80,7 @@ def _operation(record: Record) -> str:
 
 
 def _work_attributes(record: Record) -> dict[str, Any]:
-    usage, ticket = record.usage, record.ticket
+    usage, placement = record.usage, record.placement
     return {
         "gen_ai.operation.name": _operation(record),
         "gen_ai.provider.name": "tokenway",
@@ -89,9 +92,9 @@ def _work_attributes(record: Record) -> dict[str, Any]:
         "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
         "gen_ai.usage.output_tokens": usage.completion_tokens,
         "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens or None,
-        "tokenway.replica": ticket.replica,
-        "tokenway.queue_seconds": ticket.queue_seconds,
-        "tokenway.failovers": ticket.failovers,
+        "tokenway.replica": placement.replica,
+        "tokenway.queue_seconds": placement.queue_seconds,
+        "tokenway.failovers": placement.failovers,
         **(_request_attributes(record.request) if record.request else {}),
     }
 

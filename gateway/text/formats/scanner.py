@@ -70,10 +70,11 @@ class Scanner:
         return "".join(self._held[mark:])
 
     def take(self) -> str:
-        return drain(self._held)
+        text = "".join(self._held)
+        self._held.clear()
+        return text
 
-
-def drain(parts: list[str]) -> str:
-    text = "".join(parts)
-    parts.clear()
-    return text
+    def drop(self, characters: re.Pattern[str]) -> Reading[None]:
+        """Forget what is held, and the run of `characters` that follows it."""
+        yield from self.span(characters)
+        self._held.clear()

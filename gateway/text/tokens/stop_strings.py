@@ -12,20 +12,17 @@ class StopMatcher:
         self.released = 0  # characters let through so far
         self.matched: str | None = None
 
-    def feed(self, text: str) -> str:
+    def feed(self, text: str, *, last: bool = False) -> str:
         text = self._held + text
         found = [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
         if found:
             cut, self.matched = min(found)
             self._held = ""
         else:
-            cut = min(_possible_start(text, stop) for stop in self._stops)
+            cut = len(text) if last else min(_possible_start(text, stop) for stop in self._stops)
             self._held = text[cut:]
         self.released += cut
         return text[:cut]
-
-    def flush(self) -> str:
-        return self._held
 
 
 def _possible_start(text: str, stop: str) -> int:

@@ -7,7 +7,7 @@ from tests.support.engines import gguf_file, model_folder
 from tokenway.backends import EngineSpec, TokenRequest
 from tokenway.backends.registry import create_backend
 from tokenway.gateway.commands.compare.prompts import read_prompts
-from tokenway.gateway.commands.compare.report import Parting, Thresholds, summarise
+from tokenway.gateway.commands.compare.report import Divergence, Thresholds, summarise
 from tokenway.gateway.commands.compare.scoring import Run, run_prompt
 from tokenway.gateway.commands.main import main
 from tokenway.gateway.errors import ConfigError
@@ -19,7 +19,7 @@ def test_the_figures_and_the_verdict():
     figures = summarise("q4", other, reference, {1: ("a", b"a"), 2: ("b", b"b"), 3: ("c", b"c")})
     assert (figures.agreement, figures.mean_diff, figures.max_diff, figures.tokens_per_second) == (0.75, 1.25, 4, 8)
     assert figures.perplexity == pytest.approx(7.389056)
-    assert figures.first_difference == Parting(prompt=2, token=2, after="a", reference="b", chosen="c")
+    assert figures.first_difference == Divergence(prompt=2, token=2, after="a", reference="b", chosen="c")
     assert not list(Thresholds(0.75, 1.25, 4).failures(figures))
     assert len(list(Thresholds(0.8, 1, 3).failures(figures))) == 3
 
@@ -46,7 +46,7 @@ async def test_an_engine_without_prompt_logprobs_scores_tokens_that_it_would_not
     prompt, wanted = tokenizer().encode("The capital of France is"), tokenizer().encode(" Rome, and 世界 it")
     backend = create_backend("llama-server", EngineSpec(model="", vocabulary=tokenizer(), url=llama_server_url))
     await backend.connect()
-    run = await run_prompt(backend, TokenRequest(prompt=prompt, max_tokens=3), Run(wanted, [], 0, 0))
+    run = await run_prompt(backend.generate, TokenRequest(prompt=prompt, max_tokens=3), Run(wanted, [], 0, 0))
     await backend.close()
     rows = logits_before(prompt, wanted).log_softmax(-1)
     assert run.ids == rows.argmax(-1).tolist() != wanted

@@ -2,7 +2,7 @@ from math import inf
 
 from tokenway.backends import Score
 from tokenway.gateway.dialects.shared.logprobs import Translator
-from tokenway.gateway.schema import Entry
+from tokenway.gateway.events import Entry
 
 SPELLINGS = {1: ("A", (65,)), 2: ("A", (65,)), 3: ("B", (66,))}
 ENTRY = Entry(3, Score(-inf, [(1, -0.5), (2, -1.0), (3, -inf)]), 0)

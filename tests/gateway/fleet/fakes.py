@@ -3,12 +3,13 @@
 import asyncio
 from collections import Counter, defaultdict
 from contextlib import aclosing
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import msgspec
 
 from tokenway.backends import Backend, Capabilities, EngineError, EngineSpec, Score, Step, TokenRequest
-from tokenway.gateway.fleet import FleetSettings, Observer, Pool, ReplicaSettings, Ticket
+from tokenway.gateway.fleet import Fleet, FleetSettings, Observer, Placement, ReplicaSettings, TokenSequence, generate
 
 CONTROL = 50_000
 
@@ -157,7 +158,7 @@ class Lab:
         return FakeBackend(self[spec.address or spec.url])
 
     async def pool(self, replicas, **sections):
-        pool = Pool(
+        pool = Fleet(
             "model",
             EngineSpec(model="model", vocabulary=SimpleNamespace(control_ids=frozenset({CONTROL}))),
             self.observer,
@@ -171,9 +172,33 @@ def healthy(pool):
     return {status.name for status in pool.status() if status.healthy}
 
 
+@dataclass
+class Ticket:
+    """How a test's sequences are made, and what became of the last."""
+
+    tenant: str = "anonymous"
+    open_ended: bool = False
+    restartable: bool = False
+    affinity: int | None = None
+    sequence: TokenSequence | None = None
+
+    def new_sequence(self, pool, request):
+        options = {"open_ended": self.open_ended, "restartable": self.restartable}
+        self.sequence = TokenSequence(pool, request, self.tenant, self.affinity, **options)
+        return self.sequence
+
+    def __getattr__(self, name):
+        return getattr(self.sequence.lease.placement if name in Placement.__struct_fields__ else self.sequence, name)
+
+
+def stream(pool, request, ticket=None):
+    return generate((ticket or Ticket()).new_sequence(pool, request))
+
+
 async def steps_of(pool, request, ticket=None):
-    async with aclosing(pool.generate(request, ticket or Ticket())) as steps:
-        return [step async for step in steps]
+    with pool.in_use():
+        async with aclosing(stream(pool, request, ticket)) as steps:
+            return [step async for step in steps]
 
 
 async def answer(pool, request, ticket=None):

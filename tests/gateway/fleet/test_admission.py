@@ -2,16 +2,16 @@ import asyncio
 
 import pytest
 
-from tests.gateway.fleet.fakes import answer, begin, continuation, in_order, replicas, request, settings, until
+from tests.gateway.fleet.fakes import Ticket, answer, begin, continuation, in_order, replicas, request, settings, until
+from tokenway.gateway.dialects.shared.errors import as_http
 from tokenway.gateway.errors import ApiError
-from tokenway.gateway.fleet import Ticket
 
 
 async def refusal(task):
     with pytest.raises(ApiError) as raised:
         await task
-    assert "retry-after" in raised.value.headers
-    return raised.value.status
+    assert "retry-after" in as_http(raised.value).headers
+    return as_http(raised.value).status
 
 
 async def test_a_burst_queues_behind_the_engines_own_cap(lab):

@@ -4,10 +4,22 @@ import random
 
 import pytest
 
-from tests.gateway.fleet.fakes import answer, begin, continuation, healthy, in_order, replicas, request, steps_of, until
+from tests.gateway.fleet.fakes import (
+    Ticket,
+    answer,
+    begin,
+    continuation,
+    healthy,
+    in_order,
+    replicas,
+    request,
+    steps_of,
+    until,
+)
 from tokenway.backends import Constraint, EngineError, RequestError
+from tokenway.gateway.dialects.shared.errors import as_http
 from tokenway.gateway.errors import ApiError
-from tokenway.gateway.fleet import Ticket
+from tokenway.gateway.fleet import Lease
 
 WHOLE = continuation([1, 2, 3], 8)
 NO_WAIT = {"outage_timeout": 0}
@@ -21,12 +33,12 @@ async def fail(engine, request, index):
 async def test_an_answer_is_whole_wherever_its_engine_dies(lab, index):
     pool = await lab.pool(in_order("a", "b"))
     lab["a"].die_at(index)
-    steps = await steps_of(pool, request(top_logprobs=0, score_prompt_from=1))
+    steps = await steps_of(pool, request(top_logprobs=0, score_prompt_from=1), ticket := Ticket())
     assert [token for step in steps for token in step.ids] == WHOLE
     assert [-score.logprob for step in steps for score in step.scores] == WHOLE
     assert [step.finish for step in steps if step.finish] == ["length"]
     assert sum(step.prompt_scores is not None for step in steps) == 1
-    assert sum(step.cached_tokens for step in steps) == 2
+    assert ticket.cached_tokens == 2
 
 
 async def test_the_next_replica_gets_the_answer_apart_from_the_prompt(lab):
@@ -55,10 +67,10 @@ async def test_the_requests_own_fault_is_not_retried(lab):
     lab["a"].before_token = refuse
     with pytest.raises(ApiError, match="too odd") as raised:
         await answer(pool, request())
-    assert (raised.value.status, raised.value.param, lab["b"].requests) == (400, "seed", [])
+    assert (as_http(raised.value).status, raised.value.param, lab["b"].requests) == (400, "seed", [])
 
 
-async def test_a_bug_in_an_adapter_is_a_replica_failure(lab):
+async def test_a_request_that_meets_a_bug_in_an_adapter_is_tried_elsewhere(lab):
     pool = await lab.pool(in_order("a", "b"))
     lab["a"].before_token = lambda *_: 1 / 0
     assert await answer(pool, request()) == WHOLE
@@ -98,7 +110,7 @@ async def test_a_constraint_that_nobody_resumes_ends_with_an_error(lab):
     lab["a"].die_at(3)
     with pytest.raises(ApiError) as raised:
         await answer(pool, request(constraint=Constraint("regex", ".*")))
-    assert (raised.value.status, lab["b"].requests) == (503, [])
+    assert (as_http(raised.value).status, lab["b"].requests) == (503, [])
 
 
 async def test_a_request_that_kills_engines_is_stopped_at_two(lab):
@@ -107,7 +119,7 @@ async def test_a_request_that_kills_engines_is_stopped_at_two(lab):
         engine.die_at(0)
     with pytest.raises(ApiError) as raised:
         await answer(pool, request())
-    assert raised.value.headers["x-should-retry"] == "false"
+    assert as_http(raised.value).headers["x-should-retry"] == "false"
     assert sum(engine.alive for engine in lab.engines.values()) == 2
 
 
@@ -170,7 +182,7 @@ async def test_every_stream_of_a_dead_replica_moves_whatever_the_budget(lab):
 async def test_embeddings_are_retried_elsewhere(lab):
     pool = await lab.pool(in_order("a", "b"))
     lab["a"].alive = False
-    assert await pool.embed([[1, 2], [3]], {}, Ticket()) == [[2.0], [1.0]]
+    assert await Lease(pool, "anonymous").embed([[1, 2], [3]], {}) == [[2.0], [1.0]]
 
 
 async def test_no_address_reaches_the_client_or_the_log(lab, caplog):

@@ -4,10 +4,10 @@ from contextlib import aclosing
 
 import pytest
 
-from tests.gateway.fleet.fakes import answer, begin, continuation, healthy, in_order, replicas, request, until
+from tests.gateway.fleet.fakes import answer, begin, continuation, healthy, in_order, replicas, request, stream, until
 from tokenway.backends import Constraint, EngineError, SetupError
+from tokenway.gateway.dialects.shared.errors import as_http
 from tokenway.gateway.errors import ApiError
-from tokenway.gateway.fleet import Ticket
 
 QUICK = {"interval": 0.01, "backoff": 0.01}
 IMPATIENT = {"first_token": 0.08, "between_tokens": 0.08, "prefill_rate": 1000}
@@ -28,7 +28,7 @@ async def test_probes_eject_a_replica_and_bring_it_back(lab):
     await until(lambda: not pool.ready)
     with pytest.raises(ApiError) as raised:
         await answer(pool, request())
-    assert (raised.value.status, raised.value.headers["retry-after"]) == (503, "1")
+    assert (as_http(raised.value).status, as_http(raised.value).headers["retry-after"]) == (503, "1")
     lab["a"].can(context_length=77)
     lab["a"].alive = True
     await until(lambda: pool.ready)
@@ -110,7 +110,7 @@ async def test_requests_that_pile_up_on_a_hung_engine_do_not_put_off_its_ejectio
 async def test_a_stall_reaches_whichever_task_is_reading(lab):
     pool = await lab.pool(in_order("a", "b"), timeouts=IMPATIENT)
     lab["a"].before_token = pause_at(1, 600)
-    async with aclosing(pool.generate(request(), Ticket())) as steps:
+    async with aclosing(stream(pool, request())) as steps:
         first = await asyncio.ensure_future(anext(steps))
         assert [*first.ids, *[token async for step in steps for token in step.ids]] == WHOLE
 
@@ -156,7 +156,7 @@ async def test_a_replica_that_is_down_gets_no_time_for_its_prompts(lab):
 
 async def test_a_slow_client_is_not_taken_for_a_hung_engine(lab):
     pool = await lab.pool(in_order("a", "b"), timeouts=IMPATIENT)
-    async for step in pool.generate(request(max_tokens=1), Ticket()):
+    async for step in stream(pool, request(max_tokens=1)):
         await asyncio.sleep(0.3 * len(step.ids))
     assert (healthy(pool), lab["b"].requests) == ({"a", "b"}, [])
 

@@ -1,10 +1,13 @@
 import pytest
 
-from tests.gateway.fleet.fakes import answer, in_order, replicas, request, steps_of, until
+from tests.gateway.fleet.fakes import Ticket, answer, in_order, replicas, request, steps_of, until
 from tokenway.backends import Constraint, RequestError
-from tokenway.gateway.errors import ApiError
-from tokenway.gateway.fleet import ReplicaSettings, Ticket
+from tokenway.gateway.dialects.chat import ChatBody
+from tokenway.gateway.dialects.shared.errors import as_http
+from tokenway.gateway.errors import ApiError, renaming
+from tokenway.gateway.fleet import ReplicaSettings
 
+AS_IN_CHAT = ChatBody(model="m", messages=[]).request().field_names
 LIMITED = {"context_length": 100, "prompt_logprobs": False, "max_top_logprobs": 5}
 DEMANDS = [
     (request(top_logprobs=0, score_prompt_from=1), "echo", "unsupported"),
@@ -26,9 +29,9 @@ async def test_a_request_goes_to_a_replica_that_can_serve_it(lab, demand):
 @pytest.mark.parametrize(("demand", "param", "code"), DEMANDS)
 async def test_what_no_replica_can_do_is_refused_by_name(lab, demand, param, code):
     lab["a"].can(**LIMITED)
-    with pytest.raises(ApiError) as raised:
+    with pytest.raises(ApiError) as raised, renaming(AS_IN_CHAT):
         await answer(await lab.pool(replicas("a")), demand)
-    assert (raised.value.status, raised.value.param, raised.value.code) == (400, param, code)
+    assert (as_http(raised.value).status, raised.value.param, raised.value.code) == (400, param, code)
 
 
 async def test_overflow_gives_both_numbers(lab):
@@ -43,7 +46,7 @@ async def test_a_request_whose_only_able_replica_is_down_may_be_sent_again(lab):
     await until(lambda: lab.events["ejected"])
     with pytest.raises(ApiError) as raised:
         await answer(pool, DEMANDS[0][0])
-    assert raised.value.status == 503
+    assert as_http(raised.value).status == 503
 
 
 async def test_an_open_ended_answer_is_clipped_to_each_replicas_context(lab):
@@ -67,6 +70,6 @@ async def test_a_schema_that_one_kind_of_engine_cannot_enforce_goes_to_another_k
     await answer(pool, constrained)
     assert [len(lab[name].requests) for name in "abc"] == [1, 0, 1]
     lab["c"].before_token = refuse
-    with pytest.raises(ApiError, match=r"response_format: .*multipleOf") as raised:
+    with pytest.raises(ApiError, match=r"response_format: .*multipleOf") as raised, renaming(AS_IN_CHAT):
         await answer(pool, constrained)
-    assert (raised.value.status, raised.value.code) == (400, "unsupported")
+    assert (as_http(raised.value).status, raised.value.code) == (400, "unsupported")

@@ -6,8 +6,7 @@ from collections import Counter
 
 import pytest
 
-from tests.gateway.fleet.fakes import CONTROL, answer, begin, in_order, replicas, request, settings
-from tokenway.gateway.fleet import Ticket
+from tests.gateway.fleet.fakes import CONTROL, Ticket, answer, begin, in_order, replicas, request, settings
 from tokenway.gateway.fleet.prefixes import Prefixes
 
 
@@ -42,15 +41,15 @@ async def test_two_gateways_keep_conversations_together_and_spread_them(lab, kin
 
 
 def test_a_prompts_key_is_the_same_in_another_process():
-    program = "from tokenway.gateway.fleet.prefixes import *; print(Prefixes(frozenset()).key(list(range(99)), 50))"
+    program = "from tokenway.gateway.fleet.prefixes import *; print(Prefixes(frozenset()).hash_of(list(range(99)), 50))"
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout
-    assert int(printed) == Prefixes(frozenset()).key(list(range(99)), 50)
+    assert int(printed) == Prefixes(frozenset()).hash_of(list(range(99)), 50)
 
 
 def test_memory_for_prefixes_is_bounded():
     prefixes, filler = Prefixes(frozenset()), [7] * 4000
     for number in range(1500):
-        prefixes.key([number, *filler], None)
+        prefixes.hash_of([number, *filler], None)
     assert len(prefixes) == 32_768
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tokenway.backends import Score, Step
-from tokenway.gateway.core.merging import fold
+from tokenway.gateway.events import Finish, fold
 from tokenway.gateway.text.reader import AnswerReader
 
 FRAGMENTS = ["the", " the", " cat", " ", "\n", "stop", " stop here", "é", "你好", "🦙", "aab"]
@@ -15,13 +15,13 @@ texts = st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=12).map("".joi
 
 def read(tokenizer, ids, cuts=(), stops=()):
     reader = AnswerReader(0, tokenizer.bytes_of, tokenizer.end_ids, stops)
-    deltas = []
+    events = []
     for start, end in pairwise([0, *sorted({cut for cut in cuts if 0 < cut < len(ids)}), len(ids)]):
         scores = [Score(-float(i)) for i in range(start, end)]
-        deltas.append(reader.read(Step(ids[start:end], scores, "length" if end == len(ids) else None)))
-        if deltas[-1].finish:
+        events += reader.read(Step(ids[start:end], scores, "length" if end == len(ids) else None))
+        if isinstance(events[-1], Finish):
             break
-    return deltas
+    return events
 
 
 @given(st.data())
@@ -62,12 +62,12 @@ def test_stop_strings_cut_the_text_and_its_entries(tokenizer, text, data):
 
 def test_text_that_cannot_begin_a_stop_string_is_not_held_back(tokenizer):
     ids = tokenizer.encode_plain(" the cat")
-    first, last = read(tokenizer, ids, [len(tokenizer.encode_plain(" the"))], ["cat!"])
-    assert (first.content, last.content) == (" the", " cat")
+    first, *rest = read(tokenizer, ids, [len(tokenizer.encode_plain(" the"))], ["cat!"])
+    assert (first.text, fold(rest).content) == (" the", " cat")
 
 
 def test_the_end_of_turn_has_no_text_or_entry_and_still_counts(tokenizer):
     ids = tokenizer.encode_plain(" the cat")
-    (delta,) = read(tokenizer, [*ids, *tokenizer.end_ids])
-    assert (delta.content, delta.finish, len(delta.entries)) == (" the cat", "stop", len(ids))
-    assert len(delta.ids) == len(ids) + 1
+    whole = fold(read(tokenizer, [*ids, *tokenizer.end_ids]))
+    assert (whole.content, whole.finish, len(whole.entries)) == (" the cat", "stop", len(ids))
+    assert len(whole.ids) == len(ids) + 1

@@ -14,6 +14,7 @@ from llguidance import LLMatcher, LLTokenizer, grammar_from
 from openai.lib._pydantic import to_strict_json_schema
 
 from tokenway.backends import Constraint
+from tokenway.gateway.dialects.shared.errors import as_http
 from tokenway.gateway.errors import ApiError
 from tokenway.gateway.text.constraints import checks as constraints
 from tokenway.gateway.text.constraints.checks import check_constraint, conforms, prepare_constraint
@@ -196,7 +197,7 @@ def test_only_the_right_form_conforms(constraint, good, bad):
 def test_what_cannot_be_enforced_is_refused_by_name(check, constraint, cause):
     with pytest.raises(ApiError) as refusal:
         check(constraint, "response_format")
-    assert (refusal.value.status, refusal.value.param) == (400, "response_format")
+    assert (as_http(refusal.value).status, refusal.value.param) == (400, "response_format")
     assert cause in str(refusal.value)
 
 

@@ -2,9 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tokenway.gateway.dialects.shared.errors import as_http
 from tokenway.gateway.errors import ApiError, ConfigError
 from tokenway.gateway.schema import Chat, Message, Tool, ToolCall, Toolset
-from tokenway.gateway.text.formats.chat_format import ChatFormat
+from tokenway.gateway.text.formats.model_format import ModelFormat
 from tokenway.gateway.text.formats.template import ChatTemplate, load_template, shipped_templates
 
 texts = st.lists(st.sampled_from(["the", " cat", " ", "\n\n", "1.", "你好", "{{ x }}"]), min_size=1).map("".join)
@@ -13,7 +14,7 @@ HELLO = [Message("user", "hello")]
 
 def speaker(tokenizer, template, **options):
     chosen = ChatTemplate(template) if "{" in template else load_template(template)
-    return ChatFormat(tokenizer, {"default": chosen}, **options)
+    return ModelFormat(tokenizer, {"default": chosen}, **options)
 
 
 def turns(contents):
@@ -92,12 +93,12 @@ def test_a_reasoning_effort_that_the_template_would_drop_is_refused(tokenizer):
 def test_a_template_that_leaves_the_sandbox_or_objects_is_a_400(tokenizer, source):
     with pytest.raises(ApiError, match="messages: the model's chat template refuses") as caught:
         speaker(tokenizer, source).render(Chat(HELLO))
-    assert caught.value.status == 400
+    assert as_http(caught.value).status == 400
 
 
 def test_without_a_template_chat_is_refused_with_the_remedy(tokenizer):
     with pytest.raises(ApiError, match=r"/v1/completions.*--template"):
-        ChatFormat(tokenizer, {}).render(Chat(HELLO))
+        ModelFormat(tokenizer, {}).render(Chat(HELLO))
 
 
 def test_the_token_that_a_template_ends_turns_with_ends_answers(tokenizer):

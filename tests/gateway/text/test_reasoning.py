@@ -4,7 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenway.gateway.text.formats.reasoning import ReasoningSplitter, opens_reasoning
+from tests.gateway.text.parsing import ReasoningSplitter
+from tokenway.gateway.text.formats.output import ReasoningFormat
+
+opens_reasoning = ReasoningFormat().opened_by
 
 FRAGMENTS = ["<think>", "</think>", "<", "</", "<thi", "think>", " ", "\n", "a", "é b"]
 
@@ -51,7 +54,7 @@ def test_any_cutting_gives_what_the_whole_text_says(fragments, opened, cuts):
 def test_text_and_state_follow_the_stream_without_delay():
     splitter = ReasoningSplitter(opened=False)
     steps = [
-        (splitter.feed(piece), splitter.thinking, splitter.closed)
+        (splitter.feed(piece), splitter.thinking, splitter.answering)
         for piece in ["\n", "<think>", "a b ", "</think", ">", "\nc "]
     ]
     assert steps == [
@@ -67,7 +70,7 @@ def test_text_and_state_follow_the_stream_without_delay():
 def test_an_answer_without_a_block_closes_at_its_first_character():
     splitter = ReasoningSplitter(opened=False)
     assert splitter.feed(" {") == ("", " {")
-    assert splitter.closed
+    assert splitter.answering
 
 
 def test_only_an_open_tag_at_the_end_of_the_prompt_opens_a_block():

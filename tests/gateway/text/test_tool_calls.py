@@ -4,12 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.gateway.text.parsing import CallParser
 from tokenway.backends import Constraint
 from tokenway.gateway.schema import Message, Tool, ToolCall, Toolset
 from tokenway.gateway.text.constraints.checks import check_constraint, conforms
 from tokenway.gateway.text.constraints.grammars import Grammar
-from tokenway.gateway.text.formats.tool_calls import CallParser, describe_tools, forced_call_schema
 from tokenway.gateway.text.formats.tool_formats import TOOL_FORMATS
+from tokenway.gateway.text.formats.tool_prompts import describe_tools, forced_call_schema
 
 TOOLS = [Tool("f"), Tool("g")]
 ARGUMENTS = r'{"a" :1.50, "b": ["}\"</tool_call>[TOOL_CALLS]\\", "é", true, null]}'

@@ -1,9 +1,9 @@
 import pytest
 
+from tests.gateway.text.parsing import CallParser
 from tests.support.engines import converter
 from tokenway.gateway.schema import Tool, Toolset
 from tokenway.gateway.text.formats.template import ChatTemplate
-from tokenway.gateway.text.formats.tool_calls import CallParser
 from tokenway.gateway.text.formats.tool_formats import TOOL_FORMATS, detect_tool_format
 
 FAMILIES = {

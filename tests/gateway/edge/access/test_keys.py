@@ -1,7 +1,8 @@
 import msgspec
 import pytest
 
-from tokenway.gateway.edge.access import Keyring, KeySettings, new_key
+from tokenway.gateway.config import KeySettings
+from tokenway.gateway.edge.access import Keyring, new_key
 from tokenway.gateway.errors import ApiError, ConfigError
 
 

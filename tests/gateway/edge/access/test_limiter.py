@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from tokenway.gateway.edge.access import KeySettings, Limiter
+from tokenway.gateway.config import KeySettings
+from tokenway.gateway.edge.access import Limiter
 from tokenway.gateway.errors import ApiError
 
 

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from tokenway.gateway.edge.access import KeySettings, Limiter, shared
+from tokenway.gateway.config import KeySettings
+from tokenway.gateway.edge.access import Limiter, shared
 from tokenway.gateway.errors import ApiError, ConfigError
 
 pytestmark = pytest.mark.slow

@@ -16,7 +16,7 @@ from tests.support.gateway import TOKENWAY, gateway, wait_for
 from tokenway.gateway.edge.telemetry.instruments import Instruments
 from tokenway.gateway.edge.telemetry.metrics import Metrics
 from tokenway.gateway.edge.telemetry.record import Record
-from tokenway.gateway.fleet import Ticket
+from tokenway.gateway.fleet import Placement
 from tokenway.gateway.schema import Usage
 
 LONG = "Tell me about the sea. " * 20
@@ -48,8 +48,8 @@ def test_only_a_full_queue_is_a_5xx_that_counts_as_refused(status, code, outcome
 @pytest.mark.parametrize("choices", [1, 3])
 def test_times_are_those_that_one_choice_saw(choices):
     metrics = Metrics(list)
-    usage, ticket = Usage(5, 0, 21 * choices), Ticket(replica="a", queue_seconds=0.25)
-    metrics.finished(record(first_token=11.0, key="k", usage=usage, finishes=["stop"] * choices, ticket=ticket))
+    usage, placement = Usage(5, 0, 21 * choices), Placement(replica="a", queue_seconds=0.25)
+    metrics.finished(record(first_token=11.0, key="k", usage=usage, finishes=["stop"] * choices, placement=placement))
 
     def seconds(name, **labels):
         return metrics.registry.get_sample_value(f"tokenway_{name}_seconds_sum", {"model": "m", **labels})

@@ -8,7 +8,7 @@ from tests.support.engines import MODEL
 from tests.support.fake_vllm import continuation, fake_vllm
 from tokenway.backends import EngineSpec, TokenRequest
 from tokenway.backends.registry import create_backend
-from tokenway.gateway.core.plan import Plan
+from tokenway.gateway.core.validation import ValidRequest
 from tokenway.gateway.fleet.settings import TimeoutSettings
 from tokenway.gateway.fleet.watchdog import longest_step
 from tokenway.gateway.schema import Tool, Toolset
@@ -61,5 +61,5 @@ def test_a_step_is_never_so_long_that_a_slow_engine_seems_hung(between_tokens, t
     ],
 )
 def test_an_answer_that_the_gateway_may_cut_short_is_read_token_by_token(fields, watched):
-    plan = Plan(**{"prompts": (), "sampling": GREEDY, "stop_ids": frozenset(), "stop_strings": [], **fields})
+    plan = ValidRequest(**{"prompts": (), "sampling": GREEDY, "stop_ids": frozenset(), "stop_strings": [], **fields})
     assert plan.may_interrupt == watched

@@ -1,13 +1,10 @@
-from tests.backends.reference import tokenizer
 from tokenway.backends import Sampling
-from tokenway.gateway.core.model import Model
 from tokenway.gateway.core.sampling import seeded, settle
 from tokenway.gateway.schema import Request, SamplingChoices
 
 
 def settled(defaults, **chosen):
-    model = Model(name="m", tokenizer=tokenizer(), chat=None, pool=None, defaults=SamplingChoices(**defaults))
-    return settle(Request(model="m", input=["a"], sampling=SamplingChoices(**chosen)), model)
+    return settle(Request(model="m", input=["a"], sampling=SamplingChoices(**chosen)), SamplingChoices(**defaults))
 
 
 def test_the_request_comes_before_the_models_defaults_and_those_before_no_effect():

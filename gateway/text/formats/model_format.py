@@ -1,4 +1,4 @@
-"""A conversation to the prompt that the model is given."""
+"""How one model is prompted, and how what it writes is read."""
 
 import secrets
 from collections.abc import Mapping, Sequence
@@ -8,9 +8,10 @@ import msgspec
 from msgspec import Struct
 
 from tokenway.gateway.errors import ApiError, bad_field
-from tokenway.gateway.schema import Chat, Message, ToolCall
-from tokenway.gateway.text.formats import reasoning
+from tokenway.gateway.schema import Chat, Message, ToolCall, Toolset
+from tokenway.gateway.text.formats.output import OutputParser, ReasoningFormat
 from tokenway.gateway.text.formats.template import ChatTemplate, shipped_templates
+from tokenway.gateway.text.formats.tool_calls import CallReader
 from tokenway.gateway.text.formats.tool_formats import TOOL_FORMATS, ToolFormat, detect_tool_format
 from tokenway.gateway.text.formats.tool_prompts import describe_tools
 from tokenway.gateway.text.tokens.tokenizer import Tokenizer
@@ -25,15 +26,14 @@ class Rendered(Struct, frozen=True):
     opening: str  # the text up to the end of the first user message, which later turns repeat
 
 
-class ChatFormat:
-    """How one model is spoken to."""
-
+class ModelFormat:
     def __init__(
         self,
         tokenizer: Tokenizer,
         templates: Mapping[str, ChatTemplate],
         *,
         tool_format: str | None = None,
+        reasoning: bool = True,
         parse_control_tokens: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
@@ -46,7 +46,7 @@ class ChatFormat:
         # Where the template cannot show tools in a form that we can read back, the gateway describes them itself.
         self._describes_tools = native is None
         self.tool_format: ToolFormat = native or TOOL_FORMATS["hermes"]
-        self.knows_reasoning = self.template is not None and reasoning.CLOSE in self.template.source
+        self.reasoning = ReasoningFormat() if reasoning else None
         self.end_of_turn = self._find_end_of_turn()
         self.end_ids = tokenizer.end_ids if self.end_of_turn is None else tokenizer.end_ids | {self.end_of_turn}
 
@@ -77,6 +77,31 @@ class ChatFormat:
             self._render_open(template, variables) if chat.continue_final_message else self._render(template, variables)
         )
         return Rendered(text, _opening(text, variables["messages"]))
+
+    def opens_reasoning(self, prompt: str) -> bool:
+        return self.reasoning is not None and self.reasoning.opened_by(prompt)
+
+    def expects_reasoning(self, prompt: str) -> bool:
+        """Whether the model is likely to think after this prompt."""
+        if not (self.reasoning and self.template) or prompt.rstrip().endswith(self.reasoning.closer):
+            return False
+        return self.reasoning.closer in self.template.source or self.opens_reasoning(prompt)
+
+    def end_of_reasoning(self) -> list[int]:
+        """The ids that close a block, and lead to the answer."""
+        assert self.reasoning
+        return self._tokenizer.encode(f"\n{self.reasoning.closer}\n\n")
+
+    def without_overrun(self, ids: Sequence[int]) -> list[int] | None:
+        """If the last of `ids` closes the block and runs on into the answer, as `>{` does, what to write instead."""
+        assert self.reasoning
+        closer, spell = self.reasoning.closer.encode(), self._tokenizer.spell
+        overrun = spell(ids[-len(closer) :]).rpartition(closer)[2]
+        return self._tokenizer.encode_plain(spell(ids[-1:]).removesuffix(overrun).decode()) if overrun.strip() else None
+
+    def parser(self, toolset: Toolset | None, *, may_think: bool, opened: bool) -> OutputParser:
+        calls = CallReader(self.tool_format, toolset) if toolset else None
+        return OutputParser(self.reasoning if may_think else None, calls, opened=opened)
 
     def _render(self, template: ChatTemplate, variables: Mapping[str, Any]) -> str:
         try:

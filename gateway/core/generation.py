@@ -1,0 +1,88 @@
+"""A request to its events. Streams and whole replies, in every dialect and through every door, come this way."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+
+from tokenway.backends import TokenRequest
+from tokenway.gateway.core.answer import Answer
+from tokenway.gateway.core.merging import gather, merge
+from tokenway.gateway.core.model import ServedModel
+from tokenway.gateway.core.sampling import seeded
+from tokenway.gateway.core.validation import ValidRequest, compiles_grammar, validate
+from tokenway.gateway.core.work import Caller, Work
+from tokenway.gateway.errors import renaming
+from tokenway.gateway.events import Event, FinishReason
+from tokenway.gateway.fleet import TokenSequence
+from tokenway.gateway.fleet.watchdog import longest_step
+from tokenway.gateway.schema import Request, Usage
+
+UNBOUNDED = 2**31  # an open-ended answer is clipped to its replica's context
+
+
+async def generate(model: ServedModel, request: Request, caller: Caller) -> "Generation":
+    """Check the request. No engine is asked until the events are read."""
+    with renaming(request.field_names):
+        valid = await (asyncio.to_thread if compiles_grammar(request) else caller.compute)(validate, request, model)
+    return Generation(model, request, valid, caller)
+
+
+class Generation(Work):
+    def __init__(self, model: ServedModel, request: Request, valid: ValidRequest, caller: Caller) -> None:
+        super().__init__(sum(len(prompt.ids) for prompt in valid.prompts))
+        self.request, self.prompts = request, valid.prompts
+        self._model, self._valid, self._caller = model, valid, caller
+        self._count = len(valid.prompts) * request.n
+        self._answers: list[Answer] = []
+
+    def events(self) -> AsyncGenerator[Event, None]:
+        """Those of all the choices, as they come."""
+        streams = (self._answer(index, whole=False).events() for index in range(self._count))
+        return merge(streams, self._count) if self._count > 1 else next(streams)
+
+    async def whole(self) -> list[list[Event]]:
+        """Each choice's events. Since none is seen before the last, a choice may be started again."""
+        return await gather(lambda index: self._answer(index, whole=True).whole(), self._count)
+
+    @property
+    def usage(self) -> Usage:
+        usage = Usage(prompt_tokens=self.known_tokens)
+        for answer in self._answers:
+            usage.completion_tokens += answer.draft.reader.tokens
+            usage.reasoning_tokens += answer.draft.reader.reasoning_tokens
+            if answer.index % self.request.n == 0:  # a prompt counts once, however many choices it has
+                usage.cached_tokens += answer.sequence.cached_tokens
+        return usage if self.first_token_at or self.finishes else Usage()
+
+    @property
+    def first_token_at(self) -> float | None:
+        return min(filter(None, [answer.sequence.first_step_at for answer in self._answers]), default=None)
+
+    @property
+    def finishes(self) -> list[FinishReason]:
+        return [finish for answer in self._answers if (finish := answer.draft.reader.finish)]
+
+    def _answer(self, index: int, *, whole: bool) -> Answer:
+        request, valid, fleet = self.request, self._valid, self._model.fleet
+        prompt = valid.prompts[index // request.n]
+        max_tokens = request.max_tokens
+        if max_tokens is None:
+            max_tokens = self._model.settings.defaults.max_tokens or UNBOUNDED
+        if request.open_ended and fleet.context_length:
+            max_tokens = min(max_tokens, max(1, fleet.context_length - len(prompt.ids)))
+        asked = TokenRequest(
+            prompt=prompt.ids,
+            max_tokens=max_tokens,
+            sampling=seeded(valid.sampling, request.seed, index % request.n),
+            stop_ids=valid.stop_ids,
+            top_logprobs=request.top_logprobs,
+            score_prompt_from=1 if request.echo and request.top_logprobs is not None else None,
+            constraint=valid.constraint,
+            step_tokens=longest_step(fleet.settings.timeouts) if whole and not valid.may_interrupt else 1,
+            headers=self._caller.headers,
+        )
+        sequence = TokenSequence(
+            fleet, asked, self._caller.tenant, prompt.affinity, open_ended=request.open_ended, restartable=whole
+        )
+        self._leases.append(sequence.lease)
+        self._answers.append(Answer(index, valid, self._model, sequence))
+        return self._answers[-1]

@@ -1,0 +1,33 @@
+"""A model's part of the config file. docs/config.md gives the meaning of each key."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from tokenway.gateway.fleet import FleetSettings, ReplicaSettings
+from tokenway.gateway.schema import SamplingChoices
+
+Name = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+class Defaults(SamplingChoices, frozen=True, kw_only=True):
+    max_tokens: Annotated[int, Meta(ge=1, le=2**31)] | None = None
+
+
+class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    name: Name
+    source: Name | None = None
+    aliases: tuple[Name, ...] = ()
+    tokenizer: Name | None = None
+    template: Name | None = None
+    parse_control_tokens: bool = False
+    tool_format: Literal["hermes", "llama3", "mistral"] | None = None
+    reasoning: bool = True
+    embeddings: bool = False
+    defaults: Defaults = Defaults()
+    replicas: tuple[ReplicaSettings, ...] = ()
+    fleet: FleetSettings = FleetSettings()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.name, *self.aliases

@@ -1,0 +1,46 @@
+"""What all work on a model's engines has in common: who asks for it, and what it has cost."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import ParamSpec, TypeVar
+
+from msgspec import Struct
+
+from tokenway.gateway.fleet import Lease, Placement
+from tokenway.gateway.schema import Usage
+
+P = ParamSpec("P")
+T = TypeVar("T")
+INLINE_BYTES = 8 * 1024  # a larger request is prepared on a worker thread, so that other streams keep flowing
+
+
+class Caller(Struct, frozen=True):
+    tenant: str = "anonymous"  # queues are fair between tenants
+    headers: Mapping[str, str] = {}  # passed on to engines, for their logs
+    request_bytes: int = 0
+
+    async def compute(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call a function whose cost grows with the request."""
+        if self.request_bytes > INLINE_BYTES:
+            return await asyncio.to_thread(function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+
+class Work(ABC):
+    """A checked request for a model's engines. However it ends, it then tells what it has cost."""
+
+    def __init__(self, known_tokens: int) -> None:
+        self.known_tokens = known_tokens  # what it is sure to cost if it runs
+        self._leases: list[Lease] = []
+
+    @property
+    @abstractmethod
+    def usage(self) -> Usage:
+        """Nothing, unless an engine has served it."""
+
+    @property
+    def placement(self) -> Placement:
+        each = [lease.placement for lease in self._leases] or [Placement()]
+        replica = next((it.replica for it in reversed(each) if it.replica), None)
+        return Placement(replica, max(it.queue_seconds for it in each), sum(it.failovers for it in each))

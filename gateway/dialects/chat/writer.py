@@ -1,0 +1,101 @@
+"""/v1/chat/completions: events as a reply, whole or streamed."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from tokenway.gateway.dialects.chat import reply as wire
+from tokenway.gateway.dialects.shared.logprobs import ChatLogprobs, TogetherLogprobs, Translator
+from tokenway.gateway.dialects.shared.usage import usage_reply
+from tokenway.gateway.dialects.shared.writer import ChunkWriter, Envelope, encode, sse
+from tokenway.gateway.events import Call, Content, Entry, Event, Finish, PromptScores, Reasoning, fold
+from tokenway.gateway.schema import ToolCall, Usage
+
+
+class ChatWriter(ChunkWriter):
+    def __init__(
+        self,
+        envelope: Envelope,
+        *,
+        logprobs: Literal["openai", "together"] | None,
+        echo: bool,
+        token_ids: bool,
+        include_usage: bool,
+    ) -> None:
+        self._heading = f"chatcmpl-{envelope.id}", envelope.created, envelope.model
+        self._prompt = envelope.prompts[0]
+        self._translator = Translator(envelope.spellings, with_ids=token_ids)
+        self._shape, self._echo, self._token_ids, self._include_usage = logprobs, echo, token_ids, include_usage
+        self._calls_sent: dict[int, int] = {}  # by choice, once it has had its first chunk
+        self._heads: dict[int, bytes] = {}  # by choice: all that comes before the text, in a chunk of content
+
+    def whole(self, choices: Sequence[Sequence[Event]], usage: Usage) -> wire.ChatReply:
+        reply = wire.ChatReply("chat.completion", *self._heading, [*map(self._choice, choices)], usage_reply(usage))
+        self._add_prompt(reply, choices[0][0])
+        return reply
+
+    def stream(self, event: Event) -> bytes:
+        if type(event) is Content and event.text and (head := self._heads.get(event.index)):
+            logprobs = encode(self._logprobs(event.entries)) if self._shape else b"null"
+            return b'%b%b},"logprobs":%b,"finish_reason":null}]}\n\n' % (head, encode(event.text), logprobs)
+        if not (self._token_ids or event.index in self._heads):
+            empty = self._chunk(wire.ChunkChoice(event.index, wire.Delta(content=""), None, None))
+            self._heads[event.index] = sse(empty).rpartition(b'""')[0]
+        return super().stream(event)
+
+    def chunks(self, event: Event) -> list[wire.ChatChunk]:
+        chunks = [] if event.index in self._calls_sent else [self._open(event)]
+        ids = event.ids if self._token_ids else None
+        if isinstance(event, Finish):
+            chunks.append(self._chunk(wire.ChunkChoice(event.index, wire.Delta(), None, event.reason)))
+        elif event.text or event.entries or ids or isinstance(event, Call):
+            choice = wire.ChunkChoice(event.index, self._delta(event), self._logprobs(event.entries), None, ids)
+            chunks.append(self._chunk(choice))
+        return chunks
+
+    def closing_chunks(self, usage: Usage) -> list[wire.ChatChunk]:
+        last = wire.ChatChunk("chat.completion.chunk", *self._heading, [], usage_reply(usage))
+        return [last] if self._include_usage else []
+
+    def _chunk(self, choice: wire.ChunkChoice) -> wire.ChatChunk:
+        return wire.ChatChunk("chat.completion.chunk", *self._heading, [choice])
+
+    def _open(self, first: Event) -> wire.ChatChunk:
+        chunk = self._chunk(wire.ChunkChoice(first.index, wire.Delta("assistant", ""), None, None))
+        if not self._calls_sent:
+            self._add_prompt(chunk, first)
+        self._calls_sent[first.index] = 0
+        return chunk
+
+    def _delta(self, event: Event) -> wire.Delta:
+        if isinstance(event, Call):
+            self._calls_sent[event.index] += 1
+            return wire.Delta(content="", tool_calls=[_call(event.call, self._calls_sent[event.index] - 1)])
+        return (
+            wire.Delta(None, "", event.text, event.text) if type(event) is Reasoning else wire.Delta(None, event.text)
+        )
+
+    def _choice(self, events: Sequence[Event]) -> wire.Choice:
+        whole = fold(events)
+        content, reasoning = None if whole.calls and not whole.content else whole.content, whole.reasoning or None
+        message = wire.ChatMessage("assistant", content, None, reasoning, reasoning, [*map(_call, whole.calls)] or None)
+        ids = whole.ids if self._token_ids else None
+        return wire.Choice(events[0].index, message, self._logprobs(whole.entries), whole.finish, ids)
+
+    def _logprobs(self, entries: Sequence[Entry]) -> ChatLogprobs | TogetherLogprobs | None:
+        if self._shape == "openai":
+            return ChatLogprobs(self._translator.tokens(entries))
+        if self._shape == "together":
+            return self._translator.together([entry.id for entry in entries], [entry.score for entry in entries])
+        return None
+
+    def _add_prompt(self, reply: wire.ChatReply | wire.ChatChunk, first: Event) -> None:
+        if self._echo:
+            scores = [None, *(first.scores if isinstance(first, PromptScores) else ())]
+            logprobs = self._translator.together(self._prompt.ids, scores) if self._shape else None
+            reply.prompt = [wire.Echo(self._prompt.text, logprobs)]
+        if self._token_ids:
+            reply.prompt_token_ids = self._prompt.ids
+
+
+def _call(call: ToolCall, index: int | None = None) -> wire.MessageToolCall:
+    return wire.MessageToolCall("function", call.id, wire.CalledFunction(call.name, call.arguments), index)

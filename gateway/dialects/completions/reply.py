@@ -1,0 +1,76 @@
+"""/v1/completions: the reply, whole or streamed."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from tokenway.gateway.dialects.shared.logprobs import CompletionLogprobs, Translator
+from tokenway.gateway.dialects.shared.usage import UsageReply, usage_reply
+from tokenway.gateway.dialects.shared.writer import ChunkWriter, Envelope
+from tokenway.gateway.events import Content, Event, Finish, FinishReason, PromptScores, fold
+from tokenway.gateway.schema import Usage
+
+
+class CompletionChoice(Struct, omit_defaults=True, gc=False):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: FinishReason | None
+    prompt_token_ids: Sequence[int] | None = None
+    token_ids: Sequence[int] | None = None
+
+
+class CompletionReply(Struct, omit_defaults=True, gc=False):
+    """A whole reply and a chunk have one shape."""
+
+    object: Literal["text_completion"]
+    id: str
+    created: int
+    model: str
+    choices: list[CompletionChoice]
+    usage: UsageReply | None = None
+
+
+class CompletionWriter(ChunkWriter):
+    def __init__(
+        self, envelope: Envelope, *, n: int, logprobs: bool, echo: bool, token_ids: bool, include_usage: bool
+    ) -> None:
+        self._heading = f"cmpl-{envelope.id}", envelope.created, envelope.model
+        self._prompts, self._n = envelope.prompts, n
+        self._translator = Translator(envelope.spellings, with_ids=token_ids)
+        self._logprobs, self._echo, self._token_ids, self._include_usage = logprobs, echo, token_ids, include_usage
+        self._begun: set[int] = set()
+
+    def whole(self, choices: Sequence[Sequence[Event]], usage: Usage) -> CompletionReply:
+        written = []
+        for events in choices:
+            whole = fold(events)
+            written.append(self._choice(events[0], Content(whole.content, whole.ids, whole.entries), whole.finish))
+        return self._reply(written, usage)
+
+    def chunks(self, event: Event) -> list[CompletionReply]:
+        choice = self._choice(event, event)
+        has_news = choice.text or event.entries or choice.token_ids or choice.prompt_token_ids
+        chunks = [self._reply([choice])] if has_news else []
+        if isinstance(event, Finish):
+            chunks.append(self._reply([CompletionChoice(event.index, "", None, event.reason)]))
+        return chunks
+
+    def closing_chunks(self, usage: Usage) -> list[CompletionReply]:
+        return [self._reply([], usage)] if self._include_usage else []
+
+    def _reply(self, choices: list[CompletionChoice], usage: Usage | None = None) -> CompletionReply:
+        return CompletionReply("text_completion", *self._heading, choices, usage_reply(usage) if usage else None)
+
+    def _choice(self, first: Event, said: Event, finish: FinishReason | None = None) -> CompletionChoice:
+        prompt, begun = self._prompts[first.index // self._n], first.index in self._begun
+        self._begun.add(first.index)
+        echoed = prompt if self._echo and not begun else None
+        choice = CompletionChoice(first.index, echoed.text + said.text if echoed else said.text, None, finish)
+        if self._logprobs:
+            scores = first.scores if isinstance(first, PromptScores) else ()
+            choice.logprobs = self._translator.completion(said.entries, len(prompt.text) * self._echo, echoed, scores)
+        if self._token_ids:
+            choice.prompt_token_ids, choice.token_ids = None if begun else prompt.ids, said.ids
+        return choice

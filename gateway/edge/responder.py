@@ -1,0 +1,115 @@
+"""The one owner of an API request's reply: its id, its key and limits, its stream, its errors and its record."""
+
+import asyncio
+import re
+import secrets
+import time
+from contextlib import aclosing
+
+from starlette.types import Scope
+
+from tokenway.gateway.config import KeySettings
+from tokenway.gateway.core import Caller
+from tokenway.gateway.dialects.shared.decoding import decode
+from tokenway.gateway.dialects.shared.errors import HttpError, as_http
+from tokenway.gateway.dialects.shared.writer import encode
+from tokenway.gateway.edge.access import Grant
+from tokenway.gateway.edge.exchange import ClientGoneError, Exchange
+from tokenway.gateway.edge.gateway import Gateway
+from tokenway.gateway.edge.routes import GetRoute, PostRoute
+from tokenway.gateway.edge.telemetry.logs import log
+from tokenway.gateway.edge.telemetry.record import Record
+from tokenway.gateway.errors import ApiError
+from tokenway.gateway.operations import Prepared
+
+_PLAIN_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+
+
+class Responder:
+    def __init__(self, gateway: Gateway, route: GetRoute | PostRoute, exchange: Exchange, scope: Scope) -> None:
+        self._gateway, self._route, self._exchange, self._scope = gateway, route, exchange, scope
+        given = exchange.header(b"x-request-id")
+        request_id = exchange.headers["x-request-id"] = given if _PLAIN_ID.fullmatch(given) else secrets.token_hex(12)
+        self._record = Record(request_id=request_id, route=route.name, started=time.monotonic())
+        self._engine_headers = {"x-request-id": request_id}
+        if _TRACEPARENT.fullmatch(parent := exchange.header(b"traceparent")):
+            self._engine_headers["traceparent"] = parent
+        if gateway.spans:
+            self._engine_headers |= gateway.spans.began(self._record, scope)
+        self._prepared: Prepared | None = None
+
+    async def respond(self) -> None:
+        try:
+            try:
+                await self._serve()
+            except (Exception, asyncio.CancelledError) as error:
+                await self._fail(self._as_http(error))
+        except (ClientGoneError, asyncio.CancelledError):
+            self._record.status = 499
+        finally:
+            self._exchange.close()
+            self._record.ended = time.monotonic()
+            self._gateway.finished(self._record)
+
+    async def _serve(self) -> None:
+        gateway, route, exchange, record = self._gateway, self._route, self._exchange, self._record
+        key = gateway.keyring.identify(self._presented_key())
+        record.key = key.name
+        if isinstance(route, GetRoute):  # looking things up is free
+            await exchange.reply(encode(route.listing(gateway.catalog, key, self._scope["path_params"])))
+            return
+        grant = await gateway.limiter.admit(key)
+        try:
+            ending = await self._run(route, key, grant)
+        finally:  # before the reply ends, so that the client's next request finds the key's slot free
+            if self._prepared and self._prepared.work:
+                record.note(self._prepared.work)
+            await grant.release(record.usage.prompt_tokens + record.usage.completion_tokens)
+        await (exchange.write(ending, last=True) if exchange.streams else exchange.reply(ending))
+
+    async def _run(self, route: PostRoute, key: KeySettings, grant: Grant) -> bytes:
+        """Returns the whole reply, or the end of its stream."""
+        exchange = self._exchange
+        exchange.headers |= grant.headers
+        raw = await exchange.body()
+        body = decode(raw, route.body)
+        model = self._gateway.catalog.find(body.model, key.models)
+        self._record.model = model.name
+        with model.fleet.in_use():
+            caller = Caller(key.name, self._engine_headers, len(raw))
+            prepared = self._prepared = await route.operation(body, model, caller)
+            if prepared.work:
+                await grant.reserve(prepared.work.known_tokens)
+                exchange.headers |= grant.headers
+            if prepared.stream is None:
+                return encode(await prepared.reply())
+            generation, writer = prepared.stream.generation, prepared.stream.writer
+            exchange.keep_alive()
+            async with aclosing(generation.events()) as events:
+                async for event in events:
+                    if data := writer.stream(event):
+                        await exchange.write(data)
+            return writer.closing(generation.usage)
+
+    async def _fail(self, error: HttpError) -> None:
+        self._record.status, self._record.code = error.status, error.code
+        if self._exchange.started and self._prepared and self._prepared.stream:
+            await self._exchange.write(self._prepared.stream.writer.failure(error), last=True)
+        else:
+            self._exchange.headers |= error.headers
+            await self._exchange.reply(encode(self._route.error(error)), error.status)
+
+    def _as_http(self, error: BaseException) -> HttpError:
+        if self._exchange.gone:
+            raise ClientGoneError
+        if isinstance(error, ApiError):
+            return as_http(error)
+        if isinstance(error, asyncio.CancelledError):
+            return HttpError("the server is shutting down", 503, code="shutting_down", retry_after=1)
+        log.exception("request %s met a bug", self._record.request_id)
+        return HttpError(f"internal error: look for {self._record.request_id} in the server's log", 500)
+
+    def _presented_key(self) -> str:
+        scheme, _, key = self._exchange.header(b"authorization").partition(" ")
+        return (key.strip() if scheme.lower() == "bearer" else "") or self._exchange.header(b"x-api-key")

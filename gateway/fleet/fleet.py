@@ -1,0 +1,95 @@
+"""The replicas of one model, and what all the sequences on them share."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tokenway.backends import EngineError, EngineSpec, SetupError
+from tokenway.gateway.fleet.admission import Admission
+from tokenway.gateway.fleet.members import Members
+from tokenway.gateway.fleet.prefixes import Prefixes
+from tokenway.gateway.fleet.replica import Replica
+from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus
+from tokenway.gateway.fleet.retries import RetryBudget
+from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
+
+
+class Fleet:
+    def __init__(self, model: str, spec: EngineSpec, observer: Observer) -> None:
+        self.model = model
+        self.observer = observer
+        self.settings = FleetSettings()
+        self.prefixes = Prefixes(spec.vocabulary.control_ids)
+        self.admission = Admission()
+        self.retry_budget = RetryBudget()
+        self._members = Members(model, spec, observer, self._replicas_changed)
+        self._users = 0
+
+    async def configure(self, replicas: Sequence[ReplicaSettings], settings: FleetSettings) -> None:
+        """Start or reload. Unchanged replicas stay, removed ones drain, and if this raises nothing has changed."""
+        await self._members.configure(replicas, settings)
+        self.settings = settings
+        self._replicas_changed()
+
+    async def reached(self) -> None:
+        """Wait for the first tries at connecting. If no replica is up then, raise the cause."""
+        while not self.ready and self.connecting:
+            await asyncio.sleep(0.05)
+        if not self.ready:
+            causes = (replica.health.connect_error for replica in self.replicas)
+            raise EngineError(str(next(filter(None, causes), "its host name has no address")))
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keeps `close` waiting."""
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+
+    async def close(self) -> None:
+        """Let its users finish, then free the engines. Cancel this to skip the wait."""
+        try:
+            while self._users:
+                await asyncio.sleep(0.05)
+        finally:
+            await self._members.close(drain=not self._users)
+
+    @property
+    def replicas(self) -> Sequence[Replica]:
+        return self._members.replicas
+
+    @property
+    def ready(self) -> bool:
+        return any(replica.health.up for replica in self.replicas)
+
+    @property
+    def connecting(self) -> bool:
+        """Some replica has neither passed nor failed its first check."""
+        return not all(replica.health.attempted.is_set() for replica in self.replicas)
+
+    @property
+    def context_length(self) -> int | None:
+        known = (replica.health.capabilities for replica in self.replicas)
+        return max((able.context_length for able in known if able), default=None)
+
+    @property
+    def setup_error(self) -> SetupError | None:
+        """Set when waiting will help no replica."""
+        errors = [error for each in self.replicas if isinstance(error := each.health.connect_error, SetupError)]
+        return errors[0] if errors and len(errors) == len(self.replicas) else None
+
+    @property
+    def routes_by_prefix(self) -> bool:
+        return self.settings.routing.prefix_affinity and len(self.replicas) > 1
+
+    @property
+    def queued(self) -> int:
+        return self.admission.queued
+
+    def status(self) -> list[ReplicaStatus]:
+        return [replica.status() for replica in self.replicas]
+
+    def _replicas_changed(self) -> None:
+        self.admission.update(self.replicas, self.settings)

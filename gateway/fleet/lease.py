@@ -1,0 +1,140 @@
+"""A slot on one replica after another, for one sequence or one batch of embeddings."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tokenway.backends import RequestError
+from tokenway.gateway.errors import InvalidRequestError, UnavailableError, bad_field
+from tokenway.gateway.fleet.admission import unavailable
+from tokenway.gateway.fleet.fleet import Fleet
+from tokenway.gateway.fleet.health import is_engine_fault
+from tokenway.gateway.fleet.needs import Needs
+from tokenway.gateway.fleet.replica import Replica
+from tokenway.gateway.fleet.reporting import log
+from tokenway.gateway.fleet.retries import Failure, RetryState, decide
+from tokenway.gateway.fleet.routing import is_home
+from tokenway.gateway.fleet.watchdog import StallError
+
+
+class Placement(Struct, frozen=True):
+    """Where work ran, and what it took to get there."""
+
+    replica: str | None = None  # the last one
+    queue_seconds: float = 0.0  # the longest wait
+    failovers: int = 0
+
+
+class Lease:
+    def __init__(self, fleet: Fleet, tenant: str, prefix_hash: int | None = None) -> None:
+        self.placement = Placement()
+        self.replica: Replica | None = None  # while it holds a slot
+        self._fleet = fleet
+        self._tenant = tenant
+        self._prefix_hash = prefix_hash
+        self._retries = RetryState()
+        self._sent_at = 0.0
+        self._was_silent = False
+
+    async def acquire(self, needs: Needs, *, through_outage: bool = True) -> Replica:
+        """The replica that it holds if that will do, or else another, ahead of those who have had none yet."""
+        needs, began = self._with_history(needs), time.monotonic()
+        if not (self.replica and self.replica.health.up and needs.met_by(self.replica)):
+            self.release()
+            try:
+                await (self._move(needs, through_outage) if self.placement.replica else self._enter(needs))
+            finally:
+                name, waited, failovers = self.placement.replica, time.monotonic() - began, self._retries.moves
+                longest = max(self.placement.queue_seconds, waited)
+                self.placement = Placement(self.replica.name if self.replica else name, longest, failovers)
+        assert self.replica
+        self._sent_at, self._was_silent = time.monotonic(), self.replica.watchdog.silent
+        return self.replica
+
+    def release(self) -> None:
+        if replica := self.replica:
+            self.replica = None
+            self._fleet.admission.release(replica, self._tenant)
+
+    async def recover(self, error: Exception, needs: Needs, *, produced: int | None = None) -> None:
+        """Give up the replica that raised `error`. Raises ApiError unless work with `needs` may be tried again."""
+        fleet, replica = self._fleet, self.replica
+        assert replica
+        self.release()
+        if isinstance(error, RequestError):
+            self._pass_over(replica, error, needs, produced)
+            return
+        went_down = await replica.health.request_failed(
+            error,
+            sent_at=self._sent_at,
+            again=replica in self._retries.avoided,
+            last_standing=not any(other.health.up for other in fleet.replicas if other is not replica),
+        )
+        repeatable = isinstance(error, StallError) or not is_engine_fault(error)
+        failure = Failure(
+            replica=replica, produced=produced, went_down=went_down, was_silent=self._was_silent, repeatable=repeatable
+        )
+        self._retries = self._retries.after(failure)
+        if refusal := self._refusal(failure, needs):
+            log.warning("a request is given up after %s failed it: %s", replica.label, refusal)
+            raise refusal from error
+        if is_engine_fault(error):
+            (fleet.observer.retried if produced is None else fleet.observer.failed_over)(fleet.model, replica.name)
+
+    async def embed(self, inputs: Sequence[Sequence[int]], headers: Mapping[str, str]) -> list[list[float]]:
+        """One vector for each input. Raises only ApiError."""
+        needs = Needs(prompt_tokens=max(map(len, inputs), default=0))
+        try:
+            while True:
+                replica = await self.acquire(needs)
+                try:
+                    with replica.watchdog.watch_embedding(sum(map(len, inputs))) as watch:
+                        vectors = await replica.backend.embed(inputs, headers)
+                        watch.heard()
+                    return vectors
+                except Exception as error:
+                    await self.recover(error, needs)
+        finally:
+            self.release()
+
+    async def _enter(self, needs: Needs) -> None:
+        fleet = self._fleet
+        replica = self.replica = await fleet.admission.acquire(self._tenant, needs, self._prefix_hash)
+        fleet.retry_budget.earn(fleet.settings.failover)
+        fleet.observer.routed(fleet.model, replica.name, is_home(replica, fleet.replicas, self._prefix_hash))
+
+    async def _move(self, needs: Needs, through_outage: bool) -> None:
+        """Replicas often die together, so a retry is spent only on one that has just answered a probe."""
+        while not (self.replica and await self.replica.health.confirm()):
+            self.release()
+            self.replica = await self._fleet.admission.acquire(
+                self._tenant, needs, self._prefix_hash, resuming=True, through_outage=through_outage
+            )
+
+    def _refusal(self, failure: Failure, needs: Needs) -> UnavailableError | None:
+        settings = self._fleet.settings.failover
+        decision = decide(self._retries, failure, settings)
+        if decision == "kills engines":  # a client's own retry would carry it to the other replicas
+            message = "engines went down while working on this request, so it is not tried again"
+            return UnavailableError(message, code="engine_failed", retry_after=30, retryable=False)
+        possible = decision != "give up" and self._has_taker(needs)
+        if possible and (decision == "retry" or self._fleet.retry_budget.spend(settings)):
+            return None
+        return unavailable("the engine failed, and no other could take over this request", "engine_failed")
+
+    def _pass_over(self, replica: Replica, error: RequestError, needs: Needs, produced: int | None) -> None:
+        """Raise the engine's refusal, unless it is of a constraint that another backend may be able to enforce."""
+        if error.code != "unsupported_constraint":
+            raise InvalidRequestError(str(error), param=error.param, code=error.code)
+        alike = {peer for peer in self._fleet.replicas if peer.settings.backend == replica.settings.backend}
+        self._retries = replace(self._retries, barred=self._retries.barred | alike)
+        if produced is not None or not self._has_taker(needs):
+            raise bad_field(error.param or "constraint", str(error), code="unsupported")
+
+    def _has_taker(self, needs: Needs) -> bool:
+        return any(map(self._with_history(needs).met_by, self._fleet.replicas))
+
+    def _with_history(self, needs: Needs) -> Needs:
+        return replace(needs, avoided=self._retries.avoided, barred=self._retries.barred)

@@ -1,0 +1,88 @@
+"""The blocking client."""
+
+import weakref
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, Literal, Self, TypeVar, overload
+
+from tokenway.gateway import operations
+from tokenway.gateway.core import ModelSettings
+from tokenway.gateway.dialects.chat import ChatBody, ChatChunk, ChatReply
+from tokenway.gateway.dialects.completions import CompletionBody, CompletionReply
+from tokenway.gateway.dialects.embeddings import EmbeddingsBody, EmbeddingsReply
+from tokenway.gateway.dialects.likelihoods import LikelihoodsBody, LikelihoodsReply
+from tokenway.gateway.library.runtime import Runtime
+from tokenway.gateway.operations import Operation, Stream
+
+T = TypeVar("T")
+Messages = Sequence[Any]  # dicts, or messages from earlier replies
+Prompts = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
+
+
+class Client:
+    """Each method takes the fields of its route in the HTTP API. Calls from several threads run as one batch."""
+
+    def __init__(self, models: Sequence[ModelSettings]) -> None:
+        self._runtime = Runtime(models)
+        weakref.finalize(self, self._runtime.stop).atexit = False
+        try:
+            _result(self._runtime.opened)
+        except BaseException:
+            self._runtime.stop()
+            raise
+
+    @overload
+    def chat(self, messages: Messages, *, stream: Literal[False] = False, **fields: Any) -> ChatReply: ...
+    @overload
+    def chat(self, messages: Messages, *, stream: Literal[True], **fields: Any) -> Generator[ChatChunk, None, None]: ...
+    def chat(self, messages: Messages, *, stream: bool = False, **fields: Any) -> Any:
+        return self._call(operations.generate, ChatBody, messages=messages, stream=stream, **fields)
+
+    @overload
+    def complete(self, prompt: Prompts, *, stream: Literal[False] = False, **fields: Any) -> CompletionReply: ...
+    @overload
+    def complete(
+        self, prompt: Prompts, *, stream: Literal[True], **fields: Any
+    ) -> Generator[CompletionReply, None, None]: ...
+    def complete(self, prompt: Prompts, *, stream: bool = False, **fields: Any) -> Any:
+        return self._call(operations.generate, CompletionBody, prompt=prompt, stream=stream, **fields)
+
+    def likelihoods(self, *, candidates: Sequence[str], **fields: Any) -> LikelihoodsReply:
+        reply: LikelihoodsReply = self._call(operations.likelihoods, LikelihoodsBody, candidates=candidates, **fields)
+        return reply
+
+    def embed(self, input: Prompts, **fields: Any) -> EmbeddingsReply:
+        reply: EmbeddingsReply = self._call(operations.embeddings, EmbeddingsBody, input=input, **fields)
+        return reply
+
+    def close(self) -> None:
+        """End the calls that are running, and free the models."""
+        self._runtime.stop()
+        self._runtime.closed.result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, operation: Operation, body_type: type[Any], /, **fields: Any) -> Any:
+        reply = _result(self._runtime.call(operation, body_type, fields))
+        return self._chunks(reply) if isinstance(reply, Stream) else reply
+
+    def _chunks(self, stream: Stream) -> Generator[Any, None, None]:
+        chunks: SimpleQueue[Any] = SimpleQueue()
+        relaying = self._runtime.relay(stream, chunks.put)
+        try:
+            yield from iter(chunks.get, None)
+            relaying.result()
+        finally:
+            relaying.cancel()
+
+
+def _result(future: Future[T]) -> T:
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # after Ctrl-C, the engine stops too
