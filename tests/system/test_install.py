@@ -1,11 +1,13 @@
 """The package as users install it, away from the checkout."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.gateway.library import same_replies
 from tests.support.engines import free_port, model_folder
 from tests.support.fake_vllm import fake_vllm_process
 from tests.support.gateway import gateway
@@ -52,3 +54,13 @@ def test_it_installs_without_torch_and_serves_from_a_folder_with_the_same_names(
     line = [environment / "tokenway", "serve", model_folder(), "--port", str(free_port())]
     embedded = subprocess.run(line, capture_output=True, text=True, cwd=tmp_path, timeout=120)
     assert (embedded.returncode, embedded.stderr.count("\n"), "[transformers]" in embedded.stderr) == (2, 1, True)
+
+
+def test_the_installed_python_api_gives_the_replies_of_http(environment, tmp_path, vllm_url):
+    run(environment / "pip", "uninstall", "--yes", "tokenway")
+    run(environment / "pip", "install", "--no-compile", wheel(tmp_path))
+    script, backend = shutil.copy(same_replies.__file__, tmp_path), f"vllm={vllm_url}"
+    with gateway(model_folder(), "--name", "m", "--backend", backend, command=[environment / "tokenway"]) as running:
+        line = [environment / "python", script, running.url, model_folder(), backend]
+        done = subprocess.run(line, capture_output=True, text=True, cwd=tmp_path, timeout=300)
+    assert done.stdout.startswith(f"{len(same_replies.CASES)} {environment.parent}"), done.stderr

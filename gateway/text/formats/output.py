@@ -79,6 +79,8 @@ class OutputParser:
         self.thinking, self.answering = False, True
         if self.thought:
             yield from scanner.drop(SPACE)
+        else:
+            scanner.back(0)
 
     def _read_answer(self, calls: CallReader) -> Reading[None]:
         scanner, opener = self._scanner, calls.format.opener

@@ -1,7 +1,7 @@
 """Finding markers in text that arrives in pieces.
 
 A parser is a generator that reads from a `Scanner` and is suspended whenever the text runs out. It never learns where
-the pieces were cut and never goes back, so every cutting gives the same result, in linear time.
+the pieces were cut and goes back over no more than a marker, so every cutting gives the same result, in linear time.
 """
 
 import re
@@ -68,6 +68,14 @@ class Scanner:
 
     def since(self, mark: int) -> str:
         return "".join(self._held[mark:])
+
+    def back(self, mark: int) -> None:
+        """Leave what was read since `mark` unread."""
+        text = self.since(mark)
+        del self._held[mark:]
+        if len(text) > self._at:  # some came from earlier pieces
+            self._piece, self._at = text + self._piece[self._at :], len(text)
+        self._at -= len(text)
 
     def take(self) -> str:
         text = "".join(self._held)

@@ -237,3 +237,20 @@ def test_a_strict_tool_never_gets_a_call_that_does_not_fit(scripted, path, tool)
     assert status(strict=True) == 200
     scripted.says(call("Oslo").replace('"Oslo"', "7"))
     assert (status(strict=True), status()) == (502, 200)
+
+
+@steps
+def test_a_whole_reply_has_the_blocks_of_its_stream_in_order(scripted, step):
+    scripted.says("Hm.</think>", "First.", call("Oslo"), " Then.", call("Rome"), " Done.", step=step)
+    body = {"model": "opens", "messages": HELLO, "max_tokens": 200, "thinking": {"type": "adaptive"}}
+    body["tools"] = [{"name": "weather", "input_schema": WEATHER}]
+    started = [each["content_block"] for each in scripted.events("/v1/messages", **body) if "content_block" in each]
+    whole = scripted.http.post("/v1/messages", json=body).json()["content"]
+    assert [block["type"] for block in whole] == [block["type"] for block in started]
+    assert [block.get("text") for block in whole] == [None, "First.", None, " Then.", None, " Done."]
+
+    body = {"model": "opens", "input": HELLO, "tools": [{"type": "function", **TOOLS[0]["function"]}]}
+    done = [each["item"] for each in scripted.events("/v1/responses", **body) if each["type"].endswith("item.done")]
+    whole = scripted.http.post("/v1/responses", json=body).json()["output"]
+    assert [(item["type"], item.get("content")) for item in whole] == [(it["type"], it.get("content")) for it in done]
+    assert len(whole) == 6

@@ -227,3 +227,21 @@ def test_the_one_line_form_takes_a_key_an_alias_and_a_template(fake_engine):
         assert running.http.post("/v1/chat/completions", json=body).status_code == 401
         reply = running.http.post("/v1/chat/completions", json=body, headers={"x-api-key": "k"})
     assert reply.json()["prompt"][0]["text"] == "<|im_start|>[INST] but why?\n\n\n [/INST]"  # this model's BOS
+
+
+def test_a_key_is_withdrawn_at_once_though_the_same_edit_adds_a_model_that_does_not_come(fake_engine, tmp_path):
+    def status(key):
+        return running.http.post(COMPLETIONS, json=ASK, headers={"x-api-key": key}).status_code
+
+    keys = [{"name": name, "key": name} for name in "abc"]
+    served, large = model_on(fake_engine.url), model_on(fake_engine.url, name="large", source="org/large")
+    with socket.create_server(("127.0.0.1", 0)) as silent_hub:
+        env = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{silent_hub.getsockname()[1]}", "HF_HOME": str(tmp_path)}
+        with gateway(config={"models": [served], "keys": keys}, env=env) as running:
+            for withdrawn in (0, 1):
+                running.rewrite({"models": [served, large], "keys": keys[withdrawn + 1 :]})
+                wait_for(lambda: status(keys[withdrawn]["key"]) == 401)  # noqa: B023
+            assert "large" not in running.output
+            silent_hub.close()
+            wait_for(lambda: "stays in force for the model large" in running.output)
+            assert [*map(status, "abc")] == [401, 401, 200]

@@ -180,3 +180,14 @@ async def test_a_remote_engines_setup_error_reaches_the_operator_once(lab, caplo
     lab["a"].setup_error = None
     await until(lambda: pool.ready)
     assert pool.setup_error is None
+
+
+async def test_a_bug_of_our_own_never_counts_against_a_replica(lab, caplog):
+    pool = await lab.pool(replicas(*"abc"))
+    for name in "abc":
+        lab[name].before_token = lambda *_: int("a prompt's text")
+    for _ in range(10):
+        with pytest.raises(ApiError):
+            await answer(pool, request())
+    assert (healthy(pool), set(lab.events), len(lab["a"].requests)) == (set("abc"), {"miss"}, 10)
+    assert "met a ValueError" in caplog.text

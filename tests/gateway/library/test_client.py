@@ -1,0 +1,178 @@
+"""`tokenway.load`, as a script or a notebook uses it."""
+
+import asyncio
+import gc
+import json
+import subprocess
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+import tokenway
+from tests.gateway.library.same_replies import CASES, over_http, through_api
+from tests.support.engines import EMBEDDING_MODEL, MODEL, free_port, gguf_file, llama_server, model_folder
+from tests.support.fake_vllm import continuation, fake_vllm_process
+from tests.support.gateway import gateway, model_on, wait_for, write_config
+
+HI = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture(scope="module")
+def paced():
+    with fake_vllm_process(0.01) as engine:
+        yield engine
+
+
+def load(engine, loader=tokenway.load):
+    return loader(model_folder(), name="m", backend=f"vllm={engine.url}")
+
+
+def running_on(engine):
+    return httpx.get(f"{engine.url}/stats", trust_env=False).json()["running"]
+
+
+@pytest.mark.slow
+def test_the_embedded_engine_gives_the_replies_of_http(served):
+    with tokenway.load(MODEL, dtype="float32") as model:
+        for method, fields in CASES:
+            assert through_api(model, method, fields) == over_http(served.url, MODEL, method, fields)
+
+
+@pytest.mark.slow
+def test_embeddings_are_those_of_http():
+    with llama_server("--embeddings", gguf=gguf_file("f32", EMBEDDING_MODEL), context_length=512) as engine:
+        source, backend = model_folder(EMBEDDING_MODEL), f"llama-server={engine.url}"
+        with gateway(source, "--embeddings", "--backend", backend) as running:
+            theirs = running.http.post("/v1/embeddings", json={"model": str(source), "input": ["a cat"]}).json()
+        with tokenway.load(source, embeddings=True, backend=backend) as model:
+            assert model.embed(["a cat"]).data[0].embedding == pytest.approx(theirs["data"][0]["embedding"], abs=1e-6)
+
+
+def test_a_reply_can_be_sent_back_and_has_none_for_what_it_lacks(fake_engine):
+    with load(fake_engine) as model:
+        first = model.chat(HI, max_tokens=3)
+        message = first.choices[0].message
+        second = model.chat([*HI, message, *HI], max_tokens=1, echo=True)
+    assert (type(first), message.tool_calls, first.choices[0].logprobs) == (tokenway.ChatReply, None, None)
+    assert message.content in second.prompt[0].text
+
+
+async def test_both_clients_work_inside_a_running_loop(fake_engine):
+    wanted, asked = continuation([5, 6], 4), {"max_tokens": 4, "return_token_ids": True}
+    with load(fake_engine) as blocking:
+        assert blocking.complete([5, 6], **asked).choices[0].token_ids == wanted
+    async with load(fake_engine, tokenway.aload) as model:
+        replies = await asyncio.gather(*(model.complete([5, 6], **asked) for _ in range(20)))
+        chunks = [chunk async for chunk in await model.complete([5, 6], stream=True, **asked)]
+    assert [reply.choices[0].token_ids for reply in replies] == [wanted] * 20
+    assert [token for chunk in chunks for token in chunk.choices[0].token_ids or ()] == wanted
+    model = await load(fake_engine, tokenway.aload)
+    assert (await model.chat(HI, max_tokens=1)).usage.completion_tokens == 1
+    await model.close()
+
+
+async def test_leaving_a_stream_or_cancelling_a_call_stops_the_engine(paced):
+    with load(paced) as model:
+        for _ in model.chat(HI, stream=True):
+            assert running_on(paced) == 1
+            break
+        wait_for(lambda: running_on(paced) == 0, seconds=30)
+    async with load(paced, tokenway.aload) as model:
+        call = asyncio.create_task(model.chat(HI))
+        await asyncio.to_thread(wait_for, lambda: running_on(paced))
+        call.cancel()
+        await asyncio.to_thread(wait_for, lambda: running_on(paced) == 0, seconds=30)
+
+
+def test_closing_ends_running_calls_and_refuses_later_ones(paced):
+    with ThreadPoolExecutor() as threads:
+        with load(paced) as model:
+            call, stream = threads.submit(model.chat, HI), model.chat(HI, stream=True)
+            next(stream)
+            wait_for(lambda: running_on(paced) == 2)
+        for finish in (call.result, lambda: list(stream), lambda: model.chat(HI)):
+            with pytest.raises(tokenway.UnavailableError, match="closed"):
+                finish()
+    model.close()
+
+
+def test_errors_are_plain_exceptions_that_name_the_field(fake_engine):
+    with load(fake_engine) as model:
+        with pytest.raises(ValueError, match=r"^temperature: ") as raised:
+            model.chat(HI, temperature=-1, stream=True)
+        with pytest.raises(LookupError, match="Choose from: m"):
+            model.chat(HI, model="other")
+        with pytest.warns(UserWarning, match="temprature") as warned:
+            model.chat(HI, max_tokens=1, temprature=0)
+    assert (raised.value.param, warned[0].filename) == ("temperature", __file__)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"backend": "nothing"}, tokenway.ConfigError, "choose from"),
+        ({"options": {"treads": 2}}, tokenway.ConfigError, "threads"),
+        ({"backend": f"vllm=http://127.0.0.1:{free_port()}"}, tokenway.UnavailableError, "cannot connect"),
+        ({"port": 8000}, TypeError, "port"),
+        ({"config": "a.yaml"}, TypeError, "either"),
+    ],
+    ids=range(5),
+)
+def test_a_model_that_cannot_be_loaded_says_why_and_leaves_no_thread(options, error, message):
+    with pytest.raises(error, match=message):
+        tokenway.load(model_folder(), **options)
+    wait_for(lambda: "tokenway" not in [thread.name for thread in threading.enumerate()], seconds=30)
+
+
+def test_a_config_gives_its_models_without_its_keys(fake_engine, tmp_path):
+    models = [model_on(fake_engine.url, defaults={"max_tokens": 2}), model_on(fake_engine.url, name="n", aliases=["o"])]
+    path = write_config(tmp_path, {"models": models, "keys": [{"name": "a", "key": {"env": "UNSET_BY_TEST"}}]})
+    with tokenway.load(config=path) as client:
+        assert client.chat(HI, model="m").usage.completion_tokens == 2
+        assert client.chat(HI, model="o", max_tokens=1).model == "n"
+        with pytest.raises(ValueError, match="model: this field is required"):
+            client.chat(HI)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("closed", [True, False], ids=["closed", "dropped"])
+def test_the_weights_are_freed(closed):
+    from transformers import PreTrainedModel
+
+    def networks():
+        return {weakref.ref(it) for it in gc.get_objects() if issubclass(type(it), PreTrainedModel)}
+
+    before = networks()
+    model = tokenway.load(model_folder(), options={"context_length": 256})
+    model.chat(HI, max_tokens=1)
+    loaded = networks() - before
+    assert loaded
+    if closed:
+        model.close()
+    else:
+        del model
+    wait_for(lambda: not any(network() for network in loaded), seconds=0 if closed else 30)
+
+
+SCRIPT = """
+import json, logging, signal, sys
+def host():
+    handlers = [str(signal.getsignal(number)) for number in signal.Signals]
+    return [handlers, logging.root.handlers[:], logging.root.level, logging.getLogger("tokenway").level]
+before = host()
+import tokenway
+imported = sorted({"tokenway.gateway", "torch", "tokenizers"} & sys.modules.keys())
+model = tokenway.load(sys.argv[1], backend=sys.argv[2])
+model.complete("a")
+print(json.dumps([imported, host() == before, sorted({"torch", "uvicorn", "starlette"} & sys.modules.keys())]))
+"""
+
+
+def test_the_host_is_left_alone_and_may_exit_without_closing(fake_engine):
+    command = [sys.executable, "-c", SCRIPT, model_folder(), f"vllm={fake_engine.url}"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.stderr, json.loads(done.stdout)) == ("", [[], True, []])
