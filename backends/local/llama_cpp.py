@@ -1,18 +1,12 @@
 """The llama.cpp adapter: a GGUF file, in this process, without torch."""
 
-from typing import TYPE_CHECKING, Annotated
-
-from msgspec import Meta
+from typing import TYPE_CHECKING
 
 from tokenway.backends.interface import Backend, EngineSpec
-from tokenway.backends.local.options import Options, read_options, require_extra
+from tokenway.backends.local.options import LlamaCppOptions, read_options, require_extra
 
 if TYPE_CHECKING:
     from tokenway.backends.local.model import Model
-
-
-class LlamaCppOptions(Options, frozen=True, kw_only=True):
-    gpu_layers: Annotated[int, Meta(ge=-1)] = -1  # all, where llama.cpp was built for a GPU
 
 
 def create(spec: EngineSpec) -> Backend:

@@ -1,4 +1,4 @@
-"""The options that both in-process adapters take, and the checks that `create` can make at once."""
+"""The options of the in-process adapters, and the checks that `create` can make at once."""
 
 from importlib.util import find_spec
 from typing import Annotated, TypeVar
@@ -27,6 +27,15 @@ class Options(Struct, frozen=True, kw_only=True):
         budget = self.cache_tokens or affordable_tokens
         context = self.context_length or min(model_context, budget)
         return context, self.cache_tokens or max(context, min(budget, context * max_concurrency))
+
+
+class TransformersOptions(Options, frozen=True, kw_only=True):
+    device: str = "auto"
+    dtype: str = "auto"
+
+
+class LlamaCppOptions(Options, frozen=True, kw_only=True):
+    gpu_layers: Annotated[int, Meta(ge=-1)] = -1  # all, where llama.cpp was built for a GPU
 
 
 OptionsT = TypeVar("OptionsT", bound=Options)

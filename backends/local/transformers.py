@@ -3,17 +3,12 @@
 from typing import TYPE_CHECKING
 
 from tokenway.backends.interface import Backend, EngineSpec, SetupError
-from tokenway.backends.local.options import Options, read_options, require_extra
+from tokenway.backends.local.options import TransformersOptions, read_options, require_extra
 
 if TYPE_CHECKING:
     from tokenway.backends.local.model import Model
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
-
-
-class TransformersOptions(Options, frozen=True, kw_only=True):
-    device: str = "auto"
-    dtype: str = "auto"
 
 
 def create(spec: EngineSpec) -> Backend:

@@ -21,17 +21,14 @@ from tokenway.backends.interface import (
 from tokenway.backends.remote import vllm_wire as wire
 from tokenway.backends.remote.client import EventSplitter
 from tokenway.backends.remote.engine import RemoteEngine, failure, resumed_seed
+from tokenway.backends.remote.vllm_process import VllmProcess
 
 COMPLETIONS = "/v1/completions"
 MAX_TOP_LOGPROBS = 20
 
 
 def create(spec: EngineSpec) -> Backend:
-    if spec.url is None:
-        from tokenway.backends.remote.vllm_process import SupervisedVllm
-
-        return SupervisedVllm(spec)
-    return Vllm(spec)
+    return SupervisedVllm(spec) if spec.url is None else Vllm(spec)
 
 
 class Vllm(RemoteEngine):
@@ -198,3 +195,19 @@ class Vllm(RemoteEngine):
         if forced.logprob > -0.01 or not is_distribution:
             raise SetupError("the engine's logprobs are not raw: start vLLM with --logprobs-mode raw_logprobs")
         return count
+
+
+class SupervisedVllm(Vllm):
+    in_process = True
+
+    def __init__(self, spec: EngineSpec) -> None:
+        self._process = VllmProcess(spec, self.probe)
+        super().__init__(self._process.spec)
+
+    async def connect(self) -> Capabilities:
+        await self._process.start()
+        return await super().connect()
+
+    async def close(self) -> None:
+        await super().close()
+        await self._process.stop()

@@ -8,15 +8,15 @@ import signal
 import socket
 import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
-from tokenway.backends.interface import Capabilities, EngineError, EngineSpec, SetupError
+from tokenway.backends.interface import EngineError, EngineSpec, SetupError
 from tokenway.backends.remote import lifeline
-from tokenway.backends.remote.vllm import Vllm
 
 HUNG_SECONDS = 30.0
 STDERR = 2  # the gateway's standard output is kept for its own log
@@ -29,10 +29,8 @@ class Options(Struct, forbid_unknown_fields=True):
     python: str = sys.executable  # an interpreter that has vLLM
 
 
-class SupervisedVllm(Vllm):
-    in_process = True
-
-    def __init__(self, spec: EngineSpec) -> None:
+class VllmProcess:
+    def __init__(self, spec: EngineSpec, probe: Callable[[], Awaitable[None]]) -> None:
         try:
             options = msgspec.convert(dict(spec.options), Options, strict=False)
             args = shlex.split(options.args) if isinstance(options.args, str) else options.args
@@ -42,7 +40,8 @@ class SupervisedVllm(Vllm):
             port = listener.getsockname()[1]
         # Loopback is open to every user of the machine, so the engine gets a key that only the gateway has.
         key = secrets.token_urlsafe()
-        super().__init__(msgspec.structs.replace(spec, url=f"http://127.0.0.1:{port}", api_key=key, options={}))
+        self.spec = msgspec.structs.replace(spec, url=f"http://127.0.0.1:{port}", api_key=key, options={})
+        self._probe = probe
         self._environment = {**os.environ, "VLLM_API_KEY": key}
         self._python = os.fspath(Path(options.python).expanduser())
         self._args = ["--model", spec.model, "--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
@@ -53,11 +52,11 @@ class SupervisedVllm(Vllm):
         self._process: Process | None = None
         self._is_starting, self._has_served = True, False
 
-    async def connect(self) -> Capabilities:
+    async def start(self) -> None:
         """Starts vLLM if it is not running, and again if it has died or hung."""
         has_failed = not self._is_starting and not await self._is_well()
         if self._process is None or self._process.returncode is not None or has_failed:
-            await self._stop()
+            await self.stop()
             self._process = await self._launch()
             self._is_starting = True
         while not await self._is_well():
@@ -66,15 +65,10 @@ class SupervisedVllm(Vllm):
                 raise kind("vLLM exited while starting: its own message is above")
             await asyncio.sleep(0.2)
         self._is_starting, self._has_served = False, True
-        return await super().connect()
-
-    async def close(self) -> None:
-        await super().close()
-        await self._stop()
 
     async def _is_well(self) -> bool:
         try:
-            await asyncio.wait_for(self.probe(), HUNG_SECONDS)
+            await asyncio.wait_for(self._probe(), HUNG_SECONDS)
         except (EngineError, TimeoutError):
             return False
         return True
@@ -101,7 +95,7 @@ class SupervisedVllm(Vllm):
             return False
         return await check.wait() == 0
 
-    async def _stop(self) -> None:
+    async def stop(self) -> None:
         if process := self._process:
             assert process.stdin
             process.stdin.close()

@@ -11,9 +11,9 @@ from tqdm import tqdm
 from tokenway.backends.interface import EngineSpec, SetupError
 from tokenway.backends.local.ggml.context import LlamaModel
 from tokenway.backends.local.ggml.messages import take_cause
-from tokenway.backends.local.llama_cpp import LlamaCppOptions
 from tokenway.backends.local.machine import default_threads, memory_bytes
 from tokenway.backends.local.model import Limits, Model
+from tokenway.backends.local.options import LlamaCppOptions
 from tokenway.backends.local.vocabulary import check_vocabulary
 
 Weights = llama_cpp.llama_model_p

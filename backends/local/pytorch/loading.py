@@ -17,12 +17,12 @@ from tokenway.backends.interface import EngineSpec, SetupError
 from tokenway.backends.local.engine import describe
 from tokenway.backends.local.machine import default_threads, memory_bytes
 from tokenway.backends.local.model import Limits, Model, Span
+from tokenway.backends.local.options import TransformersOptions
 from tokenway.backends.local.pytorch.attention import IMPLEMENTATION
 from tokenway.backends.local.pytorch.linear import prepack_linear_layers
 from tokenway.backends.local.pytorch.packed import PackedModel
 from tokenway.backends.local.pytorch.plain import PlainModel
 from tokenway.backends.local.pytorch.trial import TRIAL_LIMITS, Trial
-from tokenway.backends.local.transformers import TransformersOptions
 from tokenway.backends.local.vocabulary import check_vocabulary
 
 log = logging.getLogger(__name__)

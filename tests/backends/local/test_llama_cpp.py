@@ -10,7 +10,8 @@ import pytest
 from tests.backends.local.toys import ByteVocabulary, Driver
 from tokenway.backends import EngineSpec, Sampling, SetupError
 from tokenway.backends.local.ggml.loading import load_model
-from tokenway.backends.local.llama_cpp import LlamaCppOptions, create
+from tokenway.backends.local.llama_cpp import create
+from tokenway.backends.local.options import LlamaCppOptions
 
 WIDTH, VOCABULARY, LAYERS = 64, 272, 2
 SQUARE, NORM = (WIDTH, WIDTH), (WIDTH,)

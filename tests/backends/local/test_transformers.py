@@ -12,13 +12,14 @@ from tokenizers import Tokenizer, models
 from tests.backends.local.toys import ByteVocabulary, Driver, answer
 from tokenway.backends import EngineError, EngineSpec, Sampling, SetupError
 from tokenway.backends.local.model import Span
+from tokenway.backends.local.options import TransformersOptions
 from tokenway.backends.local.pytorch import loading
 from tokenway.backends.local.pytorch.attention import IMPLEMENTATION
 from tokenway.backends.local.pytorch.linear import PrepackedLinear
 from tokenway.backends.local.pytorch.packed import PackedModel
 from tokenway.backends.local.pytorch.plain import PlainModel
 from tokenway.backends.local.pytorch.trial import TRIAL_LIMITS
-from tokenway.backends.local.transformers import TransformersOptions, create
+from tokenway.backends.local.transformers import create
 
 BASE = {"vocab_size": 272, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
 BASE |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
