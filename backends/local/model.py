@@ -7,6 +7,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from tokenway.backends.interface import SetupError
+from tokenway.backends.local.options import Options
+
 Logits = NDArray[np.float32]
 Ids = NDArray[np.int64]
 
@@ -22,6 +25,25 @@ class Limits(Struct, frozen=True, kw_only=True):
     def slots(self) -> int:
         """Sequences in the cache: the running ones, and as many finished ones whose prefix may come again."""
         return 2 * self.max_concurrency
+
+
+def fit_limits(
+    options: Options, model_context: int, affordable_tokens: int, concurrency: int, batch: int, *, reuses_prefixes: bool
+) -> Limits:
+    """The operator's options, completed from what the model allows and from the adapter's defaults."""
+    if options.context_length and options.context_length > model_context:
+        raise SetupError(f"context_length is {options.context_length}, but this model allows {model_context} at most")
+    if options.context_length and options.cache_tokens and options.context_length > options.cache_tokens:
+        raise SetupError(f"cache_tokens must be at least context_length, which is {options.context_length}")
+    concurrency = options.max_concurrency or concurrency
+    context = options.context_length or min(model_context, options.cache_tokens or affordable_tokens)
+    return Limits(
+        context_length=context,
+        max_concurrency=concurrency,
+        cache_tokens=options.cache_tokens or max(context, min(affordable_tokens, context * concurrency)),
+        batch_tokens=options.batch_tokens or batch,
+        reuses_prefixes=reuses_prefixes,
+    )
 
 
 class Span(Struct, frozen=True):

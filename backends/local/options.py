@@ -18,16 +18,6 @@ class Options(Struct, frozen=True, kw_only=True):
     batch_tokens: Positive | None = None
     threads: Positive | None = None
 
-    def fit(self, model_context: int, affordable_tokens: int, max_concurrency: int) -> tuple[int, int]:
-        """The context length and the size of the cache. What the operator left out follows what they gave."""
-        if self.context_length and self.context_length > model_context:
-            raise SetupError(f"context_length is {self.context_length}, but this model allows {model_context} at most")
-        if self.context_length and self.cache_tokens and self.context_length > self.cache_tokens:
-            raise SetupError(f"cache_tokens must be at least context_length, which is {self.context_length}")
-        budget = self.cache_tokens or affordable_tokens
-        context = self.context_length or min(model_context, budget)
-        return context, self.cache_tokens or max(context, min(budget, context * max_concurrency))
-
 
 class TransformersOptions(Options, frozen=True, kw_only=True):
     device: str = "auto"

@@ -12,7 +12,7 @@ from tokenway.backends.interface import EngineSpec, SetupError
 from tokenway.backends.local.ggml.context import LlamaModel
 from tokenway.backends.local.ggml.messages import take_cause
 from tokenway.backends.local.machine import default_threads, memory_bytes
-from tokenway.backends.local.model import Limits, Model
+from tokenway.backends.local.model import Limits, Model, fit_limits
 from tokenway.backends.local.options import LlamaCppOptions
 from tokenway.backends.local.vocabulary import check_vocabulary
 
@@ -78,15 +78,9 @@ def choose_limits(weights: Weights, options: LlamaCppOptions) -> Limits:
     recurrent = llama_cpp.llama_model_is_recurrent(weights) or llama_cpp.llama_model_is_hybrid(weights)
     on_gpu = options.gpu_layers != 0 and llama_cpp.llama_supports_gpu_offload()
     # Slots are not free: attention steps over the cells of every other sequence, and a recurrent slot holds a state.
-    max_concurrency = options.max_concurrency or (32 if on_gpu and not recurrent else 8)
-    context_length, cache_tokens = options.fit(model_context, affordable, max_concurrency)
-    return Limits(
-        context_length=context_length,
-        max_concurrency=max_concurrency,
-        cache_tokens=cache_tokens,
-        batch_tokens=options.batch_tokens or (2048 if on_gpu else 256),
-        reuses_prefixes=not recurrent,
-    )
+    concurrency = 32 if on_gpu and not recurrent else 8
+    batch = 2048 if on_gpu else 256
+    return fit_limits(options, model_context, affordable, concurrency, batch, reuses_prefixes=not recurrent)
 
 
 def bytes_per_token(weights: Weights) -> int:

@@ -16,7 +16,7 @@ from transformers.utils.hub import cached_file
 from tokenway.backends.interface import EngineSpec, SetupError
 from tokenway.backends.local.engine import describe
 from tokenway.backends.local.machine import default_threads, memory_bytes
-from tokenway.backends.local.model import Limits, Model, Span
+from tokenway.backends.local.model import Model, Span, fit_limits
 from tokenway.backends.local.options import TransformersOptions
 from tokenway.backends.local.pytorch.attention import IMPLEMENTATION
 from tokenway.backends.local.pytorch.linear import prepack_linear_layers
@@ -112,14 +112,8 @@ def packed_model(network: PreTrainedModel, trial: Trial, options: TransformersOp
     affordable = max(MIN_CACHE_TOKENS, cache_bytes(network) // candidate.pool.bytes_per_cell)
     if on_cpu and network.dtype == torch.float32 and torch.backends.mkldnn.is_available():
         prepack_linear_layers(network)
-    max_concurrency = options.max_concurrency or (16 if on_cpu else 64)
-    context_length, cache_tokens = options.fit(model_context(config, options), affordable, max_concurrency)
-    limits = Limits(
-        context_length=context_length,
-        max_concurrency=max_concurrency,
-        cache_tokens=cache_tokens,
-        batch_tokens=options.batch_tokens or (256 if on_cpu else 2048),
-    )
+    concurrency, batch = (16, 256) if on_cpu else (64, 2048)
+    limits = fit_limits(options, model_context(config, options), affordable, concurrency, batch, reuses_prefixes=True)
     model = PackedModel(network, limits, trial.vocabulary_size)
     model.forward([Span(0, 0, [0], 1, np.zeros(1, np.int64))])  # allocates the cache now, not in the first request
     return model
@@ -127,15 +121,8 @@ def packed_model(network: PreTrainedModel, trial: Trial, options: TransformersOp
 
 def plain_model(network: PreTrainedModel, trial: Trial, options: TransformersOptions) -> Model:
     config = network.config.get_text_config()
-    max_concurrency = options.max_concurrency or 4
-    context_length, cache_tokens = options.fit(model_context(config, options), PLAIN_CACHE_TOKENS, max_concurrency)
-    limits = Limits(
-        context_length=context_length,
-        max_concurrency=max_concurrency,
-        cache_tokens=cache_tokens,
-        batch_tokens=options.batch_tokens or 256,
-        reuses_prefixes=False,
-    )
+    context = model_context(config, options)
+    limits = fit_limits(options, context, PLAIN_CACHE_TOKENS, concurrency=4, batch=256, reuses_prefixes=False)
     for use_cache in (True, False):
         if trial.passes(PlainModel(network, limits, trial.vocabulary_size, use_cache=use_cache)):
             cost = "requests take turns" if use_cache else "each token reads its whole sequence again"
