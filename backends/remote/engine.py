@@ -1,4 +1,4 @@
-"""What the remote adapters share: calls, the sorting of failures, and the checks made on connecting."""
+"""What the remote adapters share: calls, and the checks made on connecting."""
 
 import asyncio
 from abc import abstractmethod
@@ -19,16 +19,12 @@ from tokenway.backends.interface import (
 )
 from tokenway.backends.remote.client import Client, read_whole
 from tokenway.backends.remote.connection import Connection
+from tokenway.backends.remote.errors import ErrorFormat, overflow, unenforceable
 
 T = TypeVar("T")
 
 CHECK_SECONDS = 60.0
 VOCABULARY_SAMPLE = 512
-_OVERFLOW = ("context length", "context size", "max_model_len", "maximum model length", "too large to process")
-_FIELDS = (
-    *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "stop_token_ids", "logprobs", "max_tokens"),
-    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
-)
 
 
 class _Embedding(Struct):
@@ -41,6 +37,8 @@ class _Embeddings(Struct):
 
 
 class RemoteEngine(Backend):
+    errors: ErrorFormat
+
     def __init__(self, spec: EngineSpec) -> None:
         if spec.options:
             raise SetupError(f"an engine with a URL takes no options: remove {', '.join(spec.options)}")
@@ -90,8 +88,7 @@ class RemoteEngine(Backend):
         report = (await read_whole(response)).decode(errors="replace")
         if response.status in (401, 403):
             raise EngineError(f"{path} answered {response.status}: check the replica's api_key")
-        constrained = any((body or {}).get(key) for key in ("structured_outputs", "json_schema", "grammar"))
-        raise failure(response.status, report, constrained)
+        raise self.errors.classify(response.status, report, body or {})
 
     async def call(
         self, path: str, body: Mapping[str, Any] | None, shape: type[T], headers: Mapping[str, str] = {}
@@ -132,35 +129,6 @@ class RemoteEngine(Backend):
 def _letters(text: bytes) -> bytes:
     """Detokenizers disagree on the marks between words."""
     return text.translate(None, b" #")
-
-
-def overflow() -> RequestError:
-    return RequestError("the input is longer than the engine accepts", code="context_length_exceeded")
-
-
-def failure(status: int, report: str, constrained: bool = False) -> Exception:
-    """Whose fault an engine's error is. Its own words may quote a prompt or a path, so no client gets them."""
-    cause = EngineError(f"the engine answered {status}: {' '.join(report[:400].split())}")
-    error: Exception
-    if status == 413 or (status in (400, 500) and any(phrase in report for phrase in _OVERFLOW)):
-        # llama-server answers 500 both to an input beyond its batch and to a cache that others have filled.
-        if status == 500 and "too large to process" not in report:
-            return cause
-        error = overflow()
-    elif status not in (400, 422):
-        return cause
-    elif constrained and not any(f'"param":"{name}"' in report.replace(" ", "") for name in _FIELDS):
-        error = unenforceable("this constraint")
-    elif field := next((name for name in _FIELDS if name in report[:200]), None):
-        error = RequestError(f"{field}: the engine does not accept this value", param=field)
-    else:
-        error = RequestError("the engine refused the request as invalid")
-    error.__cause__ = cause
-    return error
-
-
-def unenforceable(what: str) -> RequestError:
-    return RequestError(f"this model's engine cannot enforce {what}", code="unsupported_constraint")
 
 
 def resumed_seed(seed: int, produced: int) -> int:

@@ -18,7 +18,8 @@ from tokenway.backends.interface import (
     TokenRequest,
 )
 from tokenway.backends.remote import llama_wire as wire
-from tokenway.backends.remote.engine import RemoteEngine, resumed_seed, unenforceable
+from tokenway.backends.remote.engine import RemoteEngine, resumed_seed
+from tokenway.backends.remote.errors import unenforceable
 from tokenway.backends.remote.hidden_tokens import HiddenTokens, ends_inside_character
 
 COMPLETION = "/completion"
@@ -32,6 +33,7 @@ def create(spec: EngineSpec) -> Backend:
 
 
 class LlamaServer(RemoteEngine):
+    errors = wire.ERRORS
     _hidden: HiddenTokens
     _logits: int
 

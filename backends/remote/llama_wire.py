@@ -11,7 +11,7 @@ from msgspec import Struct
 from tokenway.backends.interface import Constraint, EngineError, Score, TokenRequest, Vocabulary
 from tokenway.backends.remote.client import EventSplitter
 from tokenway.backends.remote.connection import Connection
-from tokenway.backends.remote.engine import failure, unenforceable
+from tokenway.backends.remote.errors import ErrorFormat, unenforceable
 from tokenway.backends.remote.schemas import llama_server_schema
 
 IMPOSSIBLE = -1e30  # a probability that is zero in float32 is sent as the lowest float
@@ -34,6 +34,14 @@ NEUTRAL = {
     "timings_per_token": True,
     "response_fields": ["tokens", "tokens_predicted", "stop_type", "timings", "completion_probabilities"],
 }
+_PARAMS = ("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "frequency_penalty", "presence_penalty")
+ERRORS = ErrorFormat(
+    # A 500 about the context size is no overflow: it means that other requests have filled the cache.
+    overflow_phrases={400: ("context size",), 500: ("too large to process",)},
+    constraint_keys=("json_schema", "grammar"),
+    params={key: key for key in _PARAMS} | {"repeat_penalty": "repetition_penalty", "n_predict": "max_tokens"},
+    blame="Field'{}'",
+)
 
 
 class Alternative(Struct, gc=False):
@@ -111,7 +119,7 @@ class EventStream:
             raise EngineError(f"the engine sent a malformed event: {error}") from None
         for event in events:
             if event.error:
-                raise failure(event.error.code, event.error.message)
+                raise ERRORS.classify(event.error.code, event.error.message, {})
         return events
 
     def has_advanced(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from tokenway.backends.json_schema import Schema, subschemas
-from tokenway.backends.remote.engine import unenforceable
+from tokenway.backends.remote.errors import unenforceable
 
 _IGNORED_BY_BOTH = ("multipleOf", "uniqueItems", "contains", "not", "if", "dependentRequired", "dependentSchemas")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")

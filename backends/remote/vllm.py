@@ -20,7 +20,7 @@ from tokenway.backends.interface import (
 )
 from tokenway.backends.remote import vllm_wire as wire
 from tokenway.backends.remote.client import EventSplitter
-from tokenway.backends.remote.engine import RemoteEngine, failure, resumed_seed
+from tokenway.backends.remote.engine import RemoteEngine, resumed_seed
 from tokenway.backends.remote.vllm_process import VllmProcess
 
 COMPLETIONS = "/v1/completions"
@@ -32,6 +32,8 @@ def create(spec: EngineSpec) -> Backend:
 
 
 class Vllm(RemoteEngine):
+    errors = wire.ERRORS
+
     async def inspect(self) -> Capabilities:
         context_length = await self._find_model()
         await self.check_vocabulary("prompt")
@@ -81,7 +83,7 @@ class Vllm(RemoteEngine):
                         if chunk.usage and (details := chunk.usage.prompt_tokens_details):
                             cached = min(details.cached_tokens or 0, len(request.prompt))
                         if chunk.error:
-                            raise failure(chunk.error.code, event.decode(), grammar is not None)
+                            raise self.errors.classify(chunk.error.code, event.decode(), body)
                     if fresh and not finish:
                         ids += fresh
                         yield Step(fresh, scores)

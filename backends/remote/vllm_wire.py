@@ -9,11 +9,19 @@ import msgspec
 from msgspec import Raw, Struct
 
 from tokenway.backends.interface import Constraint, Score, TokenRequest
+from tokenway.backends.remote.errors import ErrorFormat
 from tokenway.backends.remote.schemas import vllm_schema
 
 IMPOSSIBLE = -9999.0  # stands for -inf
 MAX_WHITESPACE = 20  # characters in a row between JSON tokens; unbounded, a model can pad until max_tokens
 _by_logprob = itemgetter(1)
+_PARAMS = ("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "stop_token_ids", "logprobs", "max_tokens")
+ERRORS = ErrorFormat(
+    overflow_phrases={400: ("context length", "max_model_len", "maximum model length")},
+    constraint_keys=("structured_outputs",),
+    params={key: key for key in (*_PARAMS, "frequency_penalty", "presence_penalty", "repetition_penalty")},
+    blame='"param":"{}"',
+)
 
 
 class Logprobs(Struct, gc=False):

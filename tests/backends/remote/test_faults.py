@@ -41,21 +41,46 @@ async def test_these_statuses_are_the_replicas_fault(adapter, status):
 
 
 @pytest.mark.parametrize(
-    ("status", "report", "param", "code"),
+    ("adapter", "status", "report", "param", "code"),
     [
-        (400, "top_p must be in (0, 1]: secret", "top_p", None),
-        (422, "input: secret", None, None),
-        (400, "secret: This model's maximum context length is 5 tokens", None, "context_length_exceeded"),
-        (400, "secret exceeds the available context size", None, "context_length_exceeded"),
-        (413, "secret", None, "context_length_exceeded"),
+        (vllm, 400, "top_p must be in (0, 1]: secret", "top_p", None),
+        (vllm, 422, "input: secret", None, None),
+        (vllm, 400, "secret: This model's maximum context length is 5 tokens", None, "context_length_exceeded"),
+        (vllm, 413, "secret", None, "context_length_exceeded"),
+        (llama_server, 400, "Field 'repeat_penalty': secret", "repetition_penalty", None),
+        (llama_server, 400, "secret exceeds the available context size", None, "context_length_exceeded"),
+        (llama_server, 500, "secret is too large to process", None, "context_length_exceeded"),
     ],
 )
-async def test_a_refusal_reaches_the_client_without_the_engines_words(status, report, param, code):
+async def test_a_refusal_reaches_the_client_without_the_engines_words(adapter, status, report, param, code):
     async with scripted(whole(json.dumps({"error": {"message": report}}).encode(), status)) as server:
         with pytest.raises(RequestError) as refusal:
-            await ask(unchecked(vllm, server.url), [1], 1)
+            await ask(unchecked(adapter, server.url), [1], 1)
     assert (refusal.value.param, refusal.value.code) == (param, code)
     assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("adapter", "error", "param", "code"),
+    [
+        (vllm, {"message": "too high", "param": "top_p"}, "top_p", None),
+        (vllm, {"message": "bad rule top_p", "param": None}, None, "unsupported_constraint"),
+        (llama_server, {"message": "Field 'top_p': too high"}, "top_p", None),
+        (llama_server, {"message": "bad rule top_p"}, None, "unsupported_constraint"),
+    ],
+)
+async def test_a_constraint_takes_the_blame_unless_the_engine_names_a_setting(adapter, error, param, code):
+    async with scripted(whole(json.dumps({"error": error}).encode(), 400)) as server:
+        with pytest.raises(RequestError) as refusal:
+            await ask(unchecked(adapter, server.url), [1], 1, constraint=Constraint("choice", '["a"]'))
+    assert (refusal.value.param, refusal.value.code) == (param, code)
+
+
+@pytest.mark.parametrize(("adapter", "report"), [(llama_server, b"context size"), (vllm, b"too large to process")])
+async def test_a_500_is_an_overflow_only_in_the_engines_own_phrase_for_one(adapter, report):
+    async with scripted(whole(report, 500)) as server:
+        with pytest.raises(EngineError, match="500"):
+            await ask(unchecked(adapter, server.url), [1], 1)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,43 @@
+"""Tells whose fault a remote engine's error is."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from tokenway.backends.interface import EngineError, RequestError
+
+
+class ErrorFormat(Struct, frozen=True, kw_only=True):
+    """How one kind of engine words its refusals."""
+
+    overflow_phrases: Mapping[int, tuple[str, ...]]  # by status: what it says of an input that is too long
+    constraint_keys: tuple[str, ...]  # the body's keys that hold a constraint
+    params: Mapping[str, str]  # the body's other keys that it may blame, and the client's name for each
+    blame: str  # how it blames a key, less any spaces, with {} for the key
+
+    def classify(self, status: int, report: str, body: Mapping[str, object]) -> Exception:
+        """The engine's own words may quote a prompt or a path, so a client's error has them only as its cause."""
+        cause = EngineError(f"the engine answered {status}: {' '.join(report[:400].split())}")
+        if status == 413 or any(phrase in report for phrase in self.overflow_phrases.get(status, ())):
+            error = overflow()
+        elif status not in (400, 422):
+            return cause
+        elif any(map(body.get, self.constraint_keys)) and not self._blames_a_param(report):
+            error = unenforceable("this constraint")
+        elif param := next((name for key, name in self.params.items() if key in report[:200]), None):
+            error = RequestError(f"{param}: the engine does not accept this value", param=param)
+        else:
+            error = RequestError("the engine refused the request as invalid")
+        error.__cause__ = cause
+        return error
+
+    def _blames_a_param(self, report: str) -> bool:
+        return any(self.blame.format(key) in report.replace(" ", "") for key in self.params)
+
+
+def overflow() -> RequestError:
+    return RequestError("the input is longer than the engine accepts", code="context_length_exceeded")
+
+
+def unenforceable(what: str) -> RequestError:
+    return RequestError(f"this model's engine cannot enforce {what}", code="unsupported_constraint")
