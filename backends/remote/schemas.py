@@ -51,25 +51,25 @@ def _checked(source: str, ignored: Callable[[Schema], Iterator[str]]) -> Any:
 
 def _ignored_by_vllm(schema: Schema) -> Iterator[str]:
     yield from _ignored_by_both(schema, _XGRAMMAR_FORMATS)
-    if "properties" in schema or len(schema.get("patternProperties", ())) > 1:
+    several = {keyword for keyword, value in schema.items() if isinstance(value, dict | list) and len(value) > 1}
+    if "properties" in schema or "patternProperties" in several:
         yield from ("patternProperties", "propertyNames")
-    if len(schema.get("allOf", ())) > 1:
+    if "allOf" in several:
         yield "allOf"
 
 
 def _ignored_by_llama_server(schema: Schema) -> Iterator[str]:
     yield from _ignored_by_both(schema, _LLAMA_FORMATS)
     yield from ("patternProperties", "propertyNames", "minProperties", "maxProperties")
-    types = schema.get("type", "number")
-    if "number" in types:
+    if "number" in str(schema.get("type", "number")):
         yield from _BOUNDS
 
 
 def _ignored_by_both(schema: Schema, formats: set[str]) -> Iterator[str]:
+    """A keyword may hold any JSON value: nobody validates what only an unused `$ref` points to."""
     yield from _IGNORED_BY_BOTH
-    if "string" in schema.get("type", "string") and schema.get("format") not in formats:
+    may_be_string = "string" in str(schema.get("type", "string"))
+    if "pattern" in schema or (may_be_string and str(schema.get("format")) not in formats):
         yield "format"
     if "pattern" in schema or "format" in schema:
         yield from ("minLength", "maxLength")
-    if "pattern" in schema:
-        yield "format"
