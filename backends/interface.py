@@ -68,7 +68,9 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     prompt_logprobs: bool = False
     constraints: frozenset[ConstraintKind] = frozenset()
     resumes_constraints: bool = False  # can take up a constraint that `generated` is part-way through
-    resumes_sampling: bool = False  # penalties and a seed carry on from `generated` as if never broken off
+    # Penalties and a seed carry on from `generated` as if never broken off. An unstreamed answer that has either
+    # and loses its replica is started again, unless a replica that declares this can continue it.
+    resumes_sampling: bool = False
 
 
 class Vocabulary(Protocol):
@@ -108,7 +110,11 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
 
 
 class RequestError(Exception):
-    """The request is at fault. The client reads the message, and no other replica is tried."""
+    """The request is at fault, and the client reads the message. The gateway acts on two codes.
+
+    `context_length_exceeded` reaches the client as its API's own error for a prompt that is too long.
+    `unsupported_constraint` has replicas of another backend tried. After any other code, no replica is tried.
+    """
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -117,7 +123,11 @@ class RequestError(Exception):
 
 
 class EngineError(Exception):
-    """The replica is at fault, so another may take over. Only the operator reads the message."""
+    """The replica is at fault, so another may take over. Only the operator reads the message.
+
+    Only this and OSError count against a replica's health. Any other exception is logged as a bug in the adapter:
+    the replica is probed, and the request is tried elsewhere.
+    """
 
 
 class SetupError(EngineError):

@@ -1,6 +1,7 @@
 """A step of an in-process engine: plan, run, record."""
 
 import logging
+from traceback import format_exc
 
 from tokenway.backends.interface import EngineError, RequestError, Step
 from tokenway.backends.local.job import Job
@@ -32,7 +33,7 @@ class Engine:
             rows = self._model.forward([span for _, span in plan])
         except Exception as error:
             if len(plan) == 1:
-                return [self._fail(plan[0][0], error)]
+                return [self._fail(plan[0][0], EngineError(describe(error)))]
             log.warning("a batch of %d requests failed (%s); running each alone", len(plan), describe(error))
             self._scheduler.isolate(plan)
             return []
@@ -53,10 +54,10 @@ class Engine:
 
     def _fail(self, job: Job, error: Exception) -> tuple[Job, Outcome]:
         self._scheduler.finish(job, keep_prefix=False)  # its cells may hold NaN
-        if isinstance(error, RequestError | EngineError):
-            return job, error
-        # A new exception, because this one's traceback keeps the step's tensors alive.
-        return job, EngineError(describe(error))
+        if not isinstance(error, RequestError | EngineError):
+            error.add_note(format_exc())  # a bug of ours, whose log needs the frames that are dropped below
+        error.__traceback__ = error.__context__ = error.__cause__ = None  # their frames would keep the model alive
+        return job, error
 
 
 def describe(error: BaseException) -> str:

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 import llama_cpp
 import numpy as np
 
-from tokenway.backends.interface import EngineError
 from tokenway.backends.local.ggml.messages import take_cause
 from tokenway.backends.local.model import Limits, Logits, Model, Span
 
@@ -34,7 +33,7 @@ class LlamaModel(Model):
                 row += 1
         batch.n_tokens = row
         if status := llama_cpp.llama_decode(self._context, batch):
-            raise EngineError(f"llama_decode returned {status}: {take_cause()}")
+            raise RuntimeError(f"llama_decode returned {status}: {take_cause()}")
         shape = (sum(span.outputs for span in spans), self.vocabulary_size)
         if not shape[0]:
             return np.empty(shape, np.float32)

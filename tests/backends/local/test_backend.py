@@ -2,6 +2,7 @@ import asyncio
 import subprocess
 import sys
 import threading
+import traceback
 
 import pytest
 
@@ -125,6 +126,21 @@ async def test_a_request_with_nothing_to_compute_finishes_at_once(connect):
     model = ToyModel()
     step = await answer(await connect(model), prompt=[1], max_tokens=0, top_logprobs=0, score_prompt_from=1)
     assert (step, model.steps) == (Step(ids=[], scores=[], finish="length", prompt_scores=[]), [])
+
+
+@pytest.mark.parametrize("step", ["Sampler.sample", "score"])
+async def test_a_bug_in_sampling_or_scoring_is_not_the_replicas_fault(connect, monkeypatch, step):
+    def buggy(*_):
+        raise IndexError("off by one")
+
+    backend = await connect(ToyModel())
+    with monkeypatch.context() as patch:
+        patch.setattr(f"tokenway.backends.local.job.{step}", buggy)
+        with pytest.raises(IndexError, match="off by one") as bug:
+            await answer(backend, prompt=[1], max_tokens=1, top_logprobs=0)
+    assert "in buggy" in "".join(traceback.format_exception(bug.value))
+    await backend.probe()
+    assert (await answer(backend, prompt=[1], max_tokens=1)).finish == "length"
 
 
 async def test_an_engine_that_crashes_fails_its_streams_and_is_loaded_again(connect, monkeypatch):
