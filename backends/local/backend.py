@@ -30,8 +30,9 @@ MAX_TOP_LOGPROBS = 100
 class LocalBackend(Backend):
     in_process = True
 
-    def __init__(self, load: Callable[[], Model], vocabulary: Vocabulary) -> None:
-        self._load = load
+    def __init__(self, load: Callable[[], Model], vocabulary: Vocabulary, release: Callable[[], None] = lambda: None):
+        """`release` empties the library's own caches, once a model or a failed load has been collected."""
+        self._load, self._release = load, release
         self._vocabulary = vocabulary
         self._worker: Worker | None = None
         self._context_length = 0
@@ -41,7 +42,7 @@ class LocalBackend(Backend):
 
     async def connect(self) -> Capabilities:
         if self._worker is None or self._worker.failure:
-            self._worker = Worker(self._load)
+            self._worker = Worker(self._load, self._release)
         limits, model_size = await self._worker.loaded()
         self._context_length = limits.context_length
         self._vocabulary_size = min(model_size, self._vocabulary.size)
@@ -73,7 +74,7 @@ class LocalBackend(Backend):
         self._running_worker()
 
     async def close(self) -> None:
-        worker, self._worker = self._worker, None
+        worker, self._worker, self._compiler = self._worker, None, None
         if worker:
             await asyncio.to_thread(worker.stop)
 

@@ -1,5 +1,6 @@
 """The transformers adapter: any causal language model from the Hub or a folder, in this process."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from tokenway.backends.interface import Backend, EngineSpec, SetupError
@@ -23,4 +24,4 @@ def create(spec: EngineSpec) -> Backend:
 
         return load_model(spec, options)
 
-    return LocalBackend(load, spec.vocabulary)
+    return LocalBackend(load, spec.vocabulary, release=lambda: sys.modules["torch"].cuda.empty_cache())

@@ -2,9 +2,10 @@
 
 import asyncio
 import atexit
+import gc
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from queue import SimpleQueue
 from threading import Thread
 
@@ -49,15 +50,15 @@ class Mailbox:
 class Worker:
     """Loads a model and runs it, both on one thread, because maths libraries keep their thread pools per thread."""
 
-    def __init__(self, load: Callable[[], Model]) -> None:
+    def __init__(self, load: Callable[[], Model], release: Callable[[], None]) -> None:
         self.failure: Exception | None = None  # why the thread has ended
         self._loaded: Future[tuple[Limits, int]] = Future()
         self._loaded.set_running_or_notify_cancel()  # a cancelled waiter must not cancel it for the others
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()
         self._mailboxes: dict[Job, Mailbox] = {}
-        self._thread = Thread(target=self._run, args=(load,), name="tokenway-engine", daemon=True)
-        self._thread.start()
+        self._thread = Thread(target=self._run, args=(load, release), name="tokenway-engine", daemon=True)
         atexit.register(self.stop)  # a thread that is inside native code when Python exits aborts the process
+        self._thread.start()
 
     async def loaded(self) -> tuple[Limits, int]:
         """The model's limits and the size of its vocabulary."""
@@ -83,33 +84,40 @@ class Worker:
         self._inbox.put(None)
         if self._loaded.done():
             self._thread.join()
+
+    def _run(self, load: Callable[[], Model], release: Callable[[], None]) -> None:
+        """Frees the model before it reports the end, so that the next load finds the memory."""
+        failure = EngineError("the engine was closed")
+        try:
+            self._serve(load)
+        except Exception as error:  # only its words are kept: its traceback holds the weights
+            if self._loaded.done():
+                failure = EngineError(f"the engine stopped: {describe(error)}")
+            elif isinstance(error, SetupError):
+                failure = SetupError(str(error))
+            else:
+                failure = SetupError(f"cannot load the model: {describe(error)}")
+        if self._loaded.done():
+            gc.unfreeze()  # a server freezes all that start-up made, and some networks hold reference cycles
+        gc.collect()
+        with suppress(Exception):  # a broken device must not leave the callers waiting
+            release()
+        self.failure = failure
+        if not self._loaded.done():
+            self._loaded.set_exception(failure)
+        self._send([(job, EngineError(str(failure))) for job in list(self._mailboxes)])
         atexit.unregister(self.stop)
 
-    def _run(self, load: Callable[[], Model]) -> None:
-        try:
-            model = load()
-        except Exception as error:
-            self.failure = (
-                error if isinstance(error, SetupError) else SetupError(f"cannot load the model: {describe(error)}")
-            )
-            self._loaded.set_exception(self.failure)
-            return
-        self._loaded.set_result((model.limits, model.vocabulary_size))
-        try:
-            self._serve(Engine(model))
-            self.failure = EngineError("the engine was closed")
-        except Exception as error:
-            self.failure = EngineError(f"the engine stopped: {describe(error)}")
-        self._send([(job, EngineError(str(self.failure))) for job in list(self._mailboxes)])
-        model.close()
-
-    def _serve(self, engine: Engine) -> None:
-        while True:
-            while not (engine.busy and self._inbox.empty()):
-                if (job := self._inbox.get()) is None:
-                    return
-                engine.add(job)
-            self._send(engine.step())
+    def _serve(self, load: Callable[[], Model]) -> None:
+        with closing(load()) as model:
+            self._loaded.set_result((model.limits, model.vocabulary_size))
+            engine = Engine(model)
+            while True:
+                while not (engine.busy and self._inbox.empty()):
+                    if (job := self._inbox.get()) is None:
+                        return
+                    engine.add(job)
+                self._send(engine.step())
 
     def _send(self, outcomes: list[tuple[Job, Outcome]]) -> None:
         """Wakes an event loop once, however many of its streams have news."""

@@ -60,6 +60,3 @@ class PlainModel(Model):
             history.cache, history.cached = {name: caches[0]}, end
         logits: torch.Tensor = output.logits[0, -1].clone()
         return logits
-
-    def close(self) -> None:
-        self._histories.clear()
