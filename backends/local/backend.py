@@ -59,9 +59,7 @@ class LocalBackend(Backend):
     async def generate(self, request: TokenRequest) -> AsyncGenerator[Step, None]:
         worker = self._running_worker()
         self._check(request)
-        grammar = None
-        if request.constraint:
-            grammar = await asyncio.to_thread(self._compile, request.constraint, request)
+        grammar = await asyncio.to_thread(self._compile, request.constraint, request) if request.constraint else None
         job = Job(request, self._vocabulary_size, grammar)
         if job.done:
             yield job.step()
@@ -86,19 +84,15 @@ class LocalBackend(Backend):
         return self._worker
 
     def _check(self, request: TokenRequest) -> None:
-        given = len(request.prompt) + len(request.generated)
-        if given + request.max_tokens > self._context_length:
+        tokens = [*request.prompt, *request.generated]
+        if len(tokens) + request.max_tokens > self._context_length:
             raise RequestError(
                 f"this model's maximum context length is {self._context_length} tokens, "
-                f"but the request has {given} and asks for {request.max_tokens} more",
+                f"but the request has {len(tokens)} and asks for {request.max_tokens} more",
                 code="context_length_exceeded",
             )
         # On a GPU, one id out of range would spoil the device for every later request.
-        for param, ids in (
-            ("prompt", request.prompt),
-            ("prompt", request.generated),
-            ("logit_bias", request.sampling.logit_bias),
-        ):
+        for param, ids in ("prompt", tokens), ("logit_bias", list(request.sampling.logit_bias)):
             for token in (min(ids, default=0), max(ids, default=0)):
                 if not 0 <= token < self._vocabulary_size:
                     raise RequestError(f"{param}: this model has no token with the id {token}", param=param)

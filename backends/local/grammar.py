@@ -60,10 +60,8 @@ class TokenTable:
         self.tokens = [*map(vocabulary.token_bytes, range(size)), b"<end>"]
         self.bos_token_id = None
         self.eos_token_id = size
-        self.special_token_ids = [
-            size,
-            *(token for token in vocabulary.control_ids | vocabulary.end_ids if token < size),
-        ]
+        special = vocabulary.control_ids | vocabulary.end_ids
+        self.special_token_ids = [size, *(token for token in special if token < size)]
 
     def __call__(self, text: bytes) -> list[int]:
         return self._vocabulary.encode_plain(text.decode())

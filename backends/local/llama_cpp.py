@@ -1,20 +1,16 @@
 """The llama.cpp adapter: a GGUF file, in this process, without torch."""
 
-from typing import TYPE_CHECKING
-
 from tokenway.backends.interface import Backend, EngineSpec
 from tokenway.backends.local.options import LlamaCppOptions, read_options, require_extra
-
-if TYPE_CHECKING:
-    from tokenway.backends.local.model import Model
 
 
 def create(spec: EngineSpec) -> Backend:
     options = read_options(spec, LlamaCppOptions, "llama-cpp")
     require_extra("llama-cpp", "llama_cpp", "numpy")
     from tokenway.backends.local.backend import LocalBackend
+    from tokenway.backends.local.model import Model
 
-    def load() -> "Model":
+    def load() -> Model:
         from tokenway.backends.local.ggml.loading import load_model
 
         return load_model(spec, options)

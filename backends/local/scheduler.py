@@ -78,9 +78,8 @@ class Scheduler:
             job = self.waiting[0]
             reusable = np.array(job.tokens[: job.first_output if self._limits.reuses_prefixes else 0], np.int64)
             source, shared = self._cache.find(reusable)
-            if shared < len(reusable) and self._being_computed(reusable) >= min(
-                len(reusable), shared + WORTH_WAITING_FOR
-            ):
+            worth_waiting = min(len(reusable), shared + WORTH_WAITING_FOR)
+            if shared < len(reusable) and self._being_computed(reusable) >= worth_waiting:
                 deferred.append(self.waiting.popleft())
                 continue
             # The margin lets every running job take its next token without pushing this one out again.

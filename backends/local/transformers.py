@@ -1,13 +1,9 @@
 """The transformers adapter: any causal language model from the Hub or a folder, in this process."""
 
 import sys
-from typing import TYPE_CHECKING
 
 from tokenway.backends.interface import Backend, EngineSpec, SetupError
 from tokenway.backends.local.options import TransformersOptions, read_options, require_extra
-
-if TYPE_CHECKING:
-    from tokenway.backends.local.model import Model
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
@@ -18,8 +14,9 @@ def create(spec: EngineSpec) -> Backend:
         raise SetupError(f"there is no dtype {options.dtype!r}: choose from {', '.join(DTYPES)}")
     require_extra("transformers", "torch", "transformers", "numpy")
     from tokenway.backends.local.backend import LocalBackend
+    from tokenway.backends.local.model import Model
 
-    def load() -> "Model":
+    def load() -> Model:
         from tokenway.backends.local.pytorch.loading import load_model
 
         return load_model(spec, options)

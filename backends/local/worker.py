@@ -15,31 +15,21 @@ from tokenway.backends.local.job import Job
 from tokenway.backends.local.model import Limits, Model
 
 
-class Mailbox:
+class Mailbox(asyncio.Queue[Outcome]):
     """What the engine has produced for one reader. Used on that reader's event loop alone."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.loop = asyncio.get_running_loop()
-        self._arrived = asyncio.Event()
-        self._steps: list[Step] = []
-        self._error: Exception | None = None
-
-    def put(self, outcome: Outcome) -> None:
-        if isinstance(outcome, Step):
-            self._steps.append(outcome)
-        else:
-            self._error = outcome
-        self._arrived.set()
 
     async def take(self) -> Step:
         """Everything that has piled up, as one step. An error comes after the tokens that preceded it."""
-        while not self._steps:
-            if self._error:
-                raise self._error
-            self._arrived.clear()
-            await self._arrived.wait()
-        steps, self._steps = self._steps, []
-        merged = steps[0]
+        outcomes = [await self.get(), *(self.get_nowait() for _ in range(self.qsize()))]
+        if isinstance(merged := outcomes[0], Exception):
+            raise merged
+        steps = [outcome for outcome in outcomes if isinstance(outcome, Step)]
+        if len(steps) < len(outcomes):
+            self.put_nowait(outcomes[len(steps)])
         if len(steps) > 1:
             merged.ids = [token for step in steps for token in step.ids]
             merged.scores = [score for step in steps for score in step.scores]
@@ -70,11 +60,9 @@ class Worker:
             if self.failure:  # read after registering, so that a thread that is just ending cannot miss the job
                 raise EngineError(str(self.failure))
             self._inbox.put(job)
-            finished = False
-            while not finished:
-                step = await mailbox.take()
-                finished = step.finish is not None
+            while not (step := await mailbox.take()).finish:
                 yield step
+            yield step
         finally:
             job.cancelled = True
             del self._mailboxes[job]
@@ -132,4 +120,4 @@ class Worker:
 
 def deliver(mail: list[tuple[Mailbox, Outcome]]) -> None:
     for mailbox, outcome in mail:
-        mailbox.put(outcome)
+        mailbox.put_nowait(outcome)

@@ -52,12 +52,12 @@ class Client:
         request = f"{head}content-length: {len(content)}\r\n\r\n".encode() + content
         if connection := self._take_idle():
             try:
-                return await _send(connection, request)
+                return await connection.send(request)
             except EngineError:
                 # The engine may have closed it just as the request left.
                 if connection.has_answered:
                     raise
-        return await _send(await self._connect(), request)
+        return await (await self._connect()).send(request)
 
     def close(self) -> None:
         while self._idle:
@@ -79,14 +79,11 @@ class Client:
                 return connection
         return None
 
-    def _keep(self, connection: Connection) -> None:
-        self._idle.append((monotonic(), connection))
-
     async def _connect(self) -> Connection:
         try:
             async with asyncio.timeout(self._connect_timeout):
                 _, connection = await asyncio.get_running_loop().create_connection(
-                    lambda: Connection(self._keep),
+                    lambda: Connection(lambda idle: self._idle.append((monotonic(), idle))),
                     self._address,
                     self._port,
                     ssl=self._tls,
@@ -98,15 +95,6 @@ class Client:
             cause = str(error) or f"no answer in {self._connect_timeout:g} s"
             raise EngineError(f"cannot connect to {self._address}:{self._port}: {cause}") from None
         return connection
-
-
-async def _send(connection: Connection, request: bytes) -> Connection:
-    try:
-        await connection.send(request)
-    except BaseException:
-        connection.close()
-        raise
-    return connection
 
 
 def _is_header_text(text: str) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import cast
+from typing import Self, cast
 
 import httptools
 
@@ -37,14 +37,19 @@ class Connection(asyncio.Protocol):
     def has_answered(self) -> bool:
         return self._head_bytes > 0
 
-    async def send(self, request: bytes) -> None:
-        """Returns once the response's head has come."""
+    async def send(self, request: bytes) -> Self:
+        """Returns once the response's head has come. A failure or a cancellation closes the connection."""
         self.status = self._head_bytes = 0
         self._complete = self._has_length = self._reusable = False
-        if self.is_open:
-            self._transport.write(request)
-        while not self.status:
-            await self._more()
+        try:
+            if self.is_open:
+                self._transport.write(request)
+            while not self.status:
+                await self._more()
+        except BaseException:
+            self.close()
+            raise
+        return self
 
     async def read(self) -> bytes:
         """All of the body that has come since the last read. Empty at its end."""

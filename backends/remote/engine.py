@@ -8,15 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from tokenway.backends.interface import (
-    Backend,
-    Capabilities,
-    EngineError,
-    EngineSpec,
-    RequestError,
-    SetupError,
-    TokenRequest,
-)
+from tokenway.backends import Backend, Capabilities, EngineError, EngineSpec, RequestError, SetupError, TokenRequest
 from tokenway.backends.remote.client import Client, read_whole
 from tokenway.backends.remote.connection import Connection
 from tokenway.backends.remote.errors import ErrorFormat, overflow, unenforceable
@@ -97,9 +89,7 @@ class RemoteEngine(Backend):
         try:
             return msgspec.json.decode(reply, type=shape)
         except ValueError as error:
-            raise EngineError(
-                f"{path} gave an unexpected reply, so is this the right kind of engine? {error}"
-            ) from None
+            raise EngineError(f"{path} gave an unexpected reply: is this the right kind of engine? {error}") from None
 
     def room(self, request: TokenRequest) -> int:
         """How many tokens to ask for. The answer is cut where the context ends."""
@@ -119,16 +109,12 @@ class RemoteEngine(Backend):
         if engine_size is None or max(ids) < engine_size:
             body = {"model": self.served_name, "tokens": ids}
             spelled = (await self.call("/detokenize", body, dict[str, Any])).get(reply_field)
-            if _letters(str(spelled).encode()) == _letters(b"".join(map(vocabulary.token_bytes, ids))):
+            theirs, ours = str(spelled).encode(), b"".join(map(vocabulary.token_bytes, ids))
+            if theirs.translate(None, b" #") == ours.translate(None, b" #"):  # detokenizers mark words differently
                 return
         raise SetupError(
             f"the engine's vocabulary is not that of {self.spec.model}: name the model that it runs, or its tokenizer"
         )
-
-
-def _letters(text: bytes) -> bytes:
-    """Detokenizers disagree on the marks between words."""
-    return text.translate(None, b" #")
 
 
 def resumed_seed(seed: int, produced: int) -> int:

@@ -18,11 +18,12 @@ class ErrorFormat(Struct, frozen=True, kw_only=True):
     def classify(self, status: int, report: str, body: Mapping[str, object]) -> Exception:
         """The engine's own words may quote a prompt or a path, so a client's error has them only as its cause."""
         cause = EngineError(f"the engine answered {status}: {' '.join(report[:400].split())}")
+        blames_param = any(self.blame.format(key) in report.replace(" ", "") for key in self.params)
         if status == 413 or any(phrase in report for phrase in self.overflow_phrases.get(status, ())):
             error = overflow()
         elif status not in (400, 422):
             return cause
-        elif any(map(body.get, self.constraint_keys)) and not self._blames_a_param(report):
+        elif any(map(body.get, self.constraint_keys)) and not blames_param:
             error = unenforceable("this constraint")
         elif param := next((name for key, name in self.params.items() if key in report[:200]), None):
             error = RequestError(f"{param}: the engine does not accept this value", param=param)
@@ -30,9 +31,6 @@ class ErrorFormat(Struct, frozen=True, kw_only=True):
             error = RequestError("the engine refused the request as invalid")
         error.__cause__ = cause
         return error
-
-    def _blames_a_param(self, report: str) -> bool:
-        return any(self.blame.format(key) in report.replace(" ", "") for key in self.params)
 
 
 def overflow() -> RequestError:

@@ -6,17 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from tokenway.backends.interface import (
-    Backend,
-    Capabilities,
-    EngineError,
-    EngineSpec,
-    RequestError,
-    Score,
-    SetupError,
-    Step,
-    TokenRequest,
-)
+from tokenway.backends import Capabilities, EngineError, EngineSpec, RequestError, Score, SetupError, Step, TokenRequest
 from tokenway.backends.remote import llama_wire as wire
 from tokenway.backends.remote.engine import RemoteEngine, resumed_seed
 from tokenway.backends.remote.errors import unenforceable
@@ -26,7 +16,7 @@ COMPLETION = "/completion"
 SEARCHES = (64, 2048)  # how many alternatives to search for a hidden token, before asking for them all
 
 
-def create(spec: EngineSpec) -> Backend:
+def create(spec: EngineSpec) -> RemoteEngine:
     if spec.url is None:
         raise SetupError("llama-server needs its URL, as in --backend llama-server=http://HOST:8080")
     return LlamaServer(spec)

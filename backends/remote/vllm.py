@@ -7,9 +7,7 @@ from math import exp, log
 from typing import Any
 
 from tokenway.backends.interface import (
-    Backend,
     Capabilities,
-    Constraint,
     EngineError,
     EngineSpec,
     RequestError,
@@ -27,7 +25,7 @@ COMPLETIONS = "/v1/completions"
 MAX_TOP_LOGPROBS = 20
 
 
-def create(spec: EngineSpec) -> Backend:
+def create(spec: EngineSpec) -> RemoteEngine:
     return SupervisedVllm(spec) if spec.url is None else Vllm(spec)
 
 
@@ -59,9 +57,8 @@ class Vllm(RemoteEngine):
         while len(ids) < end:
             if request.sampling.seed is not None:
                 body["seed"] = resumed_seed(request.sampling.seed, len(ids) - len(request.prompt))
-            response = await self.open(
-                COMPLETIONS, body | {"prompt": ids, "max_tokens": end - len(ids)}, request.headers
-            )
+            body |= {"prompt": ids, "max_tokens": end - len(ids)}
+            response = await self.open(COMPLETIONS, body, request.headers)
             events, finish = EventSplitter(), None
             fresh: list[int] = []
             scores: list[Score] = []
@@ -104,9 +101,8 @@ class Vllm(RemoteEngine):
             yield Step(fresh, scores)
         yield Step(finish="length")
 
-    async def _stream_constrained(self, request: TokenRequest, constraint: Constraint) -> AsyncGenerator[Step, None]:
-        """vLLM checks a grammar once the stream is open, so a refusal comes in place of the first token."""
-        ways = wire.structured_outputs(constraint)
+    async def _stream_first_accepted(self, request: TokenRequest, ways: Sequence[object]) -> AsyncGenerator[Step, None]:
+        """Tries each way to ask for a grammar. vLLM's refusal comes in place of the stream's first token."""
         for way in ways:
             async with aclosing(self._stream(request, way)) as steps:
                 try:
@@ -129,8 +125,8 @@ class Vllm(RemoteEngine):
         # just one, and the tokens wait for it.
         holds_tokens = request.constraint is not None and request.top_logprobs is not None
         held: list[int] = []
-        stream = self._stream_constrained(request, request.constraint) if request.constraint else self._stream(request)
-        async with aclosing(stream) as steps:
+        ways: Sequence[object] = wire.structured_outputs(request.constraint) if request.constraint else [None]
+        async with aclosing(self._stream_first_accepted(request, ways)) as steps:
             async for step in steps:
                 if holds_tokens:
                     held += step.ids
@@ -152,9 +148,8 @@ class Vllm(RemoteEngine):
         """The scores of the last `wanted` tokens of a whole reply."""
         logprobs = (await self.call(COMPLETIONS, body, wire.Echo, headers)).choices[0].logprobs
         pairs = zip(logprobs.token_logprobs[-wanted:], logprobs.top_logprobs[-wanted:], strict=False)
-        scores = [
-            wire.score(value, wire.decode_top(top), body["logprobs"]) for value, top in pairs if value is not None
-        ]
+        count = body["logprobs"]
+        scores = [wire.score(value, wire.decode_top(top), count) for value, top in pairs if value is not None]
         if len(scores) != wanted:
             raise EngineError(f"the engine scored {len(scores)} tokens of {wanted}")
         return scores

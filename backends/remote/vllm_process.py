@@ -89,11 +89,10 @@ class VllmProcess:
 
     async def _has_vllm(self) -> bool:
         script = "import importlib.util as u; raise SystemExit(u.find_spec('vllm') is None)"
-        try:
+        with suppress(OSError):
             check = await asyncio.create_subprocess_exec(self._python, "-c", script, stdin=DEVNULL)
-        except OSError:
-            return False
-        return await check.wait() == 0
+            return await check.wait() == 0
+        return False
 
     async def stop(self) -> None:
         if process := self._process:

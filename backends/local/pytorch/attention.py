@@ -34,23 +34,18 @@ class Pool:
 
     def __init__(self, cells: int) -> None:
         self._cells = cells
-        self._layers: list[tuple[Tensor, Tensor]] = []
-
-    @property
-    def layer_count(self) -> int:
-        return len(self._layers)
+        self.layers: list[tuple[Tensor, Tensor]] = []
 
     @property
     def bytes_per_cell(self) -> int:
-        return sum(keys[0].nbytes + values[0].nbytes for keys, values in self._layers)
+        return sum(keys[0].nbytes + values[0].nbytes for keys, values in self.layers)
 
     def store(self, layer: int, cells: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Takes (tokens, heads, width), and returns the layer's whole pool."""
-        if layer == len(self._layers):
-            self._layers.append(
-                (key.new_empty(self._cells, *key.shape[1:]), value.new_empty(self._cells, *value.shape[1:]))
-            )
-        keys, values = self._layers[layer]
+        if layer == len(self.layers):
+            keys, values = (new.new_empty(self._cells, *new.shape[1:]) for new in (key, value))
+            self.layers.append((keys, values))
+        keys, values = self.layers[layer]
         return keys.index_copy_(0, cells, key), values.index_copy_(0, cells, value)
 
 

@@ -105,7 +105,7 @@ def packed_model(network: PreTrainedModel, trial: Trial, options: TransformersOp
     default = network.config._attn_implementation
     network.set_attn_implementation(IMPLEMENTATION)
     candidate = PackedModel(network, TRIAL_LIMITS, trial.vocabulary_size)
-    if not trial.passes(candidate) or candidate.pool.layer_count < config.num_hidden_layers:
+    if not trial.passes(candidate) or len(candidate.pool.layers) < config.num_hidden_layers:
         network.set_attn_implementation(default)
         return None
     on_cpu = network.device.type == "cpu"

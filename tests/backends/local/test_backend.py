@@ -11,6 +11,7 @@ from tokenway.backends import EngineError, EngineSpec, RequestError, Sampling, S
 from tokenway.backends.local import llama_cpp, transformers
 from tokenway.backends.local.backend import LocalBackend
 from tokenway.backends.local.scheduler import Scheduler
+from tokenway.backends.local.worker import Mailbox
 
 
 @pytest.fixture
@@ -70,6 +71,15 @@ async def test_tokens_that_pile_up_go_out_as_one_step(connect):
     last_read.set()
     assert (len(step.ids), len(step.scores), step.finish) == (5, 5, None)
     assert [step.finish async for step in stream] == ["length"]
+
+
+async def test_an_error_comes_after_the_tokens_that_piled_up_before_it():
+    mailbox = Mailbox()
+    for outcome in (Step([1]), Step([2]), EngineError("first"), EngineError("second")):
+        mailbox.put_nowait(outcome)
+    assert (await mailbox.take()).ids == [1, 2]
+    with pytest.raises(EngineError, match="first"):
+        await mailbox.take()
 
 
 async def test_the_event_loop_is_woken_once_a_step(connect, monkeypatch):
