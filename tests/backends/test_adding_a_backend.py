@@ -1,8 +1,9 @@
-"""Installs and serves the very example in docs/adding-a-backend.md."""
+"""Installs, serves and tests the very example in docs/adding-a-backend.md."""
 
 import os
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,16 +13,25 @@ import pytest
 from tests.support.gateway import gateway
 from tests.support.tools import run
 
-PAGE = (Path(__file__).parents[2] / "docs/adding-a-backend.md").read_text()
+ROOT = Path(__file__).parents[2]
+PAGE = (ROOT / "docs/adding-a-backend.md").read_text()
+
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.slow
-def test_the_documented_adapter_installs_and_answers(tmp_path):
-    source, installed = tmp_path / "parrot", tmp_path / "installed"
-    source.mkdir()
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """The page's files in `parrot`, and the package that they make in `installed`."""
+    folder = tmp_path_factory.mktemp("author")
+    (folder / "parrot").mkdir()
     for name, content in re.findall(r"^`([\w.]+)`:\n\n```\w+\n(.*?)```", PAGE, re.M | re.S):
-        (source / name).write_text(content)
-    run(sys.executable, "-m", "pip", "install", "--target", installed, source)
+        (folder / "parrot" / name).write_text(content)
+    run(sys.executable, "-m", "pip", "install", "--target", folder / "installed", folder / "parrot")
+    return folder
+
+
+def test_the_documented_adapter_installs_and_answers(folder):
+    installed = folder / "installed"
     args = shlex.split(re.search(r"^tokenway serve (.*)$", PAGE, re.M)[1])
 
     with gateway(*args, env={**os.environ, "PYTHONPATH": str(installed)}) as running:
@@ -33,3 +43,22 @@ def test_the_documented_adapter_installs_and_answers(tmp_path):
         chunks = client.chat.completions.create(**chat, stream=True)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "Hello, 世界"
         assert client.chat.completions.create(**chat, max_tokens=1).choices[0].finish_reason == "length"
+
+
+def test_an_author_runs_the_contract_suite_from_the_wheel_and_a_wrong_adapter_fails_it(folder):
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder / "wheel", ROOT)
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder / "wheel"), str(folder / "installed")])}
+    passing, failing = (
+        subprocess.run(
+            [sys.executable, "-m", *shlex.split(command)],
+            cwd=folder / "parrot",
+            env=env,
+            capture_output=True,
+            text=True,
+        )
+        for command in re.findall(r"^pytest .*$", PAGE, re.M)
+    )
+    assert re.search(r"= 2 passed, \d+ deselected in", passing.stdout), passing.stdout
+    assert re.search(r"= 3 failed, \d+ deselected in", failing.stdout), failing.stdout
+    assert "wheel/tokenway/backends/contract/reference.py" in failing.stdout
+    assert "At index 0 diff" in failing.stdout  # the asserts were rewritten

@@ -5,11 +5,11 @@ from math import inf
 
 import pytest
 
-from tests.backends.answers import ask
 from tests.backends.reference import tokenizer
 from tests.backends.remote.scripted import HANG_UP, eventually, scripted, spec_for, whole
 from tests.support.fake_replies import Completion
 from tests.support.fake_vllm import continuation, fake_vllm, scored_continuation
+from tokenway.backends.contract import ask
 from tokenway.backends.interface import Constraint, EngineError, RequestError, SetupError, TokenRequest
 from tokenway.backends.remote import llama_server, vllm
 

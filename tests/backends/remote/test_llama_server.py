@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tests.backends.answers import ask
 from tests.backends.reference import tokenizer
 from tests.backends.remote.scripted import spec_for
 from tests.support.engines import llama_server
+from tokenway.backends.contract import ask
 from tokenway.backends.interface import Constraint, RequestError, Sampling
 from tokenway.backends.remote.hidden_tokens import HiddenTokens, ends_inside_character
 from tokenway.backends.remote.llama_server import create

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.backends.answers import ask
 from tests.backends.reference import tokenizer
 from tests.backends.remote.scripted import eventually, spec_for
 from tests.support.engines import is_healthy
 from tests.support.fake_vllm import continuation
+from tokenway.backends.contract import ask
 from tokenway.backends.interface import EngineError, SetupError
 from tokenway.backends.remote.vllm import create
 
