@@ -30,9 +30,10 @@ MAX_TOP_LOGPROBS = 100
 class LocalBackend(Backend):
     in_process = True
 
-    def __init__(self, load: Callable[[], Model], vocabulary: Vocabulary, release: Callable[[], None] = lambda: None):
-        """`release` empties the library's own caches, once a model or a failed load has been collected."""
-        self._load, self._release = load, release
+    def __init__(
+        self, load: Callable[[], Model], vocabulary: Vocabulary, release: Callable[[], None] = lambda: None
+    ) -> None:
+        self._load, self._release = load, release  # `release` empties a library's caches after its model has gone
         self._vocabulary = vocabulary
         self._worker: Worker | None = None
         self._context_length = 0

@@ -2,12 +2,14 @@
 
 import asyncio
 import atexit
+import ctypes
 import gc
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from queue import SimpleQueue
 from threading import Thread
+from traceback import format_exc
 
 from tokenway.backends.interface import EngineError, SetupError, Step
 from tokenway.backends.local.engine import Engine, Outcome, describe
@@ -78,18 +80,18 @@ class Worker:
         failure = EngineError("the engine was closed")
         try:
             self._serve(load)
-        except Exception as error:  # only its words are kept: its traceback holds the weights
+        except Exception as error:  # only text is kept of it, because its traceback holds the weights
+            reason = str(error) if isinstance(error, SetupError) else f"cannot load the model: {describe(error)}"
+            failure = SetupError(reason)
             if self._loaded.done():
                 failure = EngineError(f"the engine stopped: {describe(error)}")
-            elif isinstance(error, SetupError):
-                failure = SetupError(str(error))
-            else:
-                failure = SetupError(f"cannot load the model: {describe(error)}")
+            failure.__cause__ = Exception(format_exc())
         if self._loaded.done():
             gc.unfreeze()  # a server freezes all that start-up made, and some networks hold reference cycles
         gc.collect()
-        with suppress(Exception):  # a broken device must not leave the callers waiting
+        with suppress(Exception):  # the device may be broken, and only glibc has malloc_trim
             release()
+            ctypes.CDLL(None).malloc_trim(0)  # hands the freed pages back to the system
         self.failure = failure
         if not self._loaded.done():
             self._loaded.set_exception(failure)

@@ -84,7 +84,8 @@ class LlamaServer(RemoteEngine):
                             # The answer was cut inside a character, or is not UTF-8. Only a whole reply has such ids.
                             stream.close()
                             event = wire.Event(stop_type="limit", timings=event.timings)
-                            spellings = [[] if request.constraint else await self._draw(ids, missing, body, request)]
+                            again = body | {"prompt": ids, "n_predict": missing}
+                            spellings = [[] if request.constraint else [*(await self._complete(again, request)).tokens]]
                         recovery = asyncio.create_task(self._recover(ids, spellings, request))
                         try:
                             # With every slot taken this waits, and only the stream can show that the engine lives.
@@ -115,9 +116,6 @@ class LlamaServer(RemoteEngine):
         """A finished grammar ends on one of the server's end tokens, which is no part of the answer."""
         control_ids = self.spec.vocabulary.control_ids
         return request.constraint is not None and token in control_ids and token not in request.stop_ids
-
-    async def _draw(self, ids: list[int], count: int, body: dict[str, Any], request: TokenRequest) -> list[int]:
-        return list((await self._complete(body | {"prompt": ids, "n_predict": count}, request)).tokens)
 
     async def _recover(
         self, ids: list[int], spellings: list[list[int]], request: TokenRequest

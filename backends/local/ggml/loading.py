@@ -78,8 +78,7 @@ def choose_limits(weights: Weights, options: LlamaCppOptions) -> Limits:
     recurrent = llama_cpp.llama_model_is_recurrent(weights) or llama_cpp.llama_model_is_hybrid(weights)
     on_gpu = options.gpu_layers != 0 and llama_cpp.llama_supports_gpu_offload()
     # Slots are not free: attention steps over the cells of every other sequence, and a recurrent slot holds a state.
-    concurrency = 32 if on_gpu and not recurrent else 8
-    batch = 2048 if on_gpu else 256
+    concurrency, batch = (8 if recurrent else 32, 2048) if on_gpu else (8, 256)
     return fit_limits(options, model_context, affordable, concurrency, batch, reuses_prefixes=not recurrent)
 
 

@@ -80,6 +80,7 @@ async def test_a_load_that_fails_again_and_again_keeps_no_weights(tmp_path, monk
         with pytest.raises(SetupError) as failure:
             await backend.connect()
         kept.append(failure)
+        assert "in load_model" in str(failure.value.__cause__)  # for the debug log
         assert weights
         assert not alive(weights)
 
