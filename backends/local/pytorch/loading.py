@@ -4,6 +4,7 @@
 
 import logging
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -30,16 +31,18 @@ log = logging.getLogger(__name__)
 UNSTATED_CONTEXT = 8192  # for recurrent and ALiBi models, which have no limit of their own
 PLAIN_CACHE_TOKENS = 32768
 MIN_CACHE_TOKENS = 2048
+_LOADING = Lock()  # a load changes torch's default dtype, and sizes its cache by the memory that is free
 
 
 def load_model(spec: EngineSpec, options: TransformersOptions) -> Model:
     device = choose_device(options.device)
     torch.set_num_threads(options.threads or default_threads())
     try:
-        network = load_network(spec.model, device, options.dtype)
-        trial = Trial(network)
-        check_vocabulary(spec.vocabulary, trial.vocabulary_size, own_tokens(spec.model))
-        return packed_model(network, trial, options) or plain_model(network, trial, options)
+        with _LOADING:
+            network = load_network(spec.model, device, options.dtype)
+            trial = Trial(network)
+            check_vocabulary(spec.vocabulary, trial.vocabulary_size, own_tokens(spec.model))
+            return packed_model(network, trial, options) or plain_model(network, trial, options)
     except torch.OutOfMemoryError:
         raise SetupError(f"{spec.model} does not fit on {device}: try dtype bfloat16, or less cache_tokens") from None
 

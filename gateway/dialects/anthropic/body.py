@@ -14,17 +14,7 @@ from tokenway.gateway.dialects.shared.settings import StopStrings, TokenCount, s
 from tokenway.gateway.dialects.shared.turns import join_turns, not_a_function, required
 from tokenway.gateway.dialects.shared.writer import Envelope, encode
 from tokenway.gateway.errors import bad_field
-from tokenway.gateway.schema import (
-    Chat,
-    Message,
-    Request,
-    SamplingChoices,
-    Share,
-    Temperature,
-    Tool,
-    Toolset,
-    TopK,
-)
+from tokenway.gateway.schema import Chat, Message, Request, SamplingChoices, Share, Temperature, Tool, Toolset, TopK
 
 
 class ClientTool(Struct):

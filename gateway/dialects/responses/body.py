@@ -11,22 +11,12 @@ from tokenway.gateway.dialects.responses.options import ReasoningOptions, TextFo
 from tokenway.gateway.dialects.responses.reply import ResponseReply
 from tokenway.gateway.dialects.responses.tools import ResponsesToolChoice, ToolOrNamespace, read_toolset
 from tokenway.gateway.dialects.responses.writer import ResponseWriter
-from tokenway.gateway.dialects.shared.decoding import Refusing, shallow
-from tokenway.gateway.dialects.shared.settings import LEAVE_OUT, LogitBias, TokenCount, TopLogprobs
+from tokenway.gateway.dialects.shared.decoding import shallow
+from tokenway.gateway.dialects.shared.settings import LEAVE_OUT, SamplingFields, TokenCount, TopLogprobs
 from tokenway.gateway.dialects.shared.turns import join_turns
 from tokenway.gateway.dialects.shared.writer import Envelope
 from tokenway.gateway.errors import bad_field
-from tokenway.gateway.schema import (
-    Chat,
-    Message,
-    Penalty,
-    Repetition,
-    Request,
-    SamplingChoices,
-    Share,
-    Temperature,
-    TopK,
-)
+from tokenway.gateway.schema import Chat, Message, Request
 
 _FIELD_NAMES = {
     "messages": "input",
@@ -37,14 +27,12 @@ _FIELD_NAMES = {
 _STATELESS = "nothing is stored, so send the whole conversation in `input`"
 
 
-class ResponsesBody(Refusing, kw_only=True):
+class ResponsesBody(SamplingFields, kw_only=True):
     model: str
     input: str | Annotated[list[InputItem], Meta(max_length=limits.MAX_MESSAGES)] | None = None
     instructions: str | None = None
     stream: bool | None = None
     max_output_tokens: TokenCount | None = None
-    temperature: Temperature | None = None
-    top_p: Share | None = None
     include: list[str] | None = None
     top_logprobs: TopLogprobs | None = None
     tools: Annotated[list[ToolOrNamespace], Meta(max_length=limits.MAX_TOOLS)] | None = None
@@ -53,15 +41,6 @@ class ResponsesBody(Refusing, kw_only=True):
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
     metadata: dict[str, str] | None = None
-
-    # These are not OpenAI's, and mean what they do in chat.
-    top_k: TopK | None = None
-    min_p: Share | None = None
-    frequency_penalty: Penalty | None = None
-    presence_penalty: Penalty | None = None
-    repetition_penalty: Repetition | None = None
-    seed: int | None = None
-    logit_bias: LogitBias | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
     previous_response_id: str | None = None
@@ -102,7 +81,7 @@ class ResponsesBody(Refusing, kw_only=True):
             input=chat,
             stream=bool(self.stream),
             max_tokens=self.max_output_tokens,
-            sampling=SamplingChoices(**{name: getattr(self, name) for name in SamplingChoices.__struct_fields__}),
+            sampling=self.sampling(),
             seed=self.seed,
             logit_bias=self.logit_bias or {},
             top_logprobs=(self.top_logprobs or 0) if scored else None,

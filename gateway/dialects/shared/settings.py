@@ -57,12 +57,9 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
     choice: Choices | None = None
 
 
-class Settings(Refusing, kw_only=True):
-    model: str
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    n: Annotated[int, Meta(ge=1, le=limits.MAX_CHOICES)] | None = None
-    max_tokens: TokenCount | None = None
+class SamplingFields(Refusing, kw_only=True):
+    """Chat, completions and Responses all take these."""
+
     temperature: Temperature | None = None
     top_p: Share | None = None
     top_k: TopK | None = None
@@ -73,6 +70,18 @@ class Settings(Refusing, kw_only=True):
     repeat_penalty: Repetition | None = None  # llama.cpp's name for it
     seed: int | None = None
     logit_bias: LogitBias | None = None
+
+    def sampling(self) -> SamplingChoices:
+        chosen = {name: getattr(self, name) for name in SamplingChoices.__struct_fields__}
+        return SamplingChoices(**chosen | {"repetition_penalty": self.repetition_penalty or self.repeat_penalty})
+
+
+class Settings(SamplingFields, kw_only=True):
+    model: str
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: Annotated[int, Meta(ge=1, le=limits.MAX_CHOICES)] | None = None
+    max_tokens: TokenCount | None = None
     stop: StopString | StopStrings | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=limits.MAX_LISTED_TOKENS)] | None = None
     ignore_eos: bool | None = None
@@ -153,15 +162,7 @@ class Settings(Refusing, kw_only=True):
             stream=bool(self.stream),
             n=self.n or 1,
             max_tokens=max_tokens,
-            sampling=SamplingChoices(
-                temperature=self.temperature,
-                top_p=self.top_p,
-                top_k=self.top_k,
-                min_p=self.min_p,
-                frequency_penalty=self.frequency_penalty,
-                presence_penalty=self.presence_penalty,
-                repetition_penalty=self.repetition_penalty or self.repeat_penalty,
-            ),
+            sampling=self.sampling(),
             seed=self.seed,
             logit_bias=self.logit_bias or {},
             stop=stops,

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.backends.answers import GREEDY
 from tests.backends.reference import tokenizer
 from tests.support.engines import MODEL
 from tests.support.fake_vllm import continuation, fake_vllm
 from tokenway.backends import EngineSpec, TokenRequest
+from tokenway.backends.contract import GREEDY
 from tokenway.backends.registry import create_backend
 from tokenway.gateway.core.validation import ValidRequest
 from tokenway.gateway.fleet.settings import TimeoutSettings

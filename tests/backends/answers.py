@@ -1,3 +1,0 @@
-from tokenway.backends.contract import GREEDY, ask
-
-__all__ = ["GREEDY", "ask"]
