@@ -1,6 +1,5 @@
 """Reads a model's tokenizer, templates and end-of-turn ids from a folder or the Hub. No weights are fetched."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ import msgspec
 from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
 
 from tokenway.gateway.errors import ConfigError
+from tokenway.gateway.text.loading.hub import fetch
 from tokenway.gateway.text.model_text import ModelText
 
 TEXT_FILES = [
@@ -25,7 +25,7 @@ ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 def load_model_text(source: str) -> ModelText:
     """`source` is a local folder or a Hub id."""
     local = Path(source).expanduser()
-    folder = local if local.is_dir() else _download(source)
+    folder = local if local.is_dir() else fetch(source, TEXT_FILES)
     tokenizer_config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
     model_config = _read_json(folder / "config.json")
 
@@ -45,30 +45,6 @@ def load_model_text(source: str) -> ModelText:
         special_tokens=special_tokens,
         templates=_read_templates(folder, tokenizer_config),
     )
-
-
-def _download(repo: str) -> Path:
-    """A cached copy is used as it is, so that a restart neither waits for the Hub nor changes the prompts."""
-    from huggingface_hub import errors, snapshot_download
-
-    with suppress(errors.HFValidationError, OSError):
-        folder = Path(snapshot_download(repo, allow_patterns=TEXT_FILES, local_files_only=True))
-        # Without the repository's listing, the library cannot tell that a file is missing from the copy.
-        if folder.parents[1].joinpath("trees", f"{folder.name}.json").exists():
-            return folder
-    try:
-        return Path(snapshot_download(repo, allow_patterns=TEXT_FILES))
-    except errors.GatedRepoError:
-        raise ConfigError(
-            f"{repo} is gated: accept its terms at https://huggingface.co/{repo}, then set HF_TOKEN"
-        ) from None
-    except errors.HFValidationError:
-        raise ConfigError(f"{repo!r} is not a folder, a .gguf file or a Hub id like org/name: check it") from None
-    except (errors.HfHubHTTPError, OSError) as error:
-        raise ConfigError(
-            f"{repo} is not a local folder, and the Hub did not give it ({type(error).__name__}): "
-            "check the name and the network, and set HF_TOKEN if the model is private or gated"
-        ) from None
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from tokenway.gateway.errors import ConfigError
+from tokenway.gateway.text.loading.hub import TIMEOUT, hub_error
 
 _ON_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+):([\w./-]+)")
 _PART = re.compile(r"(.*)-\d{5}(-of-(\d{5})\.gguf)", re.IGNORECASE)
@@ -39,25 +40,19 @@ def _parts(name: str) -> list[str]:
 
 
 def _download(repo: str, wanted: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download, model_info
+    from huggingface_hub import hf_hub_download, model_info
 
     try:
-        info = model_info(repo, timeout=10)  # unlike `list_repo_files`, it fails at once without a network
+        info = model_info(repo, timeout=TIMEOUT)  # unlike `list_repo_files`, it fails at once without a network
         chosen = _choose(repo, wanted, (file.rfilename for file in info.siblings or ()))
         first, *_ = [hf_hub_download(repo, part, revision=info.sha) for part in _parts(chosen)]
         return Path(first)
     except ConfigError:
         raise
-    except errors.GatedRepoError:
-        problem = f"{repo} is gated: accept its terms at https://huggingface.co/{repo}, then set HF_TOKEN"
     except Exception as error:  # the Hub's client lets its HTTP library's errors through
-        problem = (
-            f"the Hub did not give {repo}:{wanted} ({type(error).__name__}): "
-            "check the name and the network, and set HF_TOKEN if the model is private or gated"
-        )
-    if cached := _find_in_cache(repo, wanted):
-        return cached
-    raise ConfigError(problem)
+        if cached := _find_in_cache(repo, wanted):
+            return cached
+        raise hub_error(f"{repo}:{wanted}", error) from None
 
 
 def _find_in_cache(repo: str, wanted: str) -> Path | None:
