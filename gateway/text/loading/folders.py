@@ -2,11 +2,13 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.text.loading.chat_templates import read_templates
 from tokenway.gateway.text.loading.configs import ModelConfig, read_json, read_tokenizer_config
 from tokenway.gateway.text.loading.hub import fetch, find_cached
+from tokenway.gateway.text.loading.sampling_defaults import from_generation_config
 from tokenway.gateway.text.loading.tokenizer_json import read_tokenizer_json
 from tokenway.gateway.text.model_text import ModelText
 
@@ -43,6 +45,8 @@ def load_model_text(source: str) -> ModelText:
         end_ids=frozenset(end_ids),
         special_tokens=config.special_tokens,
         templates=read_templates(folder, config),
+        sampling_defaults=from_generation_config(read_json(folder / "generation_config.json", dict[str, Any])),
+        response_template=config.response_template if isinstance(config.response_template, dict) else None,
     )
 
 

@@ -13,6 +13,7 @@ from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.text.loading.gguf.endings import find_end_ids
 from tokenway.gateway.text.loading.gguf.metadata import read_metadata
 from tokenway.gateway.text.loading.gguf.splitting import SPLITTINGS, Splitting
+from tokenway.gateway.text.loading.sampling_defaults import from_gguf
 from tokenway.gateway.text.model_text import ModelText
 
 _PREFIX = "tokenizer.ggml."
@@ -92,6 +93,7 @@ def _model_text(metadata: dict[str, Any]) -> ModelText:
             for key, source in metadata.items()
             if f"{key}.".startswith(f"{_TEMPLATE}.") and isinstance(source, str) and source
         },
+        sampling_defaults=from_gguf(metadata),
     )
 
 
