@@ -7,13 +7,14 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer
 
 from tokenway.gateway.errors import ConfigError
+from tokenway.gateway.text.loading import bpe
 from tokenway.gateway.text.loading.gguf.endings import find_end_ids
 from tokenway.gateway.text.loading.gguf.metadata import read_metadata
-from tokenway.gateway.text.loading.gguf.splitting import SPLITTINGS, Splitting
 from tokenway.gateway.text.loading.sampling_defaults import from_gguf
+from tokenway.gateway.text.loading.splitting import SPLITTINGS
 from tokenway.gateway.text.model_text import ModelText
 
 _PREFIX = "tokenizer.ggml."
@@ -77,13 +78,7 @@ def _model_text(metadata: dict[str, Any]) -> ModelText:
     _add_whole_tokens(tokenizer, vocabulary, str(metadata.get("general.name")))
     opening = [roles["bos"]] if adds_bos and "bos" in roles else []
     closing = [roles["eos"]] if vocabulary.add_eos_token and "eos" in roles else []
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=["opening", "$A", "closing"],
-        special_tokens=[
-            {"id": name, "ids": frame, "tokens": [tokens[i] for i in frame]}
-            for name, frame in (("opening", opening), ("closing", closing))
-        ],
-    )
+    bpe.frame_documents(tokenizer, opening, closing)
     return ModelText(
         tokenizer=tokenizer,
         end_ids=end_ids,
@@ -105,59 +100,29 @@ def _build(vocabulary: _Vocabulary, ids: dict[str, int], roles: dict[str, int]) 
         case "gpt2":
             if (splitting := SPLITTINGS.get(vocabulary.pre)) is None:
                 raise ValueError(f"its pre-tokenizer, {vocabulary.pre!r}, is not one that tokenway knows")
-            tokenizer = _byte_level(ids, _listed_merges(vocabulary, ids), splitting)
+            tokenizer = bpe.byte_level(ids, _listed_merges(vocabulary, ids), splitting)
             return tokenizer, splitting.adds_bos if adds_bos is None else adds_bos
         case "llama":
             merges = _merges_by_score(vocabulary, ids)
-            return _sentencepiece(ids, merges, unknown, adds_space is not False), adds_bos is not False
+            return bpe.sentencepiece(ids, merges, unknown, adds_space=adds_space is not False), adds_bos is not False
         case "gemma4":  # it needs BOS even where the file says otherwise
-            return _sentencepiece(ids, _listed_merges(vocabulary, ids), unknown, bool(adds_space)), True
+            return bpe.sentencepiece(ids, _listed_merges(vocabulary, ids), unknown, adds_space=bool(adds_space)), True
     raise ValueError(f"it is of the kind {vocabulary.model!r}, and not BPE")
 
 
-def _byte_level(ids: dict[str, int], merges: list[tuple[str, str]], splitting: Splitting) -> Tokenizer:
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
-    if splitting.composes:
-        tokenizer.normalizer = normalizers.NFC()
-    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
-    tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer
-
-
-def _sentencepiece(
-    ids: dict[str, int], merges: list[tuple[str, str]], unknown: str | None, adds_space: bool
-) -> Tokenizer:
-    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
-    prefix = [normalizers.Prepend("▁")] if adds_space else []
-    tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
-    unprefix = [decoders.Strip(" ", left=1)] if adds_space else []
-    tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *unprefix]
-    )
-    return tokenizer
-
-
-def _listed_merges(vocabulary: _Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
+def _listed_merges(vocabulary: _Vocabulary, ids: dict[str, int]) -> bpe.Merges:
     if not vocabulary.merges:
         raise ValueError("it has no merges")
     pairs = ((merge[: (cut := merge.find(" ", 1))], merge[cut + 1 :]) for merge in vocabulary.merges)
     return [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
 
 
-def _merges_by_score(vocabulary: _Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
-    """SentencePiece joins whichever neighbours make the piece with the best score."""
+def _merges_by_score(vocabulary: _Vocabulary, ids: dict[str, int]) -> bpe.Merges:
     if len(vocabulary.scores) < len(ids):
         raise ValueError("it does not have a score for each token")
-    pieces = [i for i, kind in enumerate(vocabulary.token_type) if kind in (_Kind.NORMAL, _Kind.USER_DEFINED)]
-    pieces.sort(key=lambda i: (-vocabulary.scores[i], -len(vocabulary.tokens[i])))
-    return [
-        (piece[:cut], piece[cut:])
-        for piece in map(vocabulary.tokens.__getitem__, pieces)
-        for cut in range(len(piece) - 1, 0, -1)
-        if piece[:cut] in ids and piece[cut:] in ids
-    ]
+    rows = zip(vocabulary.tokens, vocabulary.scores, vocabulary.token_type, strict=False)
+    scores = {piece: score for piece, score, kind in rows if kind in (_Kind.NORMAL, _Kind.USER_DEFINED)}
+    return bpe.merges_by_score(scores, ids)
 
 
 def _add_whole_tokens(tokenizer: Tokenizer, vocabulary: _Vocabulary, model_name: str) -> None:

@@ -7,7 +7,7 @@ from tests.support.engines import converter, gguf_file, model_folder
 from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.text.loading.folders import load_model_text
 from tokenway.gateway.text.loading.gguf import read_model_text
-from tokenway.gateway.text.loading.gguf.splitting import SPLITTINGS
+from tokenway.gateway.text.loading.splitting import SPLITTINGS
 from tokenway.gateway.text.tokens import tokenizer as gateway
 
 AWKWARD = "I'LL say it's camelCase, HTTPServer\n\n1234567 + 89;\r\n\t/a/b.txt ?!\n/ 你好，世界 かな é $x 😀  \n   end  "
