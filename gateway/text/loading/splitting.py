@@ -1,4 +1,4 @@
-"""How each byte-level BPE cuts text into words before merging. A GGUF file has only the name of its way."""
+"""How each BPE cuts text into words before merging, under llama.cpp's names. A GGUF file has only the name."""
 
 from msgspec import Struct
 
@@ -8,6 +8,7 @@ class Splitting(Struct, frozen=True):
     whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges say
     adds_bos: bool = False  # unless the file says otherwise
     composes: bool = False  # text is brought to Unicode's NFC first
+    byte_level: bool = True  # if not, pieces are characters with ▁ for a space, as in SentencePiece
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -16,6 +17,21 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
+_ASCII_SYMBOLS = r"!-/:-@\[-`{-~"
+_NEWLINES = r"\n+"
+_THOUSANDS = r"(?<!\d)\d{1,2}(?=(?:\d{3})*(?!\d))|\d{3}"  # 1234567 is 1, 234, 567
+_BLOOM = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
+_HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u30ff]+"
+_YOUTU_SCRIPTS = (
+    "[\uac00-\ud7a3\u3131-\u318e]+|[\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c\u3001-\u303f"
+    f"\ufe30-\ufe4f]+|[\u3105-\u312f]+|{_HAN_AND_KANA}"
+)
+_AFMOE_SCRIPTS = (
+    "[\u4e00-\u9fff\u3400-\u4dbf\u8c48-\ufaff\u3040-\u30ff\uff65-\uff9f\u2f00-\u2fdf\u0e40-\u0eff\u1780-\u17ff"
+    "\u1000-\u109f\uaa60-\uaa7f\ua9e0-\ua9ff\uac00-\ud7af\u1100-\u11ff]+"
+)
+_DEEPSEEK_V3_WORDS = rf"[{_ASCII_SYMBOLS}][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}\p{{S}}]+"
 _DEEPSEEK_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _DEEPSEEK_LETTERS = (
     "A-Za-z\u00b5\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af\u0370-\u0373\u0376"
@@ -31,30 +47,58 @@ _DEEPSEEK_LETTERS = (
 )
 
 
-def _by_letters(number: str, letters: str = r"\p{L}") -> tuple[str]:
-    return (rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}",)
+def _by_letters(number: str, letters: str = r"\p{L}", spaces: str = _SPACES) -> tuple[str]:
+    return (rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{spaces}",)
 
 
 def _by_case(number: str, ending: str = "") -> tuple[str]:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return (rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",)
+    return (rf"{_cased_words(_UPPER, _LOWER, ending)}|{number}|{_SYMBOLS}[\r\n/]*|{_SPACES}",)
 
+
+def _cased_words(upper: str, lower: str, ending: str) -> str:
+    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+
+
+_O200K = _by_case(_THREE_DIGITS, f"{_CONTRACTION}?")
+_KIMI_WORDS = _cased_words(rf"[{_UPPER}&&[^\p{{Han}}]]", rf"[{_LOWER}&&[^\p{{Han}}]]", f"{_CONTRACTION}?")
+_JAIS_SPACES = "|".join(rf"\s{{{length}}}(?!\S)" for length in (512, 256, 128, 64, 32, 16, 8, 4, "1,2"))
 
 _FAMILIES = {
     # SmolLM's tokenizer.json also isolates digits, but transformers leaves that step out, and its ids are the standard.
-    "gpt-2 phi-2 smollm mpt olmo jais exaone4 gigachat trillion granite-docling": Splitting((_GPT2,)),
-    "starcoder refact command-r codeshell exaone minerva-7b": Splitting((_DIGIT, _GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2": Splitting(
+    "gpt-2 phi-2 smollm mpt olmo jais exaone4 gigachat trillion granite-docling a.x-4.0 mellum": Splitting((_GPT2,)),
+    "roberta-bpe modern-bert jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code": Splitting((_GPT2,)),
+    "starcoder refact command-r codeshell exaone minerva-7b mellum2": Splitting((_DIGIT, _GPT2)),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2 jina-v5-nano": Splitting(
         _by_letters(_THREE_DIGITS), whole_words=True, adds_bos=True
     ),
     "dbrx smaug-bpe chatglm-bpe": Splitting(_by_letters(_THREE_DIGITS)),
     "glm4 glm5": Splitting(_by_letters(_THREE_DIGITS), whole_words=True),
+    "jais-2": Splitting(_by_letters(_THREE_DIGITS, spaces=rf"\s*[\r\n]+|{_JAIS_SPACES}|\s")),
+    "minicpm5": Splitting((_THREE_DIGITS, *_by_letters(r"\p{N}+")), whole_words=True),
     "qwen2 deepseek-r1-qwen": Splitting(_by_letters(_DIGIT), composes=True),
     "qwen35": Splitting(_by_letters(_DIGIT, r"\p{L}\p{M}"), composes=True),
-    "stablelm2 hunyuan megrez solar-open grok-2": Splitting(_by_letters(_DIGIT)),
+    "stablelm2 hunyuan megrez solar-open grok-2 kormo f2llmv2": Splitting(_by_letters(_DIGIT)),
+    "bailingmoe bailingmoe2 llada-moe": Splitting(_by_letters(_DIGIT)),
+    "laguna": Splitting((_NEWLINES, *_by_letters(_DIGIT))),
+    "seed-coder": Splitting((rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{_DIGIT}|{_SYMBOLS}|{_SPACES}",)),
+    "ufakzeka": Splitting((rf"{_LEAD}\p{{L}}+|{_DIGIT}|{_SYMBOLS}[\r\n]*|{_SPACES}",)),
+    "exaone-moe": Splitting(
+        (rf"{_CONTRACTION}|{_LEAD}\p{{L}}\p{{M}}*(?: ?\p{{L}}\p{{M}}*)*|{_DIGIT}|{_SYMBOLS}[\r\n/]?|{_SPACES}",)
+    ),
     "tekken": Splitting(_by_case(_DIGIT), whole_words=True, adds_bos=True),
-    "gpt-4o llama4 minimax-m2": Splitting(_by_case(_THREE_DIGITS, f"{_CONTRACTION}?")),
+    "gpt-4o llama4 minimax-m2 kanana2 talkie": Splitting(_O200K),
+    "granite-embed-multi-97m": Splitting(_O200K, whole_words=True),
+    "tiny_aya cohere2moe": Splitting((r"\d{1,3}(?=(?:\d{3})*\b)", *_O200K)),
+    "kimi-k2": Splitting((rf"\p{{Han}}+|{_KIMI_WORDS}|{_THREE_DIGITS}|{_SYMBOLS}[\r\n]*|{_SPACES}",), whole_words=True),
+    "youtu": Splitting((_YOUTU_SCRIPTS, *_by_case(_DIGIT, f"{_CONTRACTION}?")), whole_words=True),
     "falcon": Splitting((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
+    "bloom poro-chat gpt3-finnish": Splitting((_BLOOM,)),
+    "viking": Splitting((_BLOOM, _DIGIT)),
+    "superbpe": Splitting((r"\p{N}+", r"(?=(?:\d{3})+(?!\d))")),
+    "chameleon": Splitting(
+        ("<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]| {4}| {2}", _DIGIT, rf"[\p{{P}}{_ASCII_SYMBOLS}]", _GPT2),
+        adds_bos=True,
+    ),
     "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, _DIGIT)),
     "deepseek-llm": Splitting(
         (
@@ -66,12 +110,18 @@ _FAMILIES = {
             r"\p{N}+",
         )
     ),
-    "deepseek-v3 hunyuan-dense": Splitting(
-        (
-            _THREE_DIGITS,
-            "[\u4e00-\u9fa5\u3040-\u30ff]+",
-            r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
-        )
+    "deepseek-v3 hunyuan-dense hy_v4 joyai-llm": Splitting(
+        (_THREE_DIGITS, _HAN_AND_KANA, rf"{_DEEPSEEK_V3_WORDS}[\r\n]*|{_SPACES}")
     ),
+    "spark2_5": Splitting((_THREE_DIGITS, _HAN_AND_KANA, rf"{_DEEPSEEK_V3_WORDS}|[\r\n]|\s+(?!\S)|\s+", _DIGIT)),
+    "afmoe": Splitting((_THOUSANDS, _AFMOE_SCRIPTS, rf"{_DEEPSEEK_V3_WORDS}[\r\n]*|{_SPACES}")),
+    "gemma4 granite-embed-multi-311m": Splitting((_NEWLINES,), adds_bos=True, byte_level=False),
+    "sarvam-moe": Splitting((_NEWLINES,), byte_level=False),
 }
 SPLITTINGS = {name: splitting for names, splitting in _FAMILIES.items() for name in names.split()}
+
+# The names of llama.cpp's that cannot give a model's own ids, and why.
+REFUSED = {
+    "default": "it does not say how text is cut into words",
+    "whitespace": "llama.cpp only approximates its model's tokenizer",
+}

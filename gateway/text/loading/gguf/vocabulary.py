@@ -14,7 +14,7 @@ from tokenway.gateway.text.loading import bpe
 from tokenway.gateway.text.loading.gguf.endings import find_end_ids
 from tokenway.gateway.text.loading.gguf.metadata import read_metadata
 from tokenway.gateway.text.loading.sampling_defaults import from_gguf
-from tokenway.gateway.text.loading.splitting import SPLITTINGS
+from tokenway.gateway.text.loading.splitting import REFUSED, SPLITTINGS, Splitting
 from tokenway.gateway.text.model_text import ModelText
 
 _PREFIX = "tokenizer.ggml."
@@ -93,24 +93,38 @@ def _model_text(metadata: dict[str, Any]) -> ModelText:
 
 
 def _build(vocabulary: _Vocabulary, ids: dict[str, int], roles: dict[str, int]) -> tuple[Tokenizer, bool]:
-    """The tokenizer, and whether a document starts with BOS."""
+    """The tokenizer, and whether a document starts with BOS. Gemma 4 needs one even where the file says otherwise."""
     adds_bos, adds_space = vocabulary.add_bos_token, vocabulary.add_space_prefix
     unknown = vocabulary.tokens[roles["unknown"]] if "unknown" in roles else None
     match vocabulary.model:
-        case "gpt2":
-            if (splitting := SPLITTINGS.get(vocabulary.pre)) is None:
-                raise ValueError(f"its pre-tokenizer, {vocabulary.pre!r}, is not one that tokenway knows")
-            tokenizer = bpe.byte_level(ids, _listed_merges(vocabulary, ids), splitting)
-            return tokenizer, splitting.adds_bos if adds_bos is None else adds_bos
+        case "gpt2" | "whitespace":
+            splitting = _splitting(vocabulary.pre)
+            merges = _listed_merges(vocabulary, ids)
+            if splitting.byte_level:
+                tokenizer = bpe.byte_level(ids, merges, splitting)
+            else:
+                tokenizer = bpe.sentencepiece(ids, merges, unknown, adds_space=False, splitting=splitting)
+            is_gemma = splitting == SPLITTINGS["gemma4"]
+            return tokenizer, splitting.adds_bos if adds_bos is None or is_gemma else adds_bos
         case "llama":
             merges = _merges_by_score(vocabulary, ids)
             return bpe.sentencepiece(ids, merges, unknown, adds_space=adds_space is not False), adds_bos is not False
-        case "gemma4":  # it needs BOS even where the file says otherwise
+        case "gemma4":
             return bpe.sentencepiece(ids, _listed_merges(vocabulary, ids), unknown, adds_space=bool(adds_space)), True
     raise ValueError(f"it is of the kind {vocabulary.model!r}, and not BPE")
 
 
+def _splitting(name: str) -> Splitting:
+    if name in REFUSED:
+        raise ValueError(f"its pre-tokenizer is {name!r}, and {REFUSED[name]}")
+    if name not in SPLITTINGS:
+        raise ValueError(f"its pre-tokenizer, {name!r}, is not one that tokenway knows")
+    return SPLITTINGS[name]
+
+
 def _listed_merges(vocabulary: _Vocabulary, ids: dict[str, int]) -> bpe.Merges:
+    if not vocabulary.merges and vocabulary.pre == "kimi-k2":  # its ids are tiktoken's ranks, which imply the merges
+        return bpe.merges_by_rank(vocabulary.tokens, ids)
     if not vocabulary.merges:
         raise ValueError("it has no merges")
     pairs = ((merge[: (cut := merge.find(" ", 1))], merge[cut + 1 :]) for merge in vocabulary.merges)
@@ -127,15 +141,17 @@ def _merges_by_score(vocabulary: _Vocabulary, ids: dict[str, int]) -> bpe.Merges
 
 def _add_whole_tokens(tokenizer: Tokenizer, vocabulary: _Vocabulary, model_name: str) -> None:
     """Control and user-defined tokens are found in the text before it is cut into words."""
-    is_phi3 = (
-        re.search("phi-?3", model_name, re.IGNORECASE) is not None
-    )  # its tokens swallow the white space after them
+    # The file does not record which tokens swallow the white space beside them. llama.cpp goes by these names.
+    is_phi3 = re.search("phi-?3", model_name, re.IGNORECASE) is not None
+    mask = "<mask>" if vocabulary.pre.startswith("jina-v2-") else None
+    mask = "[MASK]" if "modern-bert" in model_name.lower() else mask
     tokenizer.add_tokens(
         [
             AddedToken(
                 text,
                 special=kind != _Kind.USER_DEFINED,
                 normalized=False,
+                lstrip=text == mask,
                 rstrip=is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>"),
             )
             for text, kind in zip(vocabulary.tokens, vocabulary.token_type, strict=True)

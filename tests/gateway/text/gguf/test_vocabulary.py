@@ -1,41 +1,12 @@
-import gguf
 import llama_cpp
 import pytest
-from tokenizers import pre_tokenizers
 
+from tests.gateway.text.gguf.writing import AWKWARD, CONTROL, NORMAL, UNUSED, USER_DEFINED, llama_cpps, write_gguf
 from tests.support.engines import converter, gguf_file, model_folder
 from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.text.loading.folders import load_model_text
 from tokenway.gateway.text.loading.gguf import read_model_text
-from tokenway.gateway.text.loading.splitting import SPLITTINGS
 from tokenway.gateway.text.tokens import tokenizer as gateway
-
-AWKWARD = "I'LL say it's camelCase, HTTPServer\n\n1234567 + 89;\r\n\t/a/b.txt ?!\n/ 你好，世界 かな é $x 😀  \n   end  "
-BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
-NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5
-
-
-def write_gguf(path, *, extra=(), templates=None, **fields):
-    """A byte-level vocabulary, followed by the `extra` pairs of a token and its type."""
-    fields = {"model": "gpt2", "pre": "gpt-2", "tokens": [*BYTES, "ab"], "merges": ["a b"], **fields}
-    fields.setdefault("token_type", [NORMAL] * len(fields["tokens"]) + [kind for _, kind in extra])
-    fields["tokens"] = fields["tokens"] + [text for text, _ in extra]
-    writer = gguf.GGUFWriter(path, "llama")
-    for key, value in fields.items():
-        kind = gguf.GGUFValueType.UINT32 if key.endswith("_id") else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(f"tokenizer.ggml.{key}", value, kind)
-    if templates:
-        writer.add_chat_template([{"name": name, "template": source} for name, source in templates.items()])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
-    return path
-
-
-def llama_cpps(path):
-    parameters = llama_cpp.llama_model_default_params()
-    parameters.vocab_only = True
-    return llama_cpp._internals.LlamaModel(path_model=str(path), params=parameters, verbose=False)
 
 
 def vocabulary_file(name):
@@ -86,25 +57,6 @@ def test_the_test_models_gguf_says_what_its_hub_files_say():
     assert ours.spell(range(ours.size)) == theirs.spell(range(ours.size))
 
 
-@pytest.fixture(scope="module")
-def joins_everything():
-    """A vocabulary in which any stretch of AWKWARD is one token, so that the ids show exactly where it was cut."""
-    [(spelled, _)] = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(AWKWARD)
-    stretches = {spelled[start : start + length] for start in range(len(spelled)) for length in range(2, 21)}
-    words = sorted((word for word in stretches if len(word) > 1), key=lambda word: (len(word), word))
-    merges = [f"{word[:cut]} {word[cut:]}" for word in words for cut in range(1, len(word))]
-    return {"tokens": BYTES + words, "merges": merges}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("pre", sorted(SPLITTINGS.keys() - {"smollm"}))
-def test_every_pre_tokenizer_cuts_where_llama_cpp_does(tmp_path, joins_everything, pre):
-    path = write_gguf(tmp_path / "m.gguf", pre=pre, bos_token_id=0, **joins_everything)
-    tokenizer = read_model_text(path).tokenizer
-    expected = llama_cpps(path).tokenize(AWKWARD.encode(), True, False)
-    assert tokenizer.encode(AWKWARD).tokens == [tokenizer.id_to_token(i) for i in expected]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "controls",
@@ -142,6 +94,9 @@ def test_tokens_keep_their_roles(tmp_path):
     [
         ({"model": "bert"}, "'bert'"),
         ({"pre": "unheard-of"}, "'unheard-of'"),
+        ({"pre": None}, "does not say how text is cut"),
+        ({"model": "whitespace", "pre": "whitespace"}, "only approximates"),
+        ({"merges": None}, "no merges"),
         ({"model": "llama"}, "score"),
         ({"token_type": [NORMAL]}, "type"),
         ({"merges": [1]}, "merges"),
@@ -151,6 +106,15 @@ def test_tokens_keep_their_roles(tmp_path):
 def test_a_vocabulary_that_cannot_be_built_points_to_the_tokenizer_flag(tmp_path, fields, cause):
     with pytest.raises(ConfigError, match=f"{cause}.*--tokenizer"):
         read_model_text(write_gguf(tmp_path / "m.gguf", **fields))
+
+
+def test_sampling_defaults_are_the_numbers_that_the_publisher_wrote(tmp_path):
+    stated = {"temp": 0.6, "top_p": 0.95, "top_k": 20, "penalty_repeat": 1.05, "min_p": "low", "mirostat": 2}
+    path = write_gguf(tmp_path / "m.gguf", metadata={f"general.sampling.{key}": value for key, value in stated.items()})
+    defaults = read_model_text(path).sampling_defaults
+    assert defaults == {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "repetition_penalty": 1.05}
+    assert type(defaults["top_k"]) is int
+    assert read_model_text(write_gguf(tmp_path / "plain.gguf")).sampling_defaults == {}
 
 
 def test_a_file_cut_short_anywhere_says_so(tmp_path):
