@@ -30,12 +30,22 @@ class TokenizerConfig(Struct):
     """What the gateway needs of tokenizer_config.json and special_tokens_map.json."""
 
     tokenizer_class: str | None = None
+    auto_map: Any = None  # names the repository's own tokenizer code, if any
     added_tokens_decoder: dict[int, AddedTokenConfig] = {}
+    additional_special_tokens: list[Any] = []
+    add_bos_token: bool | None = None
+    add_eos_token: bool = False
     add_prefix_space: bool | None = None
     legacy: bool | None = None
     chat_template: str | list[NamedTemplate] | dict[str, str] | None = None
     response_template: Any = None
     special_tokens: dict[str, str] = {}  # gathered from the keys bos_token, eos_token and the like
+
+    @property
+    def additional_tokens(self) -> list[str]:
+        return [
+            str(token.get("content") if isinstance(token, dict) else token) for token in self.additional_special_tokens
+        ]
 
     def is_class(self, name: str) -> bool:
         return self.tokenizer_class in (name, f"{name}Fast")
@@ -74,12 +84,18 @@ def read_json(path: Path, shape: type[T]) -> T:
 
 
 def read_text(path: Path) -> str:
+    """Without a BOM, and with CRLF as a plain newline."""
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be read ({error.strerror}): check its permissions") from None
+        return read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError:
         raise damaged(path, "it is not UTF-8") from None
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read ({error.strerror}): check its permissions") from None
 
 
 def damaged(path: Path, cause: object) -> ConfigError:

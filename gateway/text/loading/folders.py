@@ -4,10 +4,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.text.loading.chat_templates import read_templates
 from tokenway.gateway.text.loading.configs import ModelConfig, read_json, read_tokenizer_config
 from tokenway.gateway.text.loading.hub import fetch, find_cached
+from tokenway.gateway.text.loading.native import NATIVE_FILES, find_native_file, read_native_file
 from tokenway.gateway.text.loading.sampling_defaults import from_generation_config
 from tokenway.gateway.text.loading.tokenizer_json import read_tokenizer_json
 from tokenway.gateway.text.model_text import ModelText
@@ -33,17 +36,23 @@ def load_model_text(source: str) -> ModelText:
     folder = local if local.is_dir() else _download(source)
     config = read_tokenizer_config(folder)
     model = read_json(folder / "config.json", ModelConfig)
-    if not (folder / "tokenizer.json").is_file():
-        raise ConfigError(f"{source} has no tokenizer.json: name a model or folder that has one with --tokenizer")
-    tokenizer = read_tokenizer_json(folder / "tokenizer.json", config, model.model_type)
+    if (folder / "tokenizer.json").is_file():
+        tokenizer = read_tokenizer_json(folder / "tokenizer.json", config, model.model_type)
+        text = ModelText(tokenizer=tokenizer, end_ids=frozenset(), special_tokens=config.special_tokens, templates={})
+    elif native := find_native_file(folder):
+        text = read_native_file(native, config, model.model_type)
+    else:
+        raise ConfigError(
+            f"{source} has no tokenizer.json, tekken.json, tokenizer.model or tiktoken file: "
+            "name a model or folder that has one with --tokenizer"
+        )
 
     end_ids = read_json(folder / "generation_config.json", ModelConfig).end_ids or model.end_ids
-    if (eos_id := tokenizer.token_to_id(config.special_tokens.get("eos_token", ""))) is not None:
+    if (eos_id := text.tokenizer.token_to_id(text.special_tokens.get("eos_token", ""))) is not None:
         end_ids.add(eos_id)
-    return ModelText(
-        tokenizer=tokenizer,
-        end_ids=frozenset(end_ids),
-        special_tokens=config.special_tokens,
+    return replace(
+        text,
+        end_ids=text.end_ids | end_ids,
         templates=read_templates(folder, config),
         sampling_defaults=from_generation_config(read_json(folder / "generation_config.json", dict[str, Any])),
         response_template=config.response_template if isinstance(config.response_template, dict) else None,
@@ -51,6 +60,18 @@ def load_model_text(source: str) -> ModelText:
 
 
 def _download(repo: str) -> Path:
+    folder = _download_text_files(repo)
+    if (folder / "tokenizer.json").is_file():
+        return folder
+    try:
+        return fetch(repo, NATIVE_FILES, revision=folder.name)  # only now, since many models have both kinds
+    except ConfigError:
+        if find_native_file(folder):  # cached by a Hub client that keeps no listing
+            return folder
+        raise
+
+
+def _download_text_files(repo: str) -> Path:
     if complete := find_cached(repo, TEXT_FILES):
         return complete
     if not (partial := find_cached(repo, ESSENTIAL_FILES)):
