@@ -88,6 +88,12 @@ class Request(Struct, frozen=True, kw_only=True):
     add_special_tokens: bool = True  # whether a raw text prompt gets the tokenizer's BOS
     top_logprobs: int | None = None  # None asks for no logprobs
     echo: bool = False  # return the prompt, with its logprobs if any are asked for
+    prompt_logprobs: int | None = None  # score the prompt with this many alternatives, with or without `echo`
+    min_tokens: int = 0  # until then, neither an end of turn nor a stop string ends the answer
+    keeps_stop_string: bool = False  # in the content
+    hides_control_tokens: bool = False  # they add no text to the content, and keep their entries
+    prompt_limit: int | None = None  # a longer prompt loses its start; -1 is the room that the answer leaves
+    suffix: str | None = None  # what follows the text that a raw prompt's answer is to fill in
     constraint: Constraint | None = None
     field_names: Mapping[str, str] = {}  # what the client calls the fields that errors name, where that differs
 

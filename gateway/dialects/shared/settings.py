@@ -73,7 +73,8 @@ class SamplingFields(Refusing, kw_only=True):
 
     def sampling(self) -> SamplingChoices:
         chosen = {name: getattr(self, name) for name in SamplingChoices.__struct_fields__}
-        return SamplingChoices(**chosen | {"repetition_penalty": self.repetition_penalty or self.repeat_penalty})
+        chosen["repetition_penalty"] = self.repetition_penalty or self.repeat_penalty
+        return SamplingChoices(**chosen)
 
 
 class Settings(SamplingFields, kw_only=True):
