@@ -27,6 +27,14 @@ class InvalidRequestError(ApiError, ValueError):
     """The request is malformed, or asks for what cannot be done."""
 
 
+class ContextLengthError(InvalidRequestError):
+    """The request does not fit the model's context. Some dialects repeat the two numbers in words of their own."""
+
+    def __init__(self, message: str, param: str, *, limit: int, needed: int) -> None:
+        super().__init__(message, param=param, code="context_length_exceeded")
+        self.limit, self.needed = limit, needed
+
+
 class NotFoundError(ApiError, LookupError):
     """The request names something that does not exist."""
 

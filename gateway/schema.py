@@ -97,10 +97,6 @@ class Request(Struct, frozen=True, kw_only=True):
     constraint: Constraint | None = None
     field_names: Mapping[str, str] = {}  # what the client calls the fields that errors name, where that differs
 
-    @property
-    def open_ended(self) -> bool:
-        return self.max_tokens is None or self.clips_max_tokens
-
 
 class Prompt(Struct, frozen=True):
     """A prompt as the model is given it."""

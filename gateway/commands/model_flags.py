@@ -12,6 +12,9 @@ MODEL_HELP = "a Hub id, a folder, a .gguf file, or a GGUF on the Hub as org/repo
 def add_text_flags(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--template", metavar="NAME_OR_FILE", help="a chat template in place of the model's own")
     parser.add_argument("--tokenizer", metavar="MODEL", help="take tokenizer and template from this model instead")
+    parser.add_argument(
+        "--tool-format", metavar="NAME", help="how it writes tool calls (default: as its template does)"
+    )
 
 
 def add_engine_flags(parser: argparse._ActionsContainer) -> None:

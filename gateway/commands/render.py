@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import logging
 import sys
 from functools import partial
 from pathlib import Path
 
 from tokenway.gateway.commands.model_flags import MODEL_HELP, add_text_flags
-from tokenway.gateway.core import ModelSettings, ServedModel, make_prompt
+from tokenway.gateway.config import build_config
+from tokenway.gateway.core import ServedModel, make_prompt
 from tokenway.gateway.dialects.shared.conversation import MessagesOrPrompt
 from tokenway.gateway.dialects.shared.decoding import decode
 from tokenway.gateway.errors import ConfigError
@@ -38,7 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     chat = _conversation(args)
-    model = ServedModel(ModelSettings(name=args.tokenizer or args.model, template=args.template), Observer())
+    entry = {"name": args.tokenizer or args.model, "template": args.template, "tool_format": args.tool_format}
+    (settings,) = build_config({"version": 1, "models": [entry]}).models
+    model = ServedModel(settings, Observer())
+    for level, remark in model.remarks():
+        print(f"tokenway: {'warning: ' * (level >= logging.WARNING)}{remark}", file=sys.stderr)
     prompt = make_prompt(model, chat, counting=True)
     text, ids = prompt.text, prompt.ids
     if args.json:

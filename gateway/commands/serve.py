@@ -29,6 +29,8 @@ MODEL_FLAGS = (
     "embeddings",
     "template",
     "tokenizer",
+    "tool_format",
+    "defaults",
     "backend",
     "device",
     "dtype",
@@ -55,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model.add_argument("--alias", action="append", default=[], help="another name for it; may be repeated")
     model.add_argument("--embeddings", action="store_true", help="it is an embedding model")
     add_text_flags(model)
+    model.add_argument("--defaults", choices=["model"], help="take sampling defaults from generation_config.json")
     add_engine_flags(model)
     model.add_argument(
         "--api-key", action="append", default=[], metavar="KEY", help="require this key (default: $TOKENWAY_API_KEY)"

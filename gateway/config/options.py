@@ -16,6 +16,8 @@ class ModelOptions(Struct, frozen=True, kw_only=True):
     embeddings: bool = False
     template: str | None = None
     tokenizer: str | None = None
+    tool_format: str | None = None
+    defaults: str | None = None
     backend: str | Sequence[str] = ()  # each is NAME, NAME=URL or NAME=WEIGHTS
     device: str | None = None
     dtype: str | None = None
@@ -30,6 +32,8 @@ class ModelOptions(Struct, frozen=True, kw_only=True):
             "embeddings": self.embeddings,
             "template": self.template,
             "tokenizer": self.tokenizer,
+            "tool_format": self.tool_format,
+            "defaults": self.defaults or {},
             "replicas": self.replicas(model),
         }
 

@@ -1,23 +1,28 @@
 """One choice: runs its sequence as the steering says, and gives its events."""
 
+import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, closing
+from functools import partial
 
 from tokenway.backends import Step
-from tokenway.gateway.core.conformance import check_calls, check_constrained
+from tokenway.gateway.core.conformance import check_answer, check_calls, misfit
 from tokenway.gateway.core.draft import Draft
 from tokenway.gateway.core.model import ServedModel
-from tokenway.gateway.core.steering import steer
+from tokenway.gateway.core.steering import Phase, Steering
 from tokenway.gateway.core.validation import ValidRequest
 from tokenway.gateway.errors import renaming
-from tokenway.gateway.events import Event, PromptScores, coalesce
+from tokenway.gateway.events import Content, Event, PromptScores, coalesce
 from tokenway.gateway.fleet import StartOverError, TokenSequence
+
+SIGN_OF_LIFE_SECONDS = 1.0
 
 
 class Answer:
     def __init__(self, index: int, request: ValidRequest, model: ServedModel, sequence: TokenSequence) -> None:
         self.index, self.sequence = index, sequence
         self._request, self._model = request, model
+        self._signalled_at = 0.0
         self._begin()
 
     async def events(self) -> AsyncGenerator[Event, None]:
@@ -27,16 +32,17 @@ class Answer:
             while not draft.reader.finish:
                 phase = self._phase
                 sequence.truncate(draft.reader.tokens)
-                steps = sequence.write(phase) if isinstance(phase, int) else sequence.extend(phase)
-                async with aclosing(steps):
+                async with aclosing(phase(sequence)) as steps:
                     async for step in steps:
                         if step.prompt_scores is not None:
                             yield PromptScores(index=self.index, scores=step.prompt_scores)
                         ready = self._steer(step) if self._steering else draft.reader.read(step)
-                        if request.strict_calls:
+                        if request.tool_forms:
                             await check_calls(request, ready)
                         if draft.reader.finish:
                             break
+                        if request.toolset and self._owes_sign_of_life(step):
+                            yield Content(index=self.index)
                         for event in ready:
                             yield event
                         if self._phase is not phase:
@@ -51,19 +57,34 @@ class Answer:
                 async with aclosing(self.events()) as events:
                     return coalesce([event async for event in events])
             except StartOverError:
+                self.sequence.reset()
                 self._begin()
 
     def _begin(self) -> None:
         request, asked = self._request, self.sequence.request
         self.draft = Draft(self.index, request, self._model)
-        self._steering = steer(self.draft, request, asked, self._model) if request.is_steered else None
-        self._phase = next(self._steering) if self._steering else asked
+        self._steering = Steering(self.draft, request, asked, self._model).phases() if request.is_steered else None
+        self._phase: Phase = next(self._steering) if self._steering else partial(TokenSequence.extend, request=asked)
+
+    def _owes_sign_of_life(self, step: Step) -> bool:
+        """A call is sent whole, and clients give up on a stream that has only comments for minutes."""
+        parser = self.draft.reader.parser
+        holding = not step.ids or (parser and parser.calls and parser.in_calls and parser.calls.unfinished is not None)
+        if (
+            due := bool(holding and self.sequence.first_step_at)
+            and time.monotonic() >= self._signalled_at + SIGN_OF_LIFE_SECONDS
+        ):
+            self._signalled_at = time.monotonic()
+        return due
 
     async def _check(self) -> None:
         request, start, reader = self._request, self.draft.constrained_from, self.draft.reader
-        if request.constraint and reader.finish != "length" and not (start is None and reader.called):
-            ids = [] if start is None else self.sequence.ids[start : reader.tokens]
-            await check_constrained(request, self._model.tokenizer.spell(i for i in ids if i not in request.stop_ids))
+        if request.constraint is None or reader.finish == "length" or (start is None and reader.called):
+            return
+        if start is None or request.form is None:
+            raise misfit("the model ended its turn without the answer or the call that was asked for")
+        ids = (token for token in self.sequence.ids[start : reader.tokens] if token not in request.stop_ids)
+        await check_answer(request.form, self._model.tokenizer.spell(ids).decode(errors="replace"))
 
     def _steer(self, step: Step) -> list[Event]:
         """Read `step` up to the token after which the phase changes."""

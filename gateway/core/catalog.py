@@ -1,6 +1,7 @@
 """The models on offer, by name and alias. Each one follows its settings without waiting for the others."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Collection, Sequence
 
@@ -9,6 +10,7 @@ from tokenway.gateway.core.settings import ModelSettings
 from tokenway.gateway.errors import ConfigError, InvalidRequestError, NotFoundError
 from tokenway.gateway.fleet import Fleet, Observer
 
+log = logging.getLogger("tokenway.models")
 Allowed = Collection[str] | None  # names or aliases of the models that a caller may use; None is all
 
 
@@ -88,6 +90,8 @@ class Catalog:
         model = await asyncio.to_thread(ServedModel, settings, self._observer, old)
         spare: Fleet | None = model.fleet
         try:
+            for level, remark in model.remarks() if old is None or [*old.remarks()] != [*model.remarks()] else ():
+                log.log(level, "%s: %s", model.name, remark)
             await model.start()
             self.models[model.name], spare = model, old.fleet if old else None
             self._index()

@@ -1,10 +1,14 @@
 """An answer as far as it has been read, whose unsent end can be taken back."""
 
+from collections.abc import Mapping
+
 from tokenway.backends import Step
 from tokenway.gateway.core.model import ServedModel
 from tokenway.gateway.core.validation import ValidRequest
 from tokenway.gateway.events import Content, Event, Reasoning
 from tokenway.gateway.text.reader import AnswerReader
+from tokenway.gateway.text.tokens.stop_strings import StopMatcher
+from tokenway.gateway.text.tokens.token_bytes import WithoutTokens
 
 
 class Draft:
@@ -39,11 +43,23 @@ class Draft:
         return [*map(_as_reasoning, events)] if self.content_is_reasoning else events
 
     def _new_reader(self) -> AnswerReader:
-        request, parser = self._request, None
-        if request.may_think or request.toolset:
-            parser = self._model.format.parser(request.toolset, may_think=request.may_think, opened=request.thinking)
-        bytes_of = self._model.tokenizer.bytes_of
-        return AnswerReader(self._index, bytes_of, request.stop_ids, request.stop_strings, parser)
+        request, tokenizer, parser = self._request, self._model.tokenizer, None
+        if request.may_think or request.toolset or request.opens_answer:
+            parser = self._model.format.parser(
+                request.toolset,
+                may_think=request.may_think,
+                opened=request.thinking,
+                earlier_calls=request.earlier_calls,
+            )
+        bytes_of: Mapping[int, bytes] = tokenizer.bytes_of
+        if request.hides_control_tokens:
+            bytes_of = WithoutTokens(
+                bytes_of, tokenizer.control_ids.difference(parser.stand_ins.by_id if parser else ())
+            )
+        stops = (
+            StopMatcher(request.stop_strings, keeps_match=request.keeps_stop_string) if request.stop_strings else None
+        )
+        return AnswerReader(self._index, bytes_of, request.stop_ids, stops, parser, request.min_tokens)
 
 
 def _as_reasoning(event: Event) -> Event:

@@ -47,8 +47,9 @@ class Generation(Work):
     def usage(self) -> Usage:
         usage = Usage(prompt_tokens=self.known_tokens)
         for answer in self._answers:
-            usage.completion_tokens += answer.draft.reader.tokens
-            usage.reasoning_tokens += answer.draft.reader.reasoning_tokens
+            reader = answer.draft.reader  # an answer that was broken off also costs the tokens that were not sent
+            usage.completion_tokens += reader.tokens if reader.finish else max(reader.tokens, len(answer.sequence.ids))
+            usage.reasoning_tokens += reader.reasoning_tokens
             if answer.index % self.request.n == 0:  # a prompt counts once, however many choices it has
                 usage.cached_tokens += answer.sequence.cached_tokens
         return usage if self.first_token_at or self.finishes else Usage()
@@ -66,22 +67,23 @@ class Generation(Work):
         prompt = valid.prompts[index // request.n]
         max_tokens = request.max_tokens
         if max_tokens is None:
-            max_tokens = self._model.settings.defaults.max_tokens or UNBOUNDED
-        if request.open_ended and fleet.context_length:
+            max_tokens = self._model.defaults.max_tokens or UNBOUNDED
+        if valid.open_ended and fleet.context_length:
             max_tokens = min(max_tokens, max(1, fleet.context_length - len(prompt.ids)))
+        counts = [count for count in (request.top_logprobs, request.prompt_logprobs) if count is not None]
         asked = TokenRequest(
             prompt=prompt.ids,
             max_tokens=max_tokens,
             sampling=seeded(valid.sampling, request.seed, index % request.n),
             stop_ids=valid.stop_ids,
-            top_logprobs=request.top_logprobs,
-            score_prompt_from=1 if request.echo and request.top_logprobs is not None else None,
+            top_logprobs=max(counts, default=None),
+            score_prompt_from=1 if request.prompt_logprobs is not None or (request.echo and counts) else None,
             constraint=valid.constraint,
             step_tokens=longest_step(fleet.settings.timeouts) if whole and not valid.may_interrupt else 1,
             headers=self._caller.headers,
         )
         sequence = TokenSequence(
-            fleet, asked, self._caller.tenant, prompt.affinity, open_ended=request.open_ended, restartable=whole
+            fleet, asked, self._caller.tenant, prompt.affinity, open_ended=valid.open_ended, restartable=whole
         )
         self._leases.append(sequence.lease)
         self._answers.append(Answer(index, valid, self._model, sequence))

@@ -1,11 +1,13 @@
 """A model as the gateway serves it: its tokenizer, its format and its fleet."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 
+import msgspec
 from msgspec.structs import replace
 
 from tokenway.backends import EngineSpec, SetupError
-from tokenway.gateway.core.settings import ModelSettings
+from tokenway.gateway.core.settings import Defaults, ModelSettings
 from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.fleet import Fleet, Observer, ReplicaSettings
 from tokenway.gateway.text.formats.model_format import ModelFormat
@@ -38,9 +40,29 @@ class ServedModel:
             self.tokenizer,
             self.files.templates(settings.template),
             tool_format=settings.tool_format,
-            reasoning=settings.reasoning,
+            reasoning_format=settings.reasoning_format,
             parse_control_tokens=settings.parse_control_tokens,
         )
+        self.defaults = self._own_defaults() if settings.defaults == "model" else settings.defaults
+
+    def remarks(self) -> Iterator[tuple[int, str]]:
+        """What the operator should know of it, each with a log level."""
+        if self.settings.embeddings:
+            return
+        if self.format.template:
+            yield logging.INFO, self.format.summary()
+        if self.format.template and not self.format.call_name:
+            remedy = "If the model has a format of its own, name it with `tool_format`"
+            yield logging.WARNING, f"its template shows no format for tool calls, so Hermes' is used. {remedy}"
+        if self.files.sampling_defaults and self.settings.defaults != "model":
+            stated = ", ".join(f"{name} {value:g}" for name, value in self.files.sampling_defaults.items())
+            yield logging.INFO, f"its files suggest {stated}. `--defaults model`, or `defaults: model`, applies that"
+
+    def _own_defaults(self) -> Defaults:
+        try:
+            return msgspec.convert(self.files.sampling_defaults, Defaults)
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"{self.name}: its own sampling defaults cannot be used ({error}): list them") from None
 
     async def start(self) -> None:
         try:

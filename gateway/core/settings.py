@@ -6,6 +6,8 @@ from msgspec import Meta, Struct
 
 from tokenway.gateway.fleet import FleetSettings, ReplicaSettings
 from tokenway.gateway.schema import SamplingChoices
+from tokenway.gateway.text.formats.families import CALL_FORMATS, REASONING_FORMATS
+from tokenway.gateway.text.formats.syntax import CallSyntax, ReasoningFormat
 
 Name = Annotated[str, Meta(min_length=1, max_length=1024)]
 
@@ -21,12 +23,18 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     tokenizer: Name | None = None
     template: Name | None = None
     parse_control_tokens: bool = False
-    tool_format: Literal["hermes", "llama3", "mistral"] | None = None
+    tool_format: str | CallSyntax | None = None
+    reasoning_format: str | ReasoningFormat | None = None
     reasoning: bool = True
     embeddings: bool = False
-    defaults: Defaults = Defaults()
+    defaults: Defaults | Literal["model"] = Defaults()
     replicas: tuple[ReplicaSettings, ...] = ()
     fleet: FleetSettings = FleetSettings()
+
+    def __post_init__(self) -> None:
+        for key, known in ("tool_format", CALL_FORMATS), ("reasoning_format", REASONING_FORMATS):
+            if isinstance(name := getattr(self, key), str) and name not in known:
+                raise ValueError(f"`{key}` must be a mapping, or one of {', '.join(sorted(known))}")
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -2,18 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 
-import msgspec
 from msgspec import Struct
 
 from tokenway.backends import Constraint, Sampling
+from tokenway.gateway.adjustments import adjust
+from tokenway.gateway.core.infilling import infilling_end_ids, with_suffix
 from tokenway.gateway.core.model import ServedModel
-from tokenway.gateway.core.prompts import check_ids, check_room, make_prompt
+from tokenway.gateway.core.prompts import Input, check_ids, check_room, make_prompt
 from tokenway.gateway.core.sampling import settle
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.limits import MAX_PROMPTS
-from tokenway.gateway.schema import Chat, Prompt, Request, Toolset
-from tokenway.gateway.text.constraints.checks import prepare_constraint
-from tokenway.gateway.text.formats.tool_prompts import forced_call_schema
+from tokenway.gateway.schema import Chat, Prompt, Request, Tool, ToolCall, Toolset
+from tokenway.gateway.text.constraints.forms import Form, arguments_forms, prepare_form
+
+LEAST_ROOM = 1024  # with less, a client that asks for more had better hear that its conversation is too long
 
 
 class ValidRequest(Struct, frozen=True, kw_only=True):
@@ -21,73 +23,131 @@ class ValidRequest(Struct, frozen=True, kw_only=True):
     sampling: Sampling
     stop_ids: frozenset[int]
     stop_strings: Sequence[str]
-    constraint: Constraint | None = None
+    open_ended: bool = False  # `max_tokens` is only a ceiling, to be clipped to the room in the context
+    min_tokens: int = 0
+    keeps_stop_string: bool = False
+    hides_control_tokens: bool = False
+    form: Form | None = None  # of the content
     toolset: Toolset | None = None  # when the answer may hold calls
-    strict_calls: Constraint | None = None  # what a call that was not forced must fit, if its tool is strict
+    tool_forms: Mapping[str, Form] = {}  # of the arguments, for the tools that are strict or forced
+    earlier_calls: int = 0  # in the conversation
     may_think: bool = False  # a block at the start of the answer is reasoning
     thinking: bool = False  # the template has opened that block
+    opens_answer: bool = False  # a constrained answer needs a marker ahead of it, though the model has not thought
     reasoning_budget: int | None = None
     field_names: Mapping[str, str] = {}
 
     @property
+    def forces_calls(self) -> bool:
+        return self.toolset is not None and self.toolset.mode == "required"
+
+    @property
+    def constraint(self) -> Constraint | None:
+        """Of the kind that an engine must be able to hold."""
+        return Constraint("json_schema", "{}") if self.forces_calls else self.form.held if self.form else None
+
+    @property
     def is_steered(self) -> bool:
-        return self.constraint is not None or self.reasoning_budget is not None
+        return bool(self.form or self.tool_forms or self.min_tokens) or self.reasoning_budget is not None
 
     @property
     def may_interrupt(self) -> bool:
         """The gateway may stop the engine for what it reads, so it has to see each token at once."""
         return bool(self.stop_strings or self.toolset or self.is_steered)
 
+    def fault_of(self, call: ToolCall) -> str | None:
+        return form.fault(call.arguments) if (form := self.tool_forms.get(call.name)) else None
+
 
 def compiles_grammar(request: Request) -> bool:
     """Validating such a request can be slow however short it is."""
     toolset = request.input.toolset if isinstance(request.input, Chat) else None
-    checks_calls = toolset is not None and (toolset.mode == "required" or any(tool.strict for tool in toolset.tools))
-    return request.constraint is not None or checks_calls
+    return request.constraint is not None or bool(toolset and _held_tools(toolset))
 
 
 def validate(request: Request, model: ServedModel) -> ValidRequest:
     """Synchronous, and fit for a worker thread."""
     check_ids(model, request.stop_token_ids, "stop_token_ids")
     check_ids(model, list(request.logit_bias), "logit_bias")
-    chat = request.input if isinstance(request.input, Chat) else None
+    chat, format = request.input if isinstance(request.input, Chat) else None, model.format
     toolset = _usable_tools(chat.toolset) if chat else None
-    constraint = _constraint(request, toolset)
-    strict = [tool for tool in toolset.tools if tool.strict] if toolset and toolset.mode == "auto" else []
-    prompts = _prompts(request, model)
-    end_ids = model.format.end_ids if chat else model.tokenizer.end_ids
-    # Waiting for a block ahead of a constraint costs a round trip, so only a model that is likely to think gets it.
-    may_think = bool(chat and model.format.reasoning) and (
-        constraint is None or model.format.expects_reasoning(prompts[0].text)
+    forced = toolset is not None and toolset.mode == "required"
+    constrained = forced or request.constraint is not None
+    end_ids = (
+        format.end_ids if chat else infilling_end_ids(model.tokenizer) if request.suffix else model.tokenizer.end_ids
     )
+    stop_ids = _stop_ids(request, end_ids, constrained=constrained)
+    prompts = _prompts(request, model)
+    prompt = prompts[0].text
+    # Waiting for a block ahead of a constraint costs a round trip, so only a model that is likely to think gets it.
+    may_think = bool(chat and model.settings.reasoning and (not constrained or format.expects_reasoning(prompt)))
+    thinking = may_think and format.reasoning.opened_by(prompt)
+    # Where the template opens a block whatever it is told, closing that at once is the only way to turn thinking off.
+    must_close = thinking and chat is not None and chat.reasoning_effort == "none"
     return ValidRequest(
         prompts=prompts,
-        sampling=settle(request, model.settings.defaults),
-        stop_ids=frozenset(request.stop_token_ids).union(() if request.ignore_eos else end_ids),
-        stop_strings=[stop for stop in request.stop if stop],
-        constraint=constraint,
+        sampling=settle(request, model.defaults),
+        stop_ids=stop_ids,
+        stop_strings=[] if constrained else [stop for stop in request.stop if stop],
+        open_ended=_is_open_ended(request, model, max(len(prompt.ids) for prompt in prompts)),
+        min_tokens=request.min_tokens,
+        keeps_stop_string=request.keeps_stop_string,
+        hides_control_tokens=request.hides_control_tokens,
+        form=None if forced or request.constraint is None else prepare_form(request.constraint, "constraint"),
         toolset=toolset,
-        strict_calls=_call_constraint(Toolset(strict, parallel=False)) if strict else None,
+        tool_forms=arguments_forms(_held_tools(toolset)) if toolset else {},
+        earlier_calls=sum(len(message.tool_calls) for message in chat.messages) if chat and toolset else 0,
         may_think=may_think,
-        thinking=may_think and model.format.opens_reasoning(prompts[0].text),
-        reasoning_budget=request.reasoning_budget,
+        thinking=thinking,
+        opens_answer=bool(
+            constrained and chat and not chat.continue_final_message and format.lead_to_answer(prompt, thought=False)
+        ),
+        reasoning_budget=0 if must_close else request.reasoning_budget,
         field_names=request.field_names,
     )
 
 
+def _stop_ids(request: Request, end_ids: frozenset[int], *, constrained: bool) -> frozenset[int]:
+    """A constraint decides where the answer ends, so no stop cuts it short."""
+    if not constrained:
+        return frozenset(request.stop_token_ids).union(() if request.ignore_eos else end_ids)
+    for field in ("ignore_eos", "min_tokens"):
+        if getattr(request, field):
+            raise bad_field(field, "cannot be combined with a constraint or a forced call, which decides the end")
+    return end_ids
+
+
 def _prompts(request: Request, model: ServedModel) -> list[Prompt]:
-    inputs = [request.input] if isinstance(request.input, Chat) else request.input
+    inputs: Sequence[Input] = [request.input] if isinstance(request.input, Chat) else request.input
     if (choices := len(inputs) * request.n) > MAX_PROMPTS:
         raise bad_field("n", f"{choices} choices over all the prompts, and the most is {MAX_PROMPTS}")
-    prompts = [
-        make_prompt(model, it, add_special_tokens=request.add_special_tokens, echo=request.echo) for it in inputs
-    ]
-    longest = max(len(prompt.ids) for prompt in prompts)
-    if request.open_ended:
-        check_room(model, longest, 1, "messages")
-    else:
-        check_room(model, longest, request.max_tokens or 0, "max_tokens")
-    return prompts
+    if request.suffix:
+        inputs = [with_suffix(model, given, request.suffix) for given in inputs]
+    limit, context = request.prompt_limit, model.fleet.context_length
+    if limit == -1:
+        limit = context and max(1, context - (request.max_tokens or 1))
+    special, echo = request.add_special_tokens, request.echo
+    return [make_prompt(model, given, add_special_tokens=special, echo=echo, last=limit) for given in inputs]
+
+
+def _is_open_ended(request: Request, model: ServedModel, prompt_tokens: int) -> bool:
+    if request.max_tokens is not None and request.min_tokens > request.max_tokens:
+        raise bad_field("min_tokens", f"is above the token limit of {request.max_tokens}")
+    if request.max_tokens is None or request.clips_max_tokens:
+        check_room(model, prompt_tokens, max(1, request.min_tokens), "messages")
+        return True
+    room = (model.fleet.context_length or 0) - prompt_tokens
+    if request.max_tokens > room >= max(LEAST_ROOM, request.min_tokens):
+        adjust("max_tokens", "max_tokens", f"is above the {room} tokens that the context has room for")
+        return True
+    check_room(model, prompt_tokens, request.max_tokens, "max_tokens")
+    return False
+
+
+def _held_tools(toolset: Toolset) -> list[Tool]:
+    if toolset.mode == "required":
+        return [tool for tool in toolset.tools if toolset.only in (None, tool.name)]
+    return [tool for tool in toolset.tools if tool.strict and toolset.mode == "auto"]
 
 
 def _usable_tools(toolset: Toolset | None) -> Toolset | None:
@@ -101,21 +161,3 @@ def _usable_tools(toolset: Toolset | None) -> Toolset | None:
     if toolset.mode == "required" and not names:
         raise bad_field("tool_choice", "a call is required, and there are no `tools`")
     return toolset if names and toolset.mode != "none" else None
-
-
-def _call_constraint(toolset: Toolset) -> Constraint:
-    schema = msgspec.json.encode(forced_call_schema(toolset)).decode()
-    return prepare_constraint(Constraint("json_schema", schema), "tools")
-
-
-def _constraint(request: Request, toolset: Toolset | None) -> Constraint | None:
-    forced = toolset if toolset and toolset.mode == "required" else None
-    cutting = {"stop": any(request.stop), "stop_token_ids": request.stop_token_ids, "ignore_eos": request.ignore_eos}
-    for field, value in cutting.items() if forced or request.constraint else ():
-        if value:
-            raise bad_field(field, "cannot be combined with a constraint or a forced call, which decides the end")
-    return (
-        _call_constraint(forced)
-        if forced
-        else request.constraint and prepare_constraint(request.constraint, "constraint")
-    )

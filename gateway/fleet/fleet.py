@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from tokenway.backends import EngineError, EngineSpec, SetupError
+from tokenway.backends import ConstraintKind, EngineError, EngineSpec, SetupError
 from tokenway.gateway.fleet.admission import Admission
 from tokenway.gateway.fleet.members import Members
 from tokenway.gateway.fleet.prefixes import Prefixes
@@ -87,6 +87,9 @@ class Fleet:
     @property
     def queued(self) -> int:
         return self.admission.queued
+
+    def enforces(self, kind: ConstraintKind) -> bool:
+        return any(kind in able.constraints for replica in self.replicas if (able := replica.health.capabilities))
 
     def status(self) -> list[ReplicaStatus]:
         return [replica.status() for replica in self.replicas]

@@ -83,6 +83,12 @@ class Lease:
         if is_engine_fault(error):
             (fleet.observer.retried if produced is None else fleet.observer.failed_over)(fleet.model, replica.name)
 
+    def forgive_refusals(self) -> bool:
+        """The constraint is about to change. False if no replica had refused the last one."""
+        refused = self._retries.barred - self._retries.avoided
+        self._retries = replace(self._retries, barred=self._retries.barred - refused)
+        return bool(refused)
+
     async def embed(self, inputs: Sequence[Sequence[int]], headers: Mapping[str, str]) -> list[list[float]]:
         """One vector for each input. Raises only ApiError."""
         needs = Needs(prompt_tokens=max(map(len, inputs), default=0))

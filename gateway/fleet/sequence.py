@@ -1,7 +1,8 @@
 """One choice's tokens, which outlive any replica."""
 
+import copy
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, closing
 from typing import Literal
 
@@ -14,9 +15,11 @@ from tokenway.gateway.fleet.lease import Lease
 from tokenway.gateway.fleet.needs import Needs
 from tokenway.gateway.fleet.replica import Replica
 
+_MOST_FORCED = 4  # more tokens than this are scored as a prompt, in one request
+
 
 class StartOverError(Exception):
-    """No replica that is up can continue a restartable sequence, so it is empty again."""
+    """No replica that is up can continue a restartable sequence, so it has to be reset."""
 
 
 class TokenSequence:
@@ -44,10 +47,11 @@ class TokenSequence:
         self._checkpoint: str | None = None
         self._prompt_scored = False
 
-    async def extend(self, request: TokenRequest) -> AsyncGenerator[Step, None]:
+    async def extend(self, request: TokenRequest, *, hidden: bool = False) -> AsyncGenerator[Step, None]:
         """Go on under a variant of the sequence's request, whose `max_tokens` counts the ids so far.
 
-        The steps are those of one unbroken answer. Raises only ApiError and StartOverError.
+        The steps are those of one unbroken answer, unless they are `hidden`: then only `ids` counts, and a constraint
+        begins again if its replica is lost. Raises only ApiError and StartOverError.
         """
         finish: Literal["stop", "length"] | None = "length" if 0 < request.max_tokens <= len(self.ids) else None
         while not finish:
@@ -63,7 +67,7 @@ class TokenSequence:
                             if step.ids or step.finish or step.prompt_scores is not None:  # else just a sign of life
                                 if not advanced:
                                     advanced = True
-                                    self._began_on(replica)
+                                    self._began_on(replica, request)
                                 self.ids += step.ids
                                 yield step
                                 if step.finish:
@@ -71,26 +75,44 @@ class TokenSequence:
                             watch.listen()
                 raise EngineError("the stream ended without a finish")
             except Exception as error:
-                finish = await self._recover(error, request, asked, len(self.ids) - before if advanced else None)
+                produced = len(self.ids) - before if advanced else None
+                if not (finish := self._lost_finish(asked, produced)):
+                    if hidden and request.constraint:
+                        self.truncate(request.constraint.start)
+                    await self.lease.recover(error, self._needs_to_retry(request), produced=produced)
         yield Step(finish=finish)
 
-    async def write(self, token: int) -> AsyncGenerator[Step, None]:
-        """Add a token of the gateway's own. If logprobs were asked for, an engine is made to choose it."""
-        request, length = self.request, len(self.ids) + 1
-        if request.top_logprobs is None and length <= request.max_tokens:
-            self.ids.append(token)
-            yield Step([token])
-            return
-        forcing = Sampling(temperature=0, logit_bias={token: 100.0})
-        forced = replace(request, max_tokens=min(length, request.max_tokens), sampling=forcing, constraint=None)
-        async with aclosing(self.extend(forced)) as steps:
-            async for step in steps:
-                yield replace(step, finish=None) if len(self.ids) == length else step
+    async def write(self, ids: Sequence[int]) -> AsyncGenerator[Step, None]:
+        """Add tokens of the gateway's own. If logprobs were asked for, an engine gives these theirs like any others."""
+        request = self.request
+        fitting = list(ids[: request.max_tokens - len(self.ids)])
+        if request.top_logprobs is None:
+            self.ids += fitting
+            yield Step(fitting)
+        elif len(fitting) > _MOST_FORCED and await self._can_score():
+            yield await self._score(fitting)
+        else:
+            for token in fitting:
+                forcing, length = Sampling(temperature=0, logit_bias={token: 100.0}), len(self.ids) + 1
+                async with aclosing(
+                    self.extend(replace(request, max_tokens=length, sampling=forcing, constraint=None))
+                ) as steps:
+                    async for step in steps:
+                        yield replace(step, finish=None) if len(self.ids) == length else step
+        if len(fitting) < len(ids):
+            async with aclosing(
+                self.extend(replace(request, constraint=None))
+            ) as steps:  # it may owe the prompt's scores
+                async for step in steps:
+                    yield step
 
     def truncate(self, length: int) -> None:
         del self.ids[length:]
         if not self.ids and not self._prompt_scored:
             self._checkpoint = None
+
+    def reset(self) -> None:
+        self.ids, self._checkpoint, self._prompt_scored = [], None, False
 
     def close(self) -> None:
         self.lease.release()
@@ -105,32 +127,48 @@ class TokenSequence:
         except UnavailableError as error:
             if error.code != "no_healthy_replica":
                 raise
-        self._prompt_scored = False
-        self.truncate(0)
         raise StartOverError
 
-    def _began_on(self, replica: Replica) -> None:
+    def _began_on(self, replica: Replica, request: TokenRequest) -> None:
         self._checkpoint = replica.checkpoint
-        self._prompt_scored = self.request.score_prompt_from is not None  # the scores come with the first step
+        self._prompt_scored |= request.score_prompt_from is not None  # the scores come with the first step
         self.first_step_at = self.first_step_at or time.monotonic()
 
-    async def _recover(
-        self, error: Exception, request: TokenRequest, asked: TokenRequest, produced: int | None
-    ) -> Literal["stop", "length"] | None:
-        """The finish, if that is all that was lost."""
-        if produced and self.ids[-1] in request.stop_ids:
+    async def _can_score(self) -> bool:
+        capabilities = (await self._acquire(replace(self.request, constraint=None))).health.capabilities
+        return capabilities is not None and capabilities.prompt_logprobs
+
+    async def _score(self, ids: list[int]) -> Step:
+        """Add `ids`, and have them scored as the end of a prompt."""
+        request, whole = self.request, [*self.request.prompt, *self.ids, *ids]
+        owed = None if self._prompt_scored else request.score_prompt_from
+        twin = copy.copy(self)  # on the same slot and checkpoint
+        twin.ids, twin._prompt_scored = [], False
+        twin.request = replace(
+            request, prompt=whole, max_tokens=0, score_prompt_from=owed or len(whole) - len(ids), constraint=None
+        )
+        scores = [score async for step in twin.extend(twin.request) for score in step.prompt_scores or ()]
+        self.ids += ids
+        self._checkpoint, self.first_step_at = twin._checkpoint, twin.first_step_at
+        self._prompt_scored |= owed is not None
+        return Step(ids, scores[-len(ids) :], prompt_scores=scores[: len(request.prompt) - owed] if owed else None)
+
+    def _lost_finish(self, asked: TokenRequest, produced: int | None) -> Literal["stop", "length"] | None:
+        """A replica may fail after the last token of an answer."""
+        if produced and self.ids[-1] in asked.stop_ids:
             return "stop"
-        if produced is not None and produced >= asked.max_tokens:
-            return "length"
-        needs = Needs.of(self.request, open_ended=self._open_ended) if self._restartable else self._needs(request)
-        await self.lease.recover(error, needs, produced=produced)
-        return None
+        return "length" if produced is not None and produced >= asked.max_tokens else None
+
+    def _needs_to_retry(self, request: TokenRequest) -> Needs:
+        return Needs.of(self.request, open_ended=self._open_ended) if self._restartable else self._needs(request)
 
     def _needs(self, request: TokenRequest) -> Needs:
         """Those of the whole sequence, so that a replica which takes one part can take the next."""
+        constraint = request.constraint or self.request.constraint
         return replace(
             Needs.of(self.request, len(self.ids), open_ended=self._open_ended),
-            prompt_logprobs=request.score_prompt_from is not None and not self._prompt_scored,
+            prompt_logprobs=self.request.score_prompt_from is not None and not self._prompt_scored,
+            constraint=constraint.kind if constraint else None,
             mid_constraint=request.constraint is not None and len(self.ids) > request.constraint.start,
             checkpoint=None if self._fleet.settings.failover.across_checkpoints else self._checkpoint,
         )

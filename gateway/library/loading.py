@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
 from tokenway.gateway.config import ConfigFile, ModelOptions, build_config
 from tokenway.gateway.core import ModelSettings
@@ -22,6 +22,8 @@ class Options(TypedDict, total=False):
     embeddings: bool
     template: Location
     tokenizer: Location
+    tool_format: str
+    defaults: Literal["model"]
     backend: str | Sequence[str]
     device: str
     dtype: str

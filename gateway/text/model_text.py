@@ -1,7 +1,6 @@
 """What a model's files say about text."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from msgspec import Struct
 from tokenizers import Tokenizer
@@ -13,4 +12,3 @@ class ModelText(Struct, frozen=True, kw_only=True):
     special_tokens: Mapping[str, str]  # bos_token, eos_token and the like, as templates name them
     templates: Mapping[str, str]  # Jinja source by name: "default", and for some models "tool_use"
     sampling_defaults: Mapping[str, float] = {}  # only what the files state: temperature, top_p, top_k and the like
-    response_template: Mapping[str, Any] | None = None  # how to parse a reply, as transformers stores it

@@ -1,7 +1,9 @@
 """One choice's tokens to its events: text, stop strings, reasoning, tool calls and logprob entries."""
 
+from bisect import bisect_left
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from operator import attrgetter
 
 from tokenway.backends import Score, Step
 from tokenway.gateway.events import Call, Content, Entry, Event, Finish, FinishReason, coalesce
@@ -18,8 +20,9 @@ class AnswerReader:
         index: int,
         bytes_of: Mapping[int, bytes],
         stop_ids: frozenset[int],
-        stop_strings: Sequence[str] = (),
+        stops: StopMatcher | None = None,
         parser: OutputParser | None = None,
+        min_tokens: int = 0,  # no stop string counts before this many
     ) -> None:
         self.parser = parser  # None once all that follows is content
         self.tokens = 0
@@ -29,7 +32,7 @@ class AnswerReader:
         self._index = index
         self._detokenizer = Detokenizer(bytes_of)
         self._stop_ids = stop_ids
-        self._stops = StopMatcher(stop_strings) if stop_strings else None
+        self._stops, self._min_tokens = stops, min_tokens
         self._entries: deque[Entry] = deque()  # of tokens that may yet turn out to be inside a stop string
 
     def read(self, step: Step) -> list[Event]:
@@ -63,6 +66,8 @@ class AnswerReader:
         text, offset = self._detokenizer.add(token)
         if score:
             self._entries.append(Entry(token, score, offset))
+        if self.parser and (stand_in := self.parser.stand_ins.by_id.get(token)):
+            text = text[: -len(stand_in)] + stand_in
         events = self._events(text)
         events[0].ids = [token]
         if (self._stops and self._stops.matched) or (self.parser and self.parser.done):
@@ -82,20 +87,37 @@ class AnswerReader:
     def _events(self, text: str, *, last: bool = False) -> list[Event]:
         """At least one, and the first has the entries that are certain by now."""
         parser, stops = self.parser, self._stops
-        if stops:
-            text = stops.feed(text, last=last)
         if parser:
             was_thinking = parser.thinking
-            events = parser.feed(text, last=last) or [Content()]
+            events = parser.feed(text, last=last)
             if was_thinking or parser.thinking:
                 self.reasoning_tokens = self.tokens
         else:
             events = [Content(text)]
+        settled = None  # where the text ends that is sure to be no part of a stop string
+        if stops and self.tokens > self._min_tokens:
+            events, cut_off = _before_stop(events, stops, last=last)
+            if stops.matched or not last:
+                settled = self._detokenizer.length - cut_off - (parser.unsettled if parser else 0)
+        events = events or [Content()]
         for event in events:
             event.index = self._index
             self.called |= type(event) is Call
         if held := self._entries:
-            unsure = stops and (stops.matched or not last)
-            count = sum(entry.offset < stops.released for entry in held) if unsure and stops else len(held)
+            count = len(held) if settled is None else bisect_left(held, settled, key=attrgetter("offset"))
             events[0].entries = [held.popleft() for _ in range(count)]
         return events
+
+
+def _before_stop(events: list[Event], stops: StopMatcher, *, last: bool) -> tuple[list[Event], int]:
+    """What may be sent, and how many characters follow it. Stop strings apply to content alone."""
+    kept: list[Event] = []
+    for position, event in enumerate([*events, Event()] if last else events, 1):
+        is_content = type(event) is Content
+        if text := stops.feed(event.text if is_content else "", last=not is_content):
+            kept.append(Content(text))
+        if stops.matched:
+            return kept, len(stops.held) + sum(len(later.text) for later in events[position:])
+        if not is_content and position <= len(events):
+            kept.append(event)
+    return kept, len(stops.held)

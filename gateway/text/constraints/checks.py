@@ -30,7 +30,7 @@ def prepare_constraint(constraint: Constraint, param: str) -> Constraint:
     """The checked constraint to send to an engine, with a schema respelled in the keywords that grammars know."""
     if constraint.kind == "json_schema":
         try:
-            schema = _read_schema(constraint.source)
+            schema = read_schema(constraint.source)
         except ValueError as error:
             raise bad_field(param, str(error)) from None
         respell(schema)
@@ -49,15 +49,31 @@ def check_constraint(constraint: Constraint, param: str) -> None:
         raise bad_field(param, objection)
 
 
+def check_validity(constraint: Constraint, param: str) -> None:
+    """Raise a 400 for a pattern that not even a backtracking matcher can read."""
+    from tokenway.gateway.text.constraints.grammars import string_validator
+
+    for schema in subschemas(json.loads(constraint.source)):
+        if isinstance(pattern := schema.get("pattern"), str):
+            try:
+                string_validator({"pattern": pattern})
+            except ValueError:
+                raise bad_field(param, f"the pattern {pattern!r:.100} is not a regular expression") from None
+
+
 def conforms(constraint: Constraint, text: str) -> bool:
     """Whether a finished answer has the form that a checked constraint asks for."""
+    return fault_of(constraint, text) is None
+
+
+def fault_of(constraint: Constraint, text: str) -> str | None:
     from tokenway.gateway.text.constraints.grammars import Grammar, SchemaValidator
 
     if constraint.kind == "choice":
-        return text in json.loads(constraint.source)
+        return None if text in json.loads(constraint.source) else "it is none of the choices"
     if constraint.kind == "regex":
-        return Grammar("regex", constraint.source).accepts(text)
-    return SchemaValidator(json.loads(constraint.source)).accepts(text)
+        return None if Grammar("regex", constraint.source).accepts(text) else "it does not match"
+    return SchemaValidator(json.loads(constraint.source)).fault(text)
 
 
 @lru_cache(maxsize=128)
@@ -66,7 +82,7 @@ def _objection(constraint: Constraint) -> str | None:
 
     try:
         if constraint.kind == "json_schema":
-            schema = _read_schema(constraint.source)
+            schema = read_schema(constraint.source)
             _check_keywords(schema)
             SchemaValidator(schema)
         elif constraint.kind == "regex":
@@ -89,7 +105,7 @@ def _check_regex(regex: object) -> None:
         raise ValueError(f"a pattern has {len(regex)} characters, and the limit is {MAX_REGEX_CHARACTERS}")
 
 
-def _read_schema(source: str) -> Schema:
+def read_schema(source: str) -> Schema:
     _check_size(source)
     too_deep = f"the schema is nested more than {MAX_NESTING} levels deep"
     try:

@@ -1,8 +1,9 @@
-"""Matching finished text with llguidance and jsonschema-rs, neither of which backtracks or fetches anything."""
+"""Matching finished text with llguidance and jsonschema-rs. Backtracking is bounded, and nothing is fetched."""
 
 import json
+from collections.abc import Callable
 from decimal import Decimal
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NoReturn
 
 import jsonschema_rs
@@ -14,6 +15,7 @@ from tokenway.gateway.text.constraints.json_schemas import modernize
 
 _BYTES_AT_ONCE = 1024  # llguidance holds the GIL while it reads
 _NAME_PATTERNS = jsonschema_rs.RegexOptions(size_limit=512 * 1024, syntax="engine")
+_LOOK_AROUND = jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000, size_limit=512 * 1024)
 _PLAINER_WORDS = {
     "panic:": "it is too complex",
     "NoExtension": "no text can satisfy it",
@@ -54,18 +56,27 @@ class Grammar:
         return matcher.is_accepting()
 
 
+def string_validator(schema: Schema) -> Callable[[str], bool]:
+    return jsonschema_rs.validator_for(schema, validate_formats=True, pattern_options=_LOOK_AROUND).is_valid
+
+
 class _StringKeyword:
     """`pattern` and `format` mean what they mean to the grammar, which also compiles them without the GIL."""
 
     def __init__(self, _parent: Schema, value: object, path: list[str | int]) -> None:
-        self._source = json.dumps({"type": "string", str(path[-1]): value})
-        self._grammar: Grammar | None = None
+        self._schema = {"type": "string", str(path[-1]): value}
 
     def validate(self, instance: object) -> None:
-        if isinstance(instance, str):
-            self._grammar = self._grammar or Grammar("json_schema", self._source)
-            if not self._grammar.accepts(json.dumps(instance, ensure_ascii=False).replace("\x7f", "\\u007f")):
-                raise ValueError("does not match")
+        if isinstance(instance, str) and not self._accepts(instance):
+            raise ValueError("does not match")
+
+    @cached_property
+    def _accepts(self) -> Callable[[str], bool]:
+        try:
+            grammar = Grammar("json_schema", json.dumps(self._schema))
+        except ValueError:  # look-around, say. A format that nobody knows is only a remark
+            return string_validator(self._schema)
+        return lambda text: grammar.accepts(json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f"))
 
 
 class SchemaValidator:
@@ -85,13 +96,18 @@ class SchemaValidator:
             place = "/".join(map(str, error.instance_path))
             raise ValueError(f"the schema is not valid at #/{place[:200]}: {error.message[:200]}") from None
 
-    def accepts(self, text: str) -> bool:
+    def fault(self, text: str) -> str | None:
+        """Where `text` first breaks the schema, and which keyword."""
         try:
             # A grammar writes numbers of any length, and a float would round them across a bound.
             value = json.loads(text, parse_float=Decimal, parse_int=Decimal, parse_constant=_not_json)
-            return self._validator.is_valid(value)
+            self._validator.validate(value)
+        except jsonschema_rs.ValidationError as error:
+            place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in error.instance_path)
+            return f"{place.lstrip('.')[:200] or 'it'} breaks `{''.join(map(str, error.schema_path[-1:]))}`"
         except (ValueError, ArithmeticError, RecursionError):
-            return False
+            return "it is not JSON"
+        return None
 
 
 def _not_json(constant: str) -> NoReturn:

@@ -1,24 +1,31 @@
-"""How one model is prompted, and how what it writes is read."""
+"""How one model is prompted, and how what it writes is read and steered."""
 
+import re
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any
+from itertools import count
 
-import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from tokenway.gateway.errors import ApiError, bad_field
-from tokenway.gateway.schema import Chat, Message, ToolCall, Toolset
-from tokenway.gateway.text.formats.output import OutputParser, ReasoningFormat
+from tokenway.gateway.adjustments import adjust
+from tokenway.gateway.errors import bad_field
+from tokenway.gateway.schema import Chat, Message, Tool, Toolset
+from tokenway.gateway.text.formats import detection, probing
+from tokenway.gateway.text.formats.call_writer import CallWriter
+from tokenway.gateway.text.formats.efforts import Efforts
+from tokenway.gateway.text.formats.families import CALL_FORMATS, REASONING_FORMATS
+from tokenway.gateway.text.formats.inference import infer_call_syntax
+from tokenway.gateway.text.formats.output import OutputParser, OutputSyntax
+from tokenway.gateway.text.formats.rendering import Renderer
+from tokenway.gateway.text.formats.syntax import CallFormat, CallSyntax, ReasoningFormat
 from tokenway.gateway.text.formats.template import ChatTemplate, shipped_templates
-from tokenway.gateway.text.formats.tool_calls import CallReader
-from tokenway.gateway.text.formats.tool_formats import TOOL_FORMATS, ToolFormat, detect_tool_format
-from tokenway.gateway.text.formats.tool_prompts import describe_tools
 from tokenway.gateway.text.tokens.tokenizer import Tokenizer
 
 # Marks the end of a message, to find it again in the rendered text. Its last space shows whether the template trims.
 _END_MARK = f"{secrets.randbits(128):039d} "
 _RESERVED_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt"})
+_NO_TEMPLATE = ChatTemplate("")
 
 
 class Rendered(Struct, frozen=True):
@@ -32,138 +39,192 @@ class ModelFormat:
         tokenizer: Tokenizer,
         templates: Mapping[str, ChatTemplate],
         *,
-        tool_format: str | None = None,
-        reasoning: bool = True,
+        tool_format: str | CallSyntax | None = None,
+        reasoning_format: str | ReasoningFormat | None = None,
         parse_control_tokens: bool = False,
     ) -> None:
-        self._tokenizer = tokenizer
-        self._parse_control_tokens = parse_control_tokens
+        """This renders some dozens of small conversations, to learn what the templates do."""
+        self._tokenizer, self._masks = tokenizer, not parse_control_tokens
         self.template = templates.get("default")
-        self._tool_template = templates.get("tool_use", self.template)
-        native = None
-        if self._tool_template and "tools" in self._tool_template.variables:
-            native = TOOL_FORMATS[tool_format] if tool_format else detect_tool_format(self._tool_template.source)
-        # Where the template cannot show tools in a form that we can read back, the gateway describes them itself.
-        self._describes_tools = native is None
-        self.tool_format: ToolFormat = native or TOOL_FORMATS["hermes"]
-        self.reasoning = ReasoningFormat() if reasoning else None
-        self.end_of_turn = self._find_end_of_turn()
-        self.end_ids = tokenizer.end_ids if self.end_of_turn is None else tokenizer.end_ids | {self.end_of_turn}
+        self._plain = probing.fit_to_turns(Renderer(self.template or _NO_TEMPLATE, tokenizer, masks=self._masks))
+        self._efforts = Efforts(self._plain)
+        turns = detection.Turns(self._plain, self._efforts.switched(True))
+        self.reasoning_name, self.reasoning = _reasoning_format(reasoning_format, turns)
+        self.end_of_turn, self.end_ids = self._find_ends(turns.answer())
+
+        with_tools = self._plain
+        if "tool_use" in templates:
+            with_tools = Renderer(templates["tool_use"], tokenizer, masks=self._masks)
+            with_tools = probing.fit_to_turns(with_tools, [probing.TOOL])
+        self._set_up_calls(
+            tool_format, detection.Turns(probing.fit_to_calls(with_tools), turns.variables, [probing.TOOL])
+        )
+
+        closer, opener = self.reasoning.closer.strip(), "".join(self.reasoning.answer_openers[:1])
+        glue, found, _ = (
+            turns.answer(probing.THOUGHT).partition(probing.THOUGHT)[2].partition(closer)[2].partition(probing.ANSWER)
+        )
+        self._after_thought = glue if found else self.reasoning.after_closer + opener
+        written = turns.answer().partition(probing.ANSWER)[0]
+        self._answer_opener = next((it for it in self.reasoning.answer_openers if written.endswith(it)), "")
+
+    def summary(self) -> str:
+        """For the operator."""
+        calls = self.call_name or "hermes, as a fallback"
+        described = ", with tools described by the gateway" if "described tools" in self._with_tools.fixes else ""
+        return f"tool calls: {calls}{described}; reasoning: {self.reasoning_name or 'none known, so <think> is read'}"
 
     def render(self, chat: Chat) -> Rendered:
-        toolset = chat.toolset if chat.toolset and chat.toolset.mode != "none" else None
-        messages, tools = chat.messages, toolset.tools if toolset else None
-        uses_tools = bool(tools) or any(message.tool_calls or message.role == "tool" for message in messages)
-        if uses_tools and self._describes_tools:
-            messages, tools, uses_tools = describe_tools(messages, toolset), None, False
-        template = self._tool_template if uses_tools else self.template
-        if template is None:
+        if reserved := _RESERVED_VARIABLES.intersection(chat.template_variables):
+            raise bad_field("chat_template_kwargs", f"`{min(reserved)}` is set by the request itself")
+        chat = self._masked(chat) if self._masks else chat
+        messages = chat.messages
+        tools = chat.toolset.tools if chat.toolset and chat.toolset.mode != "none" else ()
+        uses_tools = tools or any(message.tool_calls or message.role == "tool" for message in messages)
+        renderer = self._with_tools if uses_tools else self._plain
+        if renderer.template is _NO_TEMPLATE:
             raise bad_field(
                 "messages",
                 "this model has no chat template: use /v1/completions, or serve it with --template "
                 f"and a Jinja file or one of {', '.join(shipped_templates())}",
             )
+        if chat.continue_final_message:
+            messages = [*messages[:-1], replace(messages[-1], content=messages[-1].content + _END_MARK)]
         variables = {
-            "documents": None,
-            **_chosen_variables(chat, template),
-            "messages": [self._message_data(message) for message in messages],
-            # Never an empty list: some templates test `tools is not none`, and then order the model to call one.
-            "tools": [{"type": "function", "function": tool.signature()} for tool in tools] if tools else None,
+            **self._efforts.variables(chat.reasoning_effort, chat.template_variables, thinks=bool(self.reasoning_name)),
             "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
         }
-        if not self._parse_control_tokens:
-            variables = self._tokenizer.controls.mask(variables)
-        text = (
-            self._render_open(template, variables) if chat.continue_final_message else self._render(template, variables)
-        )
-        return Rendered(text, _opening(text, variables["messages"]))
-
-    def opens_reasoning(self, prompt: str) -> bool:
-        return self.reasoning is not None and self.reasoning.opened_by(prompt)
+        text = self._render(renderer, messages, tools, variables)
+        if chat.continue_final_message:
+            text, mark, after = text.rpartition(_END_MARK.strip())
+            if not mark:
+                raise bad_field("continue_final_message", "the model's chat template leaves the final message out")
+            text = text if after.startswith(" ") else text.rstrip()
+        return Rendered(text, _opening(text, chat.messages))
 
     def expects_reasoning(self, prompt: str) -> bool:
         """Whether the model is likely to think after this prompt."""
-        if not (self.reasoning and self.template) or prompt.rstrip().endswith(self.reasoning.closer):
-            return False
-        return self.reasoning.closer in self.template.source or self.opens_reasoning(prompt)
+        answering = prompt.rstrip().endswith(
+            (self.reasoning.closer.strip(), *map(str.strip, self.reasoning.answer_openers))
+        )
+        return self.reasoning.opened_by(prompt) or bool(self.reasoning_name and not answering)
 
-    def end_of_reasoning(self) -> list[int]:
-        """The ids that close a block, and lead to the answer."""
-        assert self.reasoning
-        return self._tokenizer.encode(f"\n{self.reasoning.closer}\n\n")
+    def parser(self, toolset: Toolset | None, *, may_think: bool, opened: bool, earlier_calls: int = 0) -> OutputParser:
+        numbers, format = count(earlier_calls), self.calls.format
+        return OutputParser(
+            self._output, toolset, lambda name: format.new_id(name, next(numbers)), may_think=may_think, opened=opened
+        )
 
-    def without_overrun(self, ids: Sequence[int]) -> list[int] | None:
-        """If the last of `ids` closes the block and runs on into the answer, as `>{` does, what to write instead."""
-        assert self.reasoning
-        closer, spell = self.reasoning.closer.encode(), self._tokenizer.spell
-        overrun = spell(ids[-len(closer) :]).rpartition(closer)[2]
-        return self._tokenizer.encode_plain(spell(ids[-1:]).removesuffix(overrun).decode()) if overrun.strip() else None
+    def lead_to_answer(self, prompt: str, *, thought: bool) -> str:
+        """What stands between the answer and the closer of the model's reasoning, or else the prompt."""
+        return self._after_thought if thought else "" if prompt.endswith(self._answer_opener) else self._answer_opener
 
-    def parser(self, toolset: Toolset | None, *, may_think: bool, opened: bool) -> OutputParser:
-        calls = CallReader(self.tool_format, toolset) if toolset else None
-        return OutputParser(self.reasoning if may_think else None, calls, opened=opened)
+    def _render(
+        self, usual: Renderer, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, object]
+    ) -> str:
+        refusal = None
+        for fixes in [(), *probing.LAST_RESORTS]:
+            renderer = usual.plus(*fixes) if fixes else usual
+            turns, reordered = renderer.fitted(messages, tools)
+            try:
+                text = renderer.render(turns, tools, variables)
+            except Exception as error:  # a template is a program, and can fail in any way
+                refusal = refusal or self._tokenizer.controls.unmask(str(error))
+                continue
+            if reordered:
+                adjust(
+                    "messages", "turns", "the model's chat template refuses these turns as they stand, or drops some"
+                )
+            return text
+        raise bad_field("messages", f"the model's chat template refuses them: {refusal:.300}")
 
-    def _render(self, template: ChatTemplate, variables: Mapping[str, Any]) -> str:
-        try:
-            return template.render({**self._tokenizer.special_tokens, **variables})
-        except Exception as error:  # a template is a program, and can fail in any way
-            cause = self._tokenizer.controls.unmask(str(error))
-            raise bad_field("messages", f"the model's chat template refuses them: {cause:.300}") from None
+    def _masked(self, chat: Chat) -> Chat:
+        controls = self._tokenizer.controls
+        masked: Chat = controls.mask(chat)
+        # A template may put two of these side by side, and each could hold half of a control token.
+        messages = [
+            message
+            if (sealed := controls.seal(message.content)) is message.content
+            else replace(message, content=sealed)
+            for message in masked.messages
+        ]
+        variables = {
+            name: controls.seal(it) if isinstance(it, str) else it for name, it in masked.template_variables.items()
+        }
+        return replace(masked, messages=messages, template_variables=variables)
 
-    def _render_open(self, template: ChatTemplate, variables: Mapping[str, Any]) -> str:
-        """The conversation up to the last character of its last message."""
-        variables["messages"][-1]["content"] += _END_MARK
-        text, mark, after = self._render(template, variables).rpartition(_END_MARK.strip())
-        if not mark:
-            raise bad_field("continue_final_message", "the model's chat template leaves the final message out")
-        return text if after.startswith(" ") else text.rstrip()
+    def _find_ends(self, answer_turn: str) -> tuple[int | None, frozenset[int]]:
+        """The control token that follows an answer in the template, or else the EOS; and all that end a turn."""
+        tokenizer, reasoning = self._tokenizer, self.reasoning
+        after = answer_turn.partition(probing.ANSWER)[2]
+        first, last = _first_control(tokenizer, after), None
+        for closer in reasoning.answer_closers:  # such a token may also close reasoning, so it ends no turn
+            after = after.lstrip().removeprefix(closer)
+        for text in (after, tokenizer.special_tokens.get("eos_token", "")):
+            last = _first_control(tokenizer, text) if last is None else last
+        if last is None:
+            return min(tokenizer.end_ids, default=first), tokenizer.end_ids
+        return last if first is None else first, tokenizer.end_ids | {last}
 
-    def _message_data(self, message: Message) -> dict[str, Any]:
-        data: dict[str, Any] = {"role": message.role, "content": message.content}
-        if message.name:
-            data["name"] = message.name
-        if message.reasoning:
-            data["reasoning_content"] = data["thinking"] = message.reasoning
-        if message.tool_calls:
-            data["tool_calls"] = [self._call_data(call) for call in message.tool_calls]
-        if message.tool_call_id:
-            data["tool_call_id"] = self.tool_format.prompt_id(message.tool_call_id)
-        return data
+    def _set_up_calls(self, chosen: str | CallSyntax | None, turns: detection.Turns) -> None:
+        endings = [self._tokenizer.spell([token]).decode(errors="replace") for token in self.end_ids]
+        stops = re.compile("|".join(map(re.escape, filter(None, endings))) or "(?!)")
+        configured = chosen is not None
+        chosen = (
+            chosen
+            or detection.find_call_format(turns, self.reasoning, stops)
+            or infer_call_syntax(turns, self.reasoning, stops)
+            or detection.mentioned_call_format(turns.renderer.template.source)
+        )
+        self.call_name = (
+            chosen
+            if isinstance(chosen, str | None)
+            else "as configured"
+            if configured
+            else "as the template writes them"
+        )
+        format = CallFormat((chosen,)) if isinstance(chosen, CallSyntax) else CALL_FORMATS[chosen or "hermes"]
+        renderer = replace(turns.renderer, call_format=format)
+        written = (
+            detection.read_back(replace(turns, renderer=renderer), format, self.reasoning, stops) if chosen else None
+        )
+        if written:
+            renderer = replace(renderer, call_format=written.format)
+        elif not chosen:  # the template's own calls, if it has any, could not be read
+            renderer = self._plain.plus("described tools", "calls as text", "results as user")
+        self._with_tools = probing.fit_to_tools(renderer)
+        self._output = OutputSyntax(self.reasoning, self._with_tools.call_format.syntaxes, self._tokenizer.controls)
+        ending = self.end_of_turn if self.end_of_turn in self.end_ids else min(self.end_ids, default=None)
+        self.calls = CallWriter(
+            replace(turns, renderer=self._with_tools),
+            written.before if written and "calls as text" not in self._with_tools.fixes else None,
+            self.reasoning,
+            self._output,
+            stops,
+            "" if ending is None else self._tokenizer.spell([ending]).decode(errors="replace"),
+        )
 
-    def _call_data(self, call: ToolCall) -> dict[str, Any]:
-        function = {"name": call.name, "arguments": msgspec.json.decode(call.arguments)}
-        return {"id": self.tool_format.prompt_id(call.id), "type": "function", "function": function}
 
-    def _find_end_of_turn(self) -> int | None:
-        """The control token that the template puts straight after an answer, or else the model's EOS."""
-        exchange = Chat([Message("user", "?"), Message("assistant", _END_MARK)], add_generation_prompt=False)
-        try:
-            after = self.render(exchange).text.partition(_END_MARK.strip())[2]
-        except ApiError:
-            after = ""
-        for text in (after.lstrip(), self._tokenizer.special_tokens.get("eos_token", "")):
-            if isinstance(first := next(self._tokenizer.controls.split(text), None), int):
-                return first
-        return min(self._tokenizer.end_ids, default=None)
+def _reasoning_format(
+    chosen: str | ReasoningFormat | None, turns: detection.Turns
+) -> tuple[str | None, ReasoningFormat]:
+    if isinstance(chosen, ReasoningFormat):
+        return "as configured", chosen
+    name = chosen or detection.find_reasoning_format(turns)
+    return name, REASONING_FORMATS[name or "think"][1]
 
 
-def _chosen_variables(chat: Chat, template: ChatTemplate) -> Mapping[str, Any]:
-    if reserved := _RESERVED_VARIABLES.intersection(chat.template_variables):
-        raise bad_field("chat_template_kwargs", f"`{min(reserved)}` is set by the request itself")
-    effort = chat.reasoning_effort
-    if effort is None:
-        return chat.template_variables
-    if effort != "none" and template.variables.isdisjoint({"reasoning_effort", "enable_thinking"}):
-        raise bad_field("reasoning_effort", "this model's chat template has no setting for it", code="unsupported")
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none", **chat.template_variables}
+def _first_control(tokenizer: Tokenizer, text: str) -> int | None:
+    first = next(tokenizer.controls.split(text.lstrip()), None)
+    return first if isinstance(first, int) else None
 
 
-def _opening(text: str, messages: Sequence[Mapping[str, Any]]) -> str:
+def _opening(text: str, messages: Sequence[Message]) -> str:
     end = 0
     for message in messages:
-        if (start := text.find(content := message["content"].strip(), end)) < 0:
+        if (start := text.find(content := message.content.strip(), end)) < 0:
             return text
         end = start + len(content)
-        if message["role"] == "user":
+        if message.role == "user":
             return text[:end]
     return text

@@ -1,39 +1,73 @@
 """Parts what a model writes into reasoning, content and tool calls, as it arrives."""
 
 import re
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
 
-from msgspec import Struct
+from msgspec.structs import asdict
 
 from tokenway.gateway.events import Call, Content, Event, Reasoning
+from tokenway.gateway.schema import ToolCall, Toolset
+from tokenway.gateway.text.formats.calls import CallReader, Found
 from tokenway.gateway.text.formats.scanner import SPACE, Reading, Scanner
-from tokenway.gateway.text.formats.tool_calls import CallReader
+from tokenway.gateway.text.formats.stand_ins import StandIns
+from tokenway.gateway.text.formats.syntax import CallSyntax, ReasoningFormat
+from tokenway.gateway.text.tokens.control_tokens import ControlTokens
 
 _EVERYTHING = re.compile(r".*", re.DOTALL)
 
 
-class ReasoningFormat(Struct, frozen=True):
-    opener: str = "<think>"
-    closer: str = "</think>"
+class OutputSyntax:
+    """A model's formats, with stand-ins for the control tokens of its vocabulary."""
 
-    def opened_by(self, prompt: str) -> bool:
-        return prompt.rstrip().endswith(self.opener)
+    def __init__(self, reasoning: ReasoningFormat, calls: Sequence[CallSyntax], controls: ControlTokens) -> None:
+        self.stand_ins = StandIns(controls, [*reasoning.markers, *(marker for it in calls for marker in it.markers)])
+        self.reasoning = ReasoningFormat(**{name: self._marked(text) for name, text in asdict(reasoning).items()})
+        self.calls = [CallSyntax(**{name: self._marked(text) for name, text in asdict(it).items()}) for it in calls]
+        self.call_starts = "".join(syntax.opener[0] for syntax in self.calls if not syntax.at_start)
+
+    def _marked(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(self._marked, value))
+        return self.stand_ins.put_into(value) if isinstance(value, str) else value
 
 
 class OutputParser:
-    """A block of reasoning counts only at the very start, and white space around its markers is dropped.
+    """Text is held back only while it may be a marker or a call. If it turns out not to be, it is passed on.
 
-    Other text is held back only while it may be a call. If it turns out not to be, it is content.
+    Reasoning counts only where a message begins, and white space around its markers is dropped.
     """
 
-    def __init__(self, reasoning: ReasoningFormat | None, calls: CallReader | None, *, opened: bool = False) -> None:
-        self.thinking = opened  # inside the block now
+    def __init__(
+        self,
+        syntax: OutputSyntax,
+        toolset: Toolset | None,
+        new_id: Callable[[str], str],
+        *,
+        may_think: bool = True,
+        opened: bool = False,  # the prompt has opened a block of reasoning
+    ) -> None:
+        self.thinking = opened  # inside a block now
         self.thought = opened  # there is a block, or was one
-        self.answering = reasoning is None  # the block has ended, or the answer began without one
+        self.answering = not may_think  # the block has ended, or the answer began without one
+        self.in_calls = False  # what is being read is calls, or may be
         self.idle = False  # nothing is held back, and all that follows is content
         self.done = False  # the one call that was allowed is complete, and nothing after it is read
-        self._events: list[Event] = []
+        self.stand_ins = syntax.stand_ins
+        self.new_id = new_id
+        self._format, self._may_think = syntax.reasoning, may_think
         self._scanner = Scanner()
-        self._parser = self._read_reply(reasoning, calls)
+        self.calls = toolset and CallReader(self._scanner, syntax.calls, toolset, self.stand_ins.restore)
+        self._call_starts = syntax.call_starts if toolset else ""
+        self.parallel = bool(toolset and toolset.parallel)
+        self._events: list[Event] = []
+        self._parser = self._read_reply()
+
+    @property
+    def unsettled(self) -> int:
+        """How many characters are held back."""
+        return self._scanner.unsettled
 
     def feed(self, text: str, *, last: bool = False) -> list[Event]:
         """What is certain by now."""
@@ -45,55 +79,128 @@ class OutputParser:
 
     def _pass_on(self, kind: type[Event]) -> None:
         if text := self._scanner.take():
-            self._events.append(kind(text))
+            self._events.append(kind(self.stand_ins.restore(text)))
 
-    def _read_reply(self, reasoning: ReasoningFormat | None, calls: CallReader | None) -> Reading[None]:
-        if reasoning:
-            yield from self._read_reasoning(reasoning)
-        if calls and self.answering:
-            yield from self._read_answer(calls)
-        self.idle = calls is None
+    def _add_call(self, call: Found) -> None:
+        self._events.append(Call(call=ToolCall(*call, self.new_id(call[0]))))
+        self.done = not self.parallel
+
+    def _read_reply(self) -> Reading[None]:
+        scanner, format = self._scanner, self._format
+        if self._may_think and (yield from self._read_reasoning()):
+            return
         while not self.done:
-            self._scanner.advance(_EVERYTHING)
-            self._pass_on(Content)
-            yield
+            if format.joint and (yield from scanner.marker(format.joint)):
+                scanner.take()
+                if self._may_think and (yield from self._read_reasoning()):
+                    return
+            elif not (yield from self._read_message()):
+                return
 
-    def _read_reasoning(self, format: ReasoningFormat) -> Reading[None]:
-        scanner = self._scanner
-        yield from scanner.span(SPACE)
-        if self.thinking:
-            scanner.take()
+    def _read_reasoning(self) -> Reading[bool]:
+        """A block, if there is one here. True if the reply ends inside it."""
         # Some models write the opener again after the template has.
-        marker = yield from scanner.marker(format.opener, *[format.closer] * self.thinking)
-        if marker == format.opener:
+        if (yield from self._scanner.marker(self._format.opener)) or self.thinking:
             self.thinking = self.thought = True
-            yield from scanner.drop(SPACE)
-        # White space at the end may turn out to stand before the closer.
-        certain = re.compile(rf"[^{re.escape(format.closer[0])}]*[^{re.escape(format.closer[0])}\s]")
-        while self.thinking and marker != format.closer:
+            yield from self._scanner.drop(SPACE)
+            if not (yield from self._read_block()):
+                return True
+            self.thinking, self.answering = False, True
+            yield from self._scanner.drop(SPACE)
+        self.answering = True
+        return False
+
+    def _read_block(self) -> Reading[bool]:
+        scanner, closer = self._scanner, self._format.closer
+        starts = closer.lstrip()[0] + self._call_starts
+        certain = _run_without(starts, ending_in_text=True)  # white space may turn out to stand before the closer
+        while True:
             scanner.advance(certain)
             self._pass_on(Reasoning)
-            if not (yield from scanner.span(SPACE)):
-                return self._pass_on(Reasoning)
-            marker = yield from scanner.marker(format.closer)
-        self.thinking, self.answering = False, True
-        if self.thought:
-            yield from scanner.drop(SPACE)
-        else:
-            scanner.back(0)
+            if not (following := (yield from scanner.span(SPACE))):
+                self._pass_on(Reasoning)
+                return False
+            if following in starts:
+                if (yield from scanner.marker(closer)):
+                    return True
+                mark = scanner.mark()
+                yield from self._read_calls_in_block()
+                if scanner.mark() == mark and (yield from scanner.peek()):
+                    scanner.step()
 
-    def _read_answer(self, calls: CallReader) -> Reading[None]:
-        scanner, opener = self._scanner, calls.format.opener
-        plain = re.compile(f"[^{re.escape(opener[0])}]*")
-        following = yield from scanner.span(SPACE)
-        at_calls = calls.needs_no_opener(following) or bool((yield from scanner.marker(opener)))
-        while True:
-            if at_calls:
-                self.done = yield from calls.read(scanner, lambda call: self._events.append(Call(call=call)))
-            if self.done:
-                return
+    def _read_calls_in_block(self) -> Reading[None]:
+        """A model may think about a call. It means it only if the reply ends there, with the block still open."""
+        calls: list[Found] = []
+        while self.calls:
+            count = len(calls)
+            for item in self.calls.read(at_start=False):
+                if item is None:
+                    yield
+                elif isinstance(item, tuple):
+                    calls.append(item)
+            if len(calls) == count:
+                break
+        if self.calls:
+            mark, whole, self.calls.unfinished = self._scanner.mark(), self.calls.unfinished is None, None
+            if calls and whole and not (yield from self._scanner.span(SPACE)):
+                self._scanner.take()
+                for call in calls if self.parallel else calls[:1]:
+                    self._add_call(call)
+            else:
+                self._scanner.back(mark)
+
+    def _read_message(self) -> Reading[bool]:
+        """Content and calls. False if the reply ends with them."""
+        scanner, format = self._scanner, self._format
+        if format.answer_openers and (yield from scanner.marker(*format.answer_openers)):
+            scanner.take()
+            if not format.joint:
+                yield from scanner.drop(SPACE)
+            closers, at_start = format.answer_closers, False
+        else:  # a closer that could be XML means nothing without its opener
+            closers = tuple(it for it in format.answer_closers if not it.startswith("</"))
+            at_start = True
+        starts = self._call_starts + "".join(closer.lstrip()[0] for closer in closers)
+        if self.calls:
+            yield from self._read_calls(self.calls, at_start=at_start)
+        self.idle, plain = not starts, _run_without(starts)
+        while not self.done:
             at_marker = scanner.advance(plain)
             self._pass_on(Content)
-            if not (at_marker or (yield from scanner.peek())):
-                return
-            at_calls = at_marker and bool((yield from scanner.marker(opener)))
+            if not (yield from scanner.peek()):
+                break
+            if at_marker and (yield from scanner.marker(*closers)):
+                scanner.take()
+                return True
+            if at_marker and not (self.calls and (yield from self._read_calls(self.calls, at_start=False))):
+                scanner.step()
+        return False
+
+    def _read_calls(self, reader: CallReader, *, at_start: bool) -> Reading[bool]:
+        """Runs of calls, for as long as they follow one another. True if anything was read."""
+        scanner, read, again = self._scanner, False, True
+        self.in_calls = True
+        while again:
+            again, mark = False, scanner.mark()
+            for item in reader.read(at_start=at_start):
+                if item is None:
+                    yield
+                    continue
+                scanner.take()
+                read = again = True
+                if isinstance(item, tuple):
+                    self._add_call(item)
+                    if self.done:
+                        return True
+            if reader.unfinished is not None and scanner.mark() > (0 if again else mark):
+                read, again = True, False
+        self.in_calls = False
+        return read
+
+
+@cache
+def _run_without(characters: str, *, ending_in_text: bool = False) -> re.Pattern[str]:
+    if not characters:
+        return _EVERYTHING
+    others = re.escape(characters)
+    return re.compile(rf"[^{others}]*[^{others}\s]" if ending_in_text else f"[^{others}]*")

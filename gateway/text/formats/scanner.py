@@ -1,7 +1,8 @@
 """Finding markers in text that arrives in pieces.
 
 A parser is a generator that reads from a `Scanner` and is suspended whenever the text runs out. It never learns where
-the pieces were cut and goes back over no more than a marker, so every cutting gives the same result, in linear time.
+the pieces were cut and goes back over no more than a marker or a call's name. So every cutting gives
+the same result, in linear time.
 """
 
 import re
@@ -22,10 +23,12 @@ class Scanner:
         self._at = 0
         self._ended = False
         self._held: list[str] = []
+        self.unsettled = 0  # characters that have come, and have not been taken or dropped
 
     def resume(self, parser: Reading[None], piece: str, *, last: bool = False) -> None:
         """Run `parser` until it has read all of `piece`."""
         self._piece, self._at, self._ended = piece, 0, last
+        self.unsettled += len(piece)
         next(parser, None)
 
     def peek(self) -> Reading[str]:
@@ -52,22 +55,56 @@ class Scanner:
             yield
         return self._piece[self._at : self._at + 1]
 
-    def marker(self, *markers: str) -> Reading[str | None]:
-        """Read as far as the text agrees with one of `markers`, and return that one if it is all there."""
-        seen = ""
-        while seen not in markers:
-            character = yield from self.peek()
-            seen += character
-            if not character or not any(marker.startswith(seen) for marker in markers):
-                return None
+    def exactly(self, text: str) -> Reading[bool]:
+        """Read `text`, or else nothing."""
+        mark = self.mark()
+        while text and (yield from self.peek()):
+            at_hand = self._piece[self._at : self._at + len(text)]
+            if not text.startswith(at_hand):
+                break
+            self._held.append(at_hand)
+            self._at, text = self._at + len(at_hand), text[len(at_hand) :]
+        if text:
+            self.back(mark)
+        return not text
+
+    def marker(self, *markers: str) -> Reading[bool]:
+        """Read the first of `markers` that is there, with any white space before and between its words."""
+        mark = self.mark()
+        for marker in markers:
+            for word in marker.split():
+                yield from self.span(SPACE)
+                if not (yield from self.exactly(word)):
+                    self.back(mark)
+                    break
+            else:
+                return True
+        return False
+
+    def sees(self, *markers: str) -> Reading[bool]:
+        """As `marker`, but it is left unread."""
+        mark = self.mark()
+        found = yield from self.marker(*markers)
+        self.back(mark)
+        return found
+
+    def until(self, marker: str, characters: re.Pattern[str], most: int) -> Reading[str | None]:
+        """Read up to `most` of `characters`, and then `marker`. Returns what came before it."""
+        start = self.mark()
+        for _ in range(most + 1):
+            end = self.mark()
+            if (yield from self.marker(marker)):
+                return self.since(start, end)
+            if not characters.fullmatch((yield from self.peek())):
+                break
             self.step()
-        return seen
+        return None
 
     def mark(self) -> int:
         return len(self._held)
 
-    def since(self, mark: int) -> str:
-        return "".join(self._held[mark:])
+    def since(self, mark: int, until: int | None = None) -> str:
+        return "".join(self._held[mark:until])
 
     def back(self, mark: int) -> None:
         """Leave what was read since `mark` unread."""
@@ -80,9 +117,10 @@ class Scanner:
     def take(self) -> str:
         text = "".join(self._held)
         self._held.clear()
+        self.unsettled -= len(text)
         return text
 
     def drop(self, characters: re.Pattern[str]) -> Reading[None]:
         """Forget what is held, and the run of `characters` that follows it."""
         yield from self.span(characters)
-        self._held.clear()
+        self.take()

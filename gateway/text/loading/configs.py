@@ -38,7 +38,6 @@ class TokenizerConfig(Struct):
     add_prefix_space: bool | None = None
     legacy: bool | None = None
     chat_template: str | list[NamedTemplate] | dict[str, str] | None = None
-    response_template: Any = None
     special_tokens: dict[str, str] = {}  # gathered from the keys bos_token, eos_token and the like
 
     @property

@@ -55,7 +55,6 @@ def load_model_text(source: str) -> ModelText:
         end_ids=text.end_ids | end_ids,
         templates=read_templates(folder, config),
         sampling_defaults=from_generation_config(read_json(folder / "generation_config.json", dict[str, Any])),
-        response_template=config.response_template if isinstance(config.response_template, dict) else None,
     )
 
 

@@ -3,6 +3,7 @@
 from tokenway.gateway.text.formats.template import ChatTemplate, load_template
 from tokenway.gateway.text.loading.folders import load_model_text
 from tokenway.gateway.text.loading.gguf import find_gguf, read_model_text
+from tokenway.gateway.text.loading.turn_tokens import mark_turn_tokens
 from tokenway.gateway.text.tokens.tokenizer import Tokenizer
 
 
@@ -12,7 +13,9 @@ class ModelFiles:
     def __init__(self, source: str) -> None:
         gguf = find_gguf(source)
         text = read_model_text(gguf) if gguf else load_model_text(source)
+        mark_turn_tokens(text)
         self.tokenizer = Tokenizer(text)
+        self.sampling_defaults = text.sampling_defaults
         self._sources = text.templates
 
     def templates(self, override: str | None) -> dict[str, ChatTemplate]:

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ahocorasick_rs import AhoCorasick, BytesAhoCorasick, MatchKind
+from msgspec import Struct, structs
 from msgspec.json import encode
 from tokenizers import AddedToken
 
 # Digits pass unchanged through a template's trim, upper and tojson, and no client can guess these.
 _MASK = f"{secrets.randbits(128):039d}"
-_MASKED = re.compile(_MASK + r"(\d+)_")
+_MASKED = re.compile(_MASK + r"(\d*)_")
 
 
 class ControlTokens:
@@ -21,6 +22,9 @@ class ControlTokens:
         self._patterns = [(token_id, token.lstrip, token.rstrip) for token_id, token in tokens.items()]
         self._finder = AhoCorasick(self.text_of.values(), matchkind=MatchKind.LeftmostLongest)
         self._json_finder = BytesAhoCorasick([encode(text)[1:-1] for text in self.text_of.values()])
+        self._beginnings = {text[:end] for text in self.text_of.values() for end in range(1, len(text))}
+        self._firsts = {text[0] for text in self.text_of.values()}
+        self._longest = max(map(len, self.text_of.values()), default=0)
 
     def split(self, text: str) -> Iterator[str | int]:
         """The control tokens' ids, and the unmasked stretches of text between them."""
@@ -37,18 +41,34 @@ class ControlTokens:
             yield self.unmask(rest)
 
     def mask(self, value: Any) -> Any:
-        """JSON data in whose strings `split` finds no control token. It is copied if it holds any, which is rare."""
+        """Structs or JSON data in whose strings `split` finds no control token. It is copied only if it holds any."""
         return self._mask_all(value) if self._json_finder.find_matches_as_indexes(encode(value)) else value
 
+    def seal(self, text: str) -> str:
+        """Keeps a text that ends with the beginning of a control token from being completed by what follows it."""
+        end = len(text.rstrip())  # the template may trim it
+        for first in self._firsts:
+            start = max(0, end - self._longest) - 1
+            while (start := text.find(first, start + 1, end)) >= 0:
+                if text[start:end] in self._beginnings:
+                    return f"{text[:end]}{_MASK}_{text[end:]}"
+        return text
+
     def unmask(self, text: str) -> str:
-        return _MASKED.sub(lambda masked: self.text_of[int(masked[1])], text) if _MASK in text else text
+        return (
+            _MASKED.sub(lambda masked: self.text_of[int(masked[1])] if masked[1] else "", text)
+            if _MASK in text
+            else text
+        )
 
     def _mask_all(self, value: Any) -> Any:
         if isinstance(value, str):
             return self._mask_text(value)
+        if isinstance(value, Struct):
+            return type(value)(**{name: self._mask_all(item) for name, item in structs.asdict(value).items()})
         if isinstance(value, dict):
             return {self._mask_text(key): self._mask_all(item) for key, item in value.items()}
-        if isinstance(value, list):
+        if isinstance(value, list | tuple):
             return [self._mask_all(item) for item in value]
         return value
 

@@ -10,18 +10,18 @@ class Detokenizer:
     def __init__(self, bytes_of: Mapping[int, bytes]) -> None:
         self._bytes_of = bytes_of
         self._unfinished = b""  # the start of a character
-        self._length = 0
+        self.length = 0  # of the text so far
 
     def add(self, token_id: int) -> tuple[str, int]:
         """The characters that the token completes, and the offset of the one that its first byte belongs to."""
         data = self._bytes_of[token_id]
-        offset = self._length
+        offset = self.length
         if self._unfinished:
             offset += len((self._unfinished + data[:1]).decode(errors="replace")) - 1
             data = self._unfinished + data
         text, used = utf_8_decode(data, "replace", False)
         self._unfinished = data[used:]
-        self._length += len(text)
+        self.length += len(text)
         return text, offset
 
     def flush(self) -> str:

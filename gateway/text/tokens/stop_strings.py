@@ -1,27 +1,29 @@
 """Cuts a stream of text at a stop string, without letting any part of one through."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 
 
 class StopMatcher:
-    """Holds back no more than the longest stop string, so the cost is linear in the length of the reply."""
+    """Holds back no more than the longest stop string and a token, so the cost is linear in the length of the reply."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
-        self._held = ""
-        self.released = 0  # characters let through so far
+    def __init__(self, stops: Sequence[str], *, keeps_match: bool = False) -> None:
+        self._stops, self._keeps_match = stops, keeps_match
+        self._starts: list[int] = []  # of the pieces in `held`
+        self.held = ""  # once one has matched: all from the cut on
         self.matched: str | None = None
 
-    def feed(self, text: str, *, last: bool = False) -> str:
-        text = self._held + text
-        found = [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if found:
+    def feed(self, piece: str, *, last: bool = False) -> str:
+        """A piece is held back whole, so that a token's text and its entry leave together."""
+        self._starts.append(len(self.held))
+        text = self.held + piece
+        if found := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
             cut, self.matched = min(found)
-            self._held = ""
+            cut += len(self.matched) * self._keeps_match
         else:
-            cut = len(text) if last else min(_possible_start(text, stop) for stop in self._stops)
-            self._held = text[cut:]
-        self.released += cut
+            earliest = len(text) if last else min(_possible_start(text, stop) for stop in self._stops)
+            cut = earliest if earliest == len(text) else self._starts[bisect_right(self._starts, earliest) - 1]
+        self.held, self._starts = text[cut:], [start - cut for start in self._starts if cut <= start < len(text)]
         return text[:cut]
 
 

@@ -1,7 +1,7 @@
 """The bytes that each token stands for."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from tokenizers import Tokenizer
 
@@ -40,6 +40,16 @@ class TokenBytes(dict[int, bytes]):
         if self._byte_fallback and (byte := BYTE_FALLBACK.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         return piece.replace("▁", " ").encode()
+
+
+class WithoutTokens(dict[int, bytes]):
+    """A table of bytes in which some tokens have none."""
+
+    def __init__(self, bytes_of: Mapping[int, bytes], hidden: Container[int]) -> None:
+        self._bytes_of, self._hidden = bytes_of, hidden
+
+    def __missing__(self, token_id: int) -> bytes:
+        return b"" if token_id in self._hidden else self._bytes_of[token_id]
 
 
 class TokenSpellings(dict[int, tuple[str, Sequence[int]]]):

@@ -40,7 +40,7 @@ class Tokenizer:
 
         framed: list[int] = library.encode(_SEAM).ids
         seam = framed.index(self.size)
-        self._opening, self._closing = framed[:seam], framed[seam + 1 :]
+        self.opening, self._closing = framed[:seam], framed[seam + 1 :]
         self._recent: dict[str, array[int]] = {}
         self._older: dict[str, array[int]] = {}
         self._recent_characters = 0
@@ -55,6 +55,10 @@ class Tokenizer:
     def token_bytes(self, token_id: int, /) -> bytes:
         return self.bytes_of[token_id]
 
+    def id_of(self, token: str) -> int | None:
+        found: int | None = self._library.token_to_id(token)
+        return found
+
     def spell(self, ids: Iterable[int]) -> bytes:
         return b"".join(map(self.bytes_of.__getitem__, ids))
 
@@ -68,13 +72,28 @@ class Tokenizer:
                 ids += self._encode_stretch(_SEAM + piece if ids else piece)
         if not add_special_tokens:
             return ids
-        opening = [] if ids[: len(self._opening)] == self._opening else self._opening
+        opening = [] if ids[: len(self.opening)] == self.opening else self.opening
         return [*opening, *ids, *self._closing]
 
     def encode_plain(self, text: str, /) -> list[int]:
         if self._prefixed_newline:  # this tokenizer puts a space before any text: let a newline take it
             return self._encode_uncached(f"{_SEAM}\n{text}")[self._prefixed_newline :]
         return self._encode_uncached(_SEAM + text)
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """As `encode`, for text that does not begin a document."""
+        pieces = enumerate(self.controls.split(text))
+        return [
+            token
+            for i, piece in pieces
+            for token in (
+                [piece]
+                if isinstance(piece, int)
+                else self._encode_uncached(_SEAM + piece)
+                if i
+                else self.encode_plain(piece)
+            )
+        ]
 
     def _encode_stretch(self, text: str) -> Sequence[int]:
         if (ids := self._recent.get(text)) is not None:

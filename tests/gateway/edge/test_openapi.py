@@ -55,7 +55,7 @@ def steered(text, model, embedding_model):
     copies = json.loads(json.dumps(schemas).replace("/schemas/", "/schemas/Steered"), object_hook=narrow)
     schemas |= {f"Steered{name}": schema for name, schema in copies.items()}
     small = {"type": "integer", "minimum": 1, "maximum": 3}
-    for route in filter(lambda route: route.body, API):
+    for route in filter(lambda route: route.method == "POST", API):
         reference = described["paths"][route.path]["post"]["requestBody"]["content"]["application/json"]["schema"]
         body = copies[reference["$ref"].rpartition("/")[2]]
         reference["$ref"] = reference["$ref"].replace("/schemas/", "/schemas/Steered")

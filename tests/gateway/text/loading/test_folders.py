@@ -92,13 +92,3 @@ ALL_SETTINGS |= {"presence_penalty": 1.5, "frequency_penalty": -0.5}
 )
 def test_sampling_defaults_are_only_what_the_file_states(load, config, expected):
     assert load({"generation_config.json": config}).sampling_defaults == expected
-
-
-def test_the_response_template_is_what_transformers_saved(load, tmp_path):
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
-    assert load({}).response_template is None
-    template = {"start_anchor": "<a>", "defaults": {"role": "assistant"}, "fields": {"content": {"close": "</a>"}}}
-    saved = PreTrainedTokenizerFast(tokenizer_file=str(tmp_path / "tokenizer.json"), response_template=template)
-    saved.save_pretrained(tmp_path)
-    assert load({}).response_template == AutoTokenizer.from_pretrained(tmp_path).response_template == template

@@ -1,0 +1,153 @@
+"""Renders a conversation with one template, after the fixes that this template needs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from tokenway.gateway.schema import Message, Tool, ToolCall
+from tokenway.gateway.text.formats import turns as fit
+from tokenway.gateway.text.formats.call_patterns import write_calls
+from tokenway.gateway.text.formats.families import CALL_FORMATS
+from tokenway.gateway.text.formats.literals import as_json
+from tokenway.gateway.text.formats.syntax import CallFormat
+from tokenway.gateway.text.formats.template import ChatTemplate
+from tokenway.gateway.text.formats.tool_prompts import describe_tools
+from tokenway.gateway.text.tokens.tokenizer import Tokenizer
+
+# These change only how the template is handed a conversation.
+Spelling = Literal[
+    "content as parts",
+    "null beside calls",
+    "arguments as text",
+    "named results",
+    "calls as text",
+    "results as user",
+    "xml_tools",
+    "tools in system",
+    "complete tools",
+    "described tools",
+]
+# These change its turns, which the client is told of.
+Reordering = Literal[
+    "one call each",
+    "text before calls",
+    "text into result",
+    "text into reasoning",
+    "one system",
+    "late system as user",
+    "system into user",
+    "user into result",
+    "user first",
+    "one user",
+    "one assistant",
+]
+Fix = Spelling | Reordering
+
+_AROUND_CALLS: dict[Fix, Callable[[fit.Turns], fit.Turns]] = {
+    "one call each": fit.one_call_each,
+    "text into reasoning": fit.text_into_reasoning,
+    "text before calls": fit.text_before_calls,
+    "text into result": fit.text_into_result,
+}
+_OF_ORDER: dict[Fix, Callable[[fit.Turns], fit.Turns]] = {
+    "one system": fit.join_opening_system,
+    "late system as user": fit.late_system_as_user,
+    "system into user": fit.system_into_user,
+    "user into result": fit.user_into_result,
+    "user first": fit.user_first,
+    "one user": partial(fit.join_neighbours, role="user"),
+    "one assistant": partial(fit.join_neighbours, role="assistant"),
+}
+
+
+class Renderer(Struct, frozen=True):
+    template: ChatTemplate
+    tokenizer: Tokenizer
+    fixes: frozenset[Fix] = frozenset()
+    call_format: CallFormat = CALL_FORMATS["hermes"]
+    masks: bool = True  # control tokens in a call's arguments stay text
+
+    def plus(self, *fixes: Fix) -> "Renderer":
+        return msgspec.structs.replace(self, fixes=self.fixes.union(fixes))
+
+    def fitted(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[fit.Turns, bool]:
+        """The turns for the template, and whether any had to be reordered."""
+        turns, fixes = list(messages), self.fixes
+        if not fixes:
+            return turns, False
+        turns, changed_calls = self._apply(
+            _AROUND_CALLS, fit.name_results(turns) if "named results" in fixes else turns
+        )
+        if "calls as text" in fixes:
+            turns = fit.calls_as_text(turns, self._write)
+        if "results as user" in fixes:
+            turns = fit.results_as_user(turns)
+        reordered = self._apply(_OF_ORDER, turns)
+        if tools and "described tools" in fixes:
+            return self._apply(_OF_ORDER, describe_tools(turns, tools, self._write))[0], changed_calls or reordered[1]
+        return reordered[0], changed_calls or reordered[1]
+
+    def render(self, turns: fit.Turns, tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
+        """`turns` have been fitted. A template is a program, so this can raise anything."""
+        messages = [*map(self._message_data, turns)]
+        # Never an empty list: some templates test `tools is not none`, and then order the model to call one.
+        listed = [*map(self._tool_data, tools)] if tools and "described tools" not in self.fixes else None
+        data = {**self.tokenizer.special_tokens, "documents": None, **variables, "messages": messages, "tools": listed}
+        if listed and "xml_tools" in self.fixes:
+            data.setdefault("xml_tools", listed)
+        if listed and "tools in system" in self.fixes:
+            if messages[0]["role"] != "system":
+                messages.insert(0, {"role": "system", "content": ""})
+            messages[0]["tools"] = as_json([tool["function"] for tool in listed])
+        return self.template.render(data)
+
+    def _apply(self, table: Mapping[Fix, Callable[[fit.Turns], fit.Turns]], given: fit.Turns) -> tuple[fit.Turns, bool]:
+        turns = given
+        for name, fix in table.items():
+            if name in self.fixes:
+                turns = fix(turns)
+        return turns, turns != given
+
+    def _write(self, calls: Sequence[ToolCall]) -> str:
+        syntax = self.call_format.syntaxes[0]
+        if syntax.arguments != "json":  # they will be decoded, which can turn escapes into a control token
+            calls = [ToolCall(call.name, as_json(self._arguments(call)), call.id) for call in calls]
+        return write_calls(syntax, [ToolCall(it.name, it.arguments, self.call_format.prompt_id(it.id)) for it in calls])
+
+    def _arguments(self, call: ToolCall) -> Any:
+        arguments = msgspec.json.decode(call.arguments)
+        return self.tokenizer.controls.mask(arguments) if self.masks else arguments
+
+    def _tool_data(self, tool: Tool) -> dict[str, Any]:
+        function = tool.signature()
+        if "complete tools" in self.fixes:
+            parameters = {"type": "object", "properties": {}, **(tool.parameters or {})}
+            function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
+        return {"type": "function", "function": function}
+
+    def _message_data(self, message: Message) -> dict[str, Any]:
+        data: dict[str, Any] = {"role": message.role, "content": message.content}
+        if "content as parts" in self.fixes:
+            data["content"] = [{"type": "text", "text": message.content}]
+        if message.name:
+            data["name"] = message.name
+        if message.reasoning:
+            data["reasoning_content"] = data["reasoning"] = data["thinking"] = message.reasoning
+        if message.tool_calls:
+            data["tool_calls"] = [*map(self._call_data, message.tool_calls)]
+            if not message.content and "null beside calls" in self.fixes:
+                data["content"] = None
+        if message.tool_call_id:
+            data["tool_call_id"] = self.call_format.prompt_id(message.tool_call_id)
+        return data
+
+    def _call_data(self, call: ToolCall) -> dict[str, Any]:
+        arguments = self._arguments(call)
+        function = {
+            "name": call.name,
+            "arguments": as_json(arguments) if "arguments as text" in self.fixes else arguments,
+        }
+        return {"id": self.call_format.prompt_id(call.id), "type": "function", "function": function}
