@@ -1,5 +1,6 @@
 """Reads tool calls out of a streamed reply, in any syntax."""
 
+import html
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
@@ -66,6 +67,20 @@ class CallReader:
                     yield from self._read_run(syntax, header)
                     return
                 scanner.back(mark)
+        for syntax in self._syntaxes:
+            if (yield from self._read_empty_run(syntax)):
+                yield True
+                return
+
+    def _read_empty_run(self, syntax: CallSyntax) -> Reading[bool]:
+        """A control token that opens calls, with none after it, is no text for a client."""
+        scanner, mark, opener = self._scanner, self._scanner.mark(), syntax.begin.strip() or syntax.opener
+        if opener and not ORDINARY.match(opener) and (yield from scanner.marker(opener)):
+            yield from scanner.marker(syntax.end)
+            if not (yield from scanner.span(SPACE)):
+                return True
+        scanner.back(mark)
+        return False
 
     def _read_run(self, syntax: CallSyntax, header: _Header | None) -> Iterator[Found | bool | None]:
         scanner = self._scanner
@@ -87,6 +102,8 @@ class CallReader:
 
     def _read_next_header(self, syntax: CallSyntax) -> Reading[_Header | None]:
         scanner, mark = self._scanner, self._scanner.mark()
+        if syntax.end.strip() and (yield from scanner.sees(syntax.end)):
+            return None
         if not (yield from scanner.marker(syntax.between)) or not syntax.between.strip():
             yield from scanner.span(_SEPARATORS)
         if not (header := (yield from self._read_header(syntax))):
@@ -173,8 +190,9 @@ class CallReader:
         scanner, members, schema = self._scanner, dict[str, str](), tool.parameters or {}
         before, after = syntax.argument.split("{value}")
         opener, *parts = PLACEHOLDER.split(before)
-        properties = schema.get("properties")
-        while not (yield from scanner.sees(syntax.terminator)):
+        properties = listed if isinstance(listed := schema.get("properties"), dict) else {}
+        closed = True
+        while closed and not (yield from scanner.sees(syntax.terminator)):
             if not (yield from scanner.marker(opener)):
                 return None
             slots = {}
@@ -183,15 +201,29 @@ class CallReader:
                     return None
                 slots[slot] = text.strip()
             key, closer = slots["key"], after.replace("{key}", slots["key"]).strip()
-            if (text := (yield from read_raw(scanner, closer, opener, syntax.terminator))) is None:
+            key = key if key in properties else html.unescape(key)  # as an attribute's value may be escaped
+            start = scanner.mark()
+            text = yield from read_raw(scanner, closer, opener, syntax.terminator)
+            if not (closed := text is not None):
+                text = _left_open(scanner.since(start), closer, syntax)
+            if text is None:
                 return None
             # Only the white space that the syntax puts around every value goes: the rest may be a file's indentation.
             text = text.removeprefix(before[len(before.rstrip()) :]).removesuffix(
                 after[: len(after) - len(after.lstrip())]
             )
-            types = types_of(properties.get(key), schema) if isinstance(properties, dict) else set()
+            types = types_of(properties.get(key), schema)
             if "type" in slots:
                 types = {"string"} if slots["type"] in ("true", "string") else types - {"string"}
             text = self._restore(text)
             members[key] = typed(cdata[1] if (cdata := _CDATA.fullmatch(text)) and syntax.cdata else text, types)
         return as_object(members)
+
+
+def _left_open(rest: str, closer: str, syntax: CallSyntax) -> str | None:
+    """The last value, where a model has left out its closer and gone on to end the call and the reply."""
+    for word in reversed((syntax.suffix + " " + syntax.end).split()):
+        if not (rest := rest.rstrip()).endswith(word):
+            return None
+        rest = rest.removesuffix(word)
+    return None if closer in rest else rest

@@ -161,6 +161,15 @@ CALL_FORMATS: dict[str, CallFormat] = {
             ),
         )
     ),
+    "inkling": CallFormat(
+        (
+            CallSyntax(
+                call='{name}<|content_invoke_tool_json|>{"name":"{name}","args":{arguments}}<|end_message|>',
+                between="<|message_model|>",
+                at_start=True,
+            ),
+        )
+    ),
     "solar": CallFormat(
         (
             CallSyntax(
@@ -245,6 +254,16 @@ REASONING_FORMATS: dict[str, tuple[str, ReasoningFormat]] = {
             answer_closers=("<|eom|>",),
         ),
     ),
+    "inkling": (
+        "<|content_thinking|>",
+        ReasoningFormat(
+            opener="<|content_thinking|>",
+            closer="<|end_message|>",
+            joint="<|message_model|>",
+            answer_openers=("<|content_text|>",),
+            answer_closers=("<|end_message|>",),
+        ),
+    ),
     "solar": (
         "<|begin|>assistant",
         ReasoningFormat(
@@ -297,5 +316,5 @@ REASONING_FORMATS: dict[str, tuple[str, ReasoningFormat]] = {
     ),
     "think-answer": ("</answer>", ReasoningFormat(answer_openers=("<answer>\n",), answer_closers=("</answer>",))),
     "functionary-3.2": (">>>all", ReasoningFormat(answer_openers=("all\n",))),
-    "think": ("</think>", ReasoningFormat()),
+    "think": ("think>", ReasoningFormat()),
 }

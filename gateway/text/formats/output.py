@@ -11,7 +11,7 @@ from tokenway.gateway.events import Call, Content, Event, Reasoning
 from tokenway.gateway.schema import ToolCall, Toolset
 from tokenway.gateway.text.formats.calls import CallReader, Found
 from tokenway.gateway.text.formats.scanner import SPACE, Reading, Scanner
-from tokenway.gateway.text.formats.stand_ins import StandIns
+from tokenway.gateway.text.formats.stand_ins import ORDINARY, StandIns
 from tokenway.gateway.text.formats.syntax import CallSyntax, ReasoningFormat
 from tokenway.gateway.text.tokens.control_tokens import ControlTokens
 
@@ -112,7 +112,9 @@ class OutputParser:
 
     def _read_block(self) -> Reading[bool]:
         scanner, closer = self._scanner, self._format.closer
-        starts = closer.lstrip()[0] + self._call_starts
+        # A model may go straight on to its answer. Ordinary text that looks like that is only a thought.
+        answers = [opener for opener in self._format.answer_openers if not ORDINARY.match(opener)]
+        starts = closer.lstrip()[0] + self._call_starts + "".join(opener[0] for opener in answers)
         certain = _run_without(starts, ending_in_text=True)  # white space may turn out to stand before the closer
         while True:
             scanner.advance(certain)
@@ -121,7 +123,7 @@ class OutputParser:
                 self._pass_on(Reasoning)
                 return False
             if following in starts:
-                if (yield from scanner.marker(closer)):
+                if (yield from scanner.marker(closer)) or (yield from scanner.sees(*answers)):
                     return True
                 mark = scanner.mark()
                 yield from self._read_calls_in_block()

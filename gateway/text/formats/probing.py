@@ -44,7 +44,7 @@ _SPELLINGS_OF_CALLS: Choices = [
 ]
 # Each conversation, with the fixes to try on it in turn. A later one counts on those that were taken before it.
 _OF_TURNS: Sequence[tuple[list[Message], Choices]] = [
-    ([USER], [("content as parts",)]),
+    ([USER], [("content as parts",), ("always a list of tools",), ("functions as text",)]),
     ([_SYSTEM, USER], [("system into user",)]),
     ([USER, _MORE], [("one user",)]),
     ([USER, REPLY, Message("assistant", "again_probe"), _MORE], [("one assistant",)]),
@@ -59,6 +59,7 @@ _OF_TOOLS: Sequence[tuple[list[Message], Choices]] = [
     (tool_loop(CALLS), [("one call each",)]),
     (tool_loop(CALLS[:1], "text_probe"), [("text before calls",), ("text into result",)]),
     (tool_loop(CALLS[:1], "text_probe", "a thought"), [("text into reasoning",)]),
+    ([_SYSTEM, *_ONE_CALL], [("system into user",)]),
     ([*_ONE_CALL, _MORE], [("user into result",)]),
     ([*_ONE_CALL, _RULE], [("late system as user",), ("late system as user", "user into result")]),
 ]

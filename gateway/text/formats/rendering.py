@@ -1,6 +1,7 @@
 """Renders a conversation with one template, after the fixes that this template needs."""
 
 from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from functools import partial
 from typing import Any, Literal
 
@@ -20,6 +21,8 @@ from tokenway.gateway.text.tokens.tokenizer import Tokenizer
 # These change only how the template is handed a conversation.
 Spelling = Literal[
     "content as parts",
+    "always a list of tools",
+    "functions as text",
     "null beside calls",
     "arguments as text",
     "named results",
@@ -96,6 +99,10 @@ class Renderer(Struct, frozen=True):
         # Never an empty list: some templates test `tools is not none`, and then order the model to call one.
         listed = [*map(self._tool_data, tools)] if tools and "described tools" not in self.fixes else None
         data = {**self.tokenizer.special_tokens, "documents": None, **variables, "messages": messages, "tools": listed}
+        if "always a list of tools" in self.fixes:
+            data["tools"] = listed or []
+        if "functions as text" in self.fixes:
+            data = {"functions": as_json(listed or []), "datetime": datetime.now().strftime("%b %d %Y"), **data}
         if listed and "xml_tools" in self.fixes:
             data.setdefault("xml_tools", listed)
         if listed and "tools in system" in self.fixes:

@@ -89,13 +89,13 @@ class Scanner:
         return found
 
     def until(self, marker: str, characters: re.Pattern[str], most: int) -> Reading[str | None]:
-        """Read up to `most` of `characters`, and then `marker`. Returns what came before it."""
+        """Read up to `most` of `characters`, white space aside, and then `marker`. Returns what came before it."""
         start = self.mark()
         for _ in range(most + 1):
             end = self.mark()
             if (yield from self.marker(marker)):
                 return self.since(start, end)
-            if not characters.fullmatch((yield from self.peek())):
+            if not characters.fullmatch((yield from self.span(SPACE))):
                 break
             self.step()
         return None

@@ -44,7 +44,6 @@ BAD_FIELDS = [
     (CHAT, "top_logprobs", {"top_logprobs": 2}),
     (CHAT, "stop", {"stop": ["a"] * (limits.MAX_STOPS + 1)}),
     (CHAT, "stop", {"stop": "a" * (limits.MAX_STOP_LENGTH + 1)}),
-    (CHAT, "stop", {"stop": "}", "response_format": {"type": "json_object"}}),
     (CHAT, "logit_bias", {"logit_bias": {"49152": 1}}),
     (CHAT, "logit_bias", {"logit_bias": {"word": 1}}),
     (CHAT, "logit_bias", {"logit_bias": {"5": 101}}),

@@ -80,6 +80,8 @@ def test_a_change_in_any_file_that_it_names_is_seen(tmp_path, name):
 def leaves(struct, prefix=""):
     for field in struct.fields:
         kind = getattr(field.type, "type", field.type)  # under its metadata
+        if field.name == "defaults":  # or the word `model`
+            kind = next(it for it in kind.types if isinstance(it, msgspec.inspect.StructType))
         item = getattr(kind, "item_type", None)
         if isinstance(kind, msgspec.inspect.StructType):
             yield from leaves(kind, f"{prefix}{field.name}.")

@@ -8,13 +8,14 @@ from hypothesis import strategies as st
 from tokenway.backends import Score, Step
 from tokenway.gateway.events import Finish, fold
 from tokenway.gateway.text.reader import AnswerReader
+from tokenway.gateway.text.tokens.stop_strings import StopMatcher
 
 FRAGMENTS = ["the", " the", " cat", " ", "\n", "stop", " stop here", "é", "你好", "🦙", "aab"]
 texts = st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=12).map("".join)
 
 
 def read(tokenizer, ids, cuts=(), stops=()):
-    reader = AnswerReader(0, tokenizer.bytes_of, tokenizer.end_ids, stops)
+    reader = AnswerReader(0, tokenizer.bytes_of, tokenizer.end_ids, StopMatcher(stops) if stops else None)
     events = []
     for start, end in pairwise([0, *sorted({cut for cut in cuts if 0 < cut < len(ids)}), len(ids)]):
         scores = [Score(-float(i)) for i in range(start, end)]

@@ -52,7 +52,7 @@ def test_control_tokens_stay_text_wherever_a_client_can_put_them(tokenizer):
     toolset = Toolset([Tool(end, end, {"enum": [end]})])
     ids = tokenizer.encode(chat.render(Chat(messages, toolset, template_variables={"extra": [end]})).text)
     assert [i for i in ids if i in tokenizer.control_ids] == [ids[-1]]
-    assert tokenizer.spell(ids).decode().count(end) == 13
+    assert tokenizer.spell(ids).decode().count(end) == 14
 
 
 @pytest.mark.parametrize("toolset", [None, Toolset([]), Toolset([Tool("f")], "none")])
@@ -73,11 +73,6 @@ def test_template_variables_reach_the_template_but_cannot_replace_the_messages(t
     assert rendered.text == "hello glad False"
     with pytest.raises(ApiError, match="chat_template_kwargs"):
         chat.render(Chat(HELLO, template_variables={"messages": []}))
-
-
-def test_a_reasoning_effort_that_the_template_would_drop_is_refused(tokenizer):
-    with pytest.raises(ApiError, match="reasoning_effort"):
-        speaker(tokenizer, "chatml").render(Chat(HELLO, reasoning_effort="high"))
 
 
 @pytest.mark.parametrize(

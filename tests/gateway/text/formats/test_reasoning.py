@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.gateway.text.parsing import ReasoningSplitter
-from tokenway.gateway.text.formats.output import ReasoningFormat
+from tests.gateway.text.formats.parsing import ReasoningSplitter
+from tokenway.gateway.text.formats.syntax import ReasoningFormat
 
 opens_reasoning = ReasoningFormat().opened_by
 
