@@ -13,6 +13,7 @@ from tokenway.gateway.edge.exchange import Exchange
 from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.inspector import inspector_routes
 from tokenway.gateway.edge.openapi import serve_openapi
+from tokenway.gateway.edge.paths import PathNormalizer
 from tokenway.gateway.edge.responder import Responder
 from tokenway.gateway.edge.routes import API, GetRoute, PostRoute
 from tokenway.gateway.edge.telemetry.exposition import metrics_route
@@ -45,10 +46,12 @@ def create_app(gateway: Gateway) -> ASGIApp:
     if settings.metrics_port is None:
         routes.append(metrics_route(gateway.metrics, workers=settings.workers))
     router = Router(routes, redirect_slashes=False)  # behind a proxy, a redirect would point at the pod
+    normalize = PathNormalizer(route.path for route in routes)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await router({**scope, "app": app}, receive, send)  # told of an app, it raises in place of a plain reply
+            # Told of an app, the router raises in place of a plain reply.
+            await router({**scope, "app": app, "path": normalize(scope["path"])}, receive, send)
         except HTTPException as error:
             message = f"there is no route {scope['method']} {scope['path']!r:.200}"
             refusal = HttpError(message, error.status_code, code="unknown_route", headers=error.headers)
@@ -57,7 +60,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
     if not settings.cors_origins:
         return app
     return CORSMiddleware(
-        app, settings.cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"], expose_headers=["*"]
+        app, settings.cors_origins, allow_methods=["GET", "POST", "DELETE"], allow_headers=["*"], expose_headers=["*"]
     )
 
 

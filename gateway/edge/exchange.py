@@ -1,12 +1,13 @@
 """One HTTP exchange on plain ASGI: the body in, a reply or a stream out, and a client that leaves or stalls."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from starlette.types import Receive, Scope, Send
 
 from tokenway.gateway.config.settings import ClientSettings
 from tokenway.gateway.dialects.shared.errors import HttpError
+from tokenway.gateway.edge.compression import decompress
 
 _JSON = [(b"content-type", b"application/json")]
 _EVENTS = [
@@ -26,6 +27,7 @@ class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send, settings: ClientSettings) -> None:
         self.request_headers: dict[bytes, bytes] = dict(scope["headers"])
         self.headers: dict[str, str] = {}  # of the reply
+        self.late_headers: Callable[[], Mapping[str, str]] = dict  # asked for at the moment that a success begins
         self.streams = False
         self.started = False  # the headers of a stream have gone out
         self.gone = False
@@ -41,7 +43,7 @@ class Exchange:
         return self.request_headers.get(name, b"").decode("latin-1")
 
     async def body(self) -> bytes:
-        """Also starts to watch for the client's leaving."""
+        """Unpacked. Also starts to watch for the client's leaving."""
         limit = self._settings.max_body_bytes
         size, parts, more = 0, [], True
         declared = int(self.request_headers.get(b"content-length", 0))
@@ -58,12 +60,19 @@ class Exchange:
             size += len(message["body"])
             more = message.get("more_body", False)
         if max(size, declared) > limit:
-            raise HttpError(f"the body is larger than the limit of {limit} bytes", 413, code="body_too_large")
+            raise _too_large("the body", limit)
         self._helpers.append(asyncio.create_task(self._watch_for_leaving()))
-        return b"".join(parts)
+        body = b"".join(parts)
+        if (encoding := self.header(b"content-encoding").strip().lower()) not in ("", "identity"):
+            body = await asyncio.to_thread(decompress, body, encoding, limit + 1)
+            if len(body) > limit:
+                raise _too_large("the unpacked body", limit)
+        return body
 
     async def reply(self, body: bytes, status: int = 200) -> None:
         self.close()
+        if status == 200:
+            self.headers |= self.late_headers()
         headers = [*_JSON, (b"content-length", b"%d" % len(body)), *_raw(self.headers)]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self._send({"type": "http.response.body", "body": body})
@@ -78,6 +87,7 @@ class Exchange:
         self._sending, self._last_write = True, self._loop.time()
         if not self.started:
             self.started = True
+            self.headers |= self.late_headers()
             await self._send({"type": "http.response.start", "status": 200, "headers": _EVENTS + _raw(self.headers)})
         await self._send({"type": "http.response.body", "body": events, "more_body": not last})
         self._sending = False
@@ -115,6 +125,10 @@ class Exchange:
         self.close()
         self.gone = True
         self._task.cancel()
+
+
+def _too_large(what: str, limit: int) -> HttpError:
+    return HttpError(f"{what} is larger than the limit of {limit} bytes", 413, code="body_too_large")
 
 
 def _raw(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
