@@ -19,8 +19,10 @@ if TYPE_CHECKING:
     from tokenway.gateway.library.async_client import AsyncClient
     from tokenway.gateway.library.client import Client
     from tokenway.gateway.library.loading import aload, load
+    from tokenway.gateway.library.warning import AdjustmentWarning
 
 __all__ = [
+    "AdjustmentWarning",
     "ApiError",
     "AsyncClient",
     "BadAnswerError",
@@ -39,6 +41,7 @@ __all__ = [
 ]
 _HOMES = (
     "errors",
+    "library.warning",
     "library.loading",
     "dialects.chat",
     "dialects.completions",

@@ -1,6 +1,7 @@
 """Where a request cannot be honoured exactly, and its client still gets the answer that it is after."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Literal
@@ -9,7 +10,25 @@ from msgspec import Struct
 
 from tokenway.gateway.errors import bad_field
 
-Kind = Literal["effort", "max_tokens", "schema", "turns"]  # a metric's label
+# A metric's label. docs/api.md says what each stands for.
+Kind = Literal[
+    "arguments",
+    "context",
+    "effort",
+    "grammar",
+    "history",
+    "hosted_tool",
+    "max_tokens",
+    "media",
+    "schema",
+    "store",
+    "turns",
+    "unicode",
+    "verbosity",
+]
+MAX_REPORTED = 16
+_INDEX = re.compile(r"\[\d+]")
+_PATH = re.compile(r"[\w.\[\]]{1,80}", re.ASCII)
 
 
 class Adjustment(Struct, frozen=True):
@@ -44,3 +63,15 @@ def adjust(field: str, kind: Kind, cause: str) -> None:
         if recorder.strict:
             raise bad_field(field, cause, code="unsupported")
         recorder.adjustments.append(Adjustment(field, kind, cause))
+
+
+def summarize(adjustments: Iterable[Adjustment], field_names: Mapping[str, str]) -> list[Adjustment]:
+    """The few to report, under the client's names for their fields. A hundred images in a history count as one."""
+    firsts: dict[tuple[str, Kind], Adjustment] = {}
+    for each in adjustments:
+        firsts.setdefault((_INDEX.sub("", each.field), each.kind), each)
+    reported = []
+    for each in list(firsts.values())[:MAX_REPORTED]:
+        field = field_names.get(each.field, each.field)
+        reported.append(Adjustment(field if _PATH.fullmatch(field) else each.kind, each.kind, each.cause))
+    return reported

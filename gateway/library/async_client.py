@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, Literal, Self, overload
 
 from tokenway.gateway import operations
+from tokenway.gateway.adjustments import Adjustment
 from tokenway.gateway.core import ModelSettings
 from tokenway.gateway.dialects.chat import ChatBody, ChatChunk, ChatReply
 from tokenway.gateway.dialects.completions import CompletionBody, CompletionReply
@@ -14,6 +15,7 @@ from tokenway.gateway.dialects.embeddings import EmbeddingsBody, EmbeddingsReply
 from tokenway.gateway.dialects.likelihoods import LikelihoodsBody, LikelihoodsReply
 from tokenway.gateway.library.client import Messages, Prompts
 from tokenway.gateway.library.runtime import Runtime
+from tokenway.gateway.library.warning import warn_of
 from tokenway.gateway.operations import Operation, Stream
 
 
@@ -73,7 +75,8 @@ class AsyncClient:
     async def _call(self, operation: Operation, body_type: type[Any], /, **fields: Any) -> Any:
         if not self._runtime.opened.done():
             await self
-        reply = await asyncio.wrap_future(self._runtime.call(operation, body_type, fields))
+        reply, adjustments = await asyncio.wrap_future(self._runtime.call(operation, body_type, fields))
+        warn_of(adjustments, stacklevel=3)
         return self._chunks(reply) if isinstance(reply, Stream) else reply
 
     async def _chunks(self, stream: Stream) -> AsyncGenerator[Any, None]:
@@ -86,7 +89,10 @@ class AsyncClient:
         relaying = self._runtime.relay(stream, deliver)
         try:
             while (chunk := await chunks.get()) is not None:
-                yield chunk
+                if isinstance(chunk, Adjustment):
+                    warn_of([chunk], stacklevel=2)
+                else:
+                    yield chunk
             relaying.result()
         finally:
             relaying.cancel()

@@ -7,12 +7,14 @@ from queue import SimpleQueue
 from typing import Any, Literal, Self, TypeVar, overload
 
 from tokenway.gateway import operations
+from tokenway.gateway.adjustments import Adjustment
 from tokenway.gateway.core import ModelSettings
 from tokenway.gateway.dialects.chat import ChatBody, ChatChunk, ChatReply
 from tokenway.gateway.dialects.completions import CompletionBody, CompletionReply
 from tokenway.gateway.dialects.embeddings import EmbeddingsBody, EmbeddingsReply
 from tokenway.gateway.dialects.likelihoods import LikelihoodsBody, LikelihoodsReply
 from tokenway.gateway.library.runtime import Runtime
+from tokenway.gateway.library.warning import warn_of
 from tokenway.gateway.operations import Operation, Stream
 
 T = TypeVar("T")
@@ -68,14 +70,19 @@ class Client:
         self.close()
 
     def _call(self, operation: Operation, body_type: type[Any], /, **fields: Any) -> Any:
-        reply = _result(self._runtime.call(operation, body_type, fields))
+        reply, adjustments = _result(self._runtime.call(operation, body_type, fields))
+        warn_of(adjustments, stacklevel=3)
         return self._chunks(reply) if isinstance(reply, Stream) else reply
 
     def _chunks(self, stream: Stream) -> Generator[Any, None, None]:
         chunks: SimpleQueue[Any] = SimpleQueue()
         relaying = self._runtime.relay(stream, chunks.put)
         try:
-            yield from iter(chunks.get, None)
+            while (chunk := chunks.get()) is not None:
+                if isinstance(chunk, Adjustment):
+                    warn_of([chunk], stacklevel=2)
+                else:
+                    yield chunk
             relaying.result()
         finally:
             relaying.cancel()

@@ -1,6 +1,7 @@
 """Models on a thread and an event loop of their own, so that any thread and any loop can call them."""
 
 import asyncio
+import json
 import warnings
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
@@ -8,7 +9,10 @@ from contextlib import aclosing, suppress
 from threading import Thread
 from typing import Any, TypeVar
 
+import msgspec
+
 from tokenway.backends import EngineError
+from tokenway.gateway.adjustments import Adjustment, recording, summarize
 from tokenway.gateway.core import Caller, Catalog, ModelSettings
 from tokenway.gateway.dialects.shared.decoding import decode
 from tokenway.gateway.dialects.shared.writer import ChunkWriter, encode
@@ -18,6 +22,7 @@ from tokenway.gateway.operations import Operation, Stream
 
 T = TypeVar("T")
 _IDLE_FIELDS = frozenset({"user", "metadata", "store"})  # OpenAI's, which change no answer
+Result = tuple[Any, list[Adjustment]]  # the reply or, for a stream, what `relay` takes
 
 
 class Runtime:
@@ -33,14 +38,17 @@ class Runtime:
         Thread(target=self._run, name="tokenway", daemon=True).start()
         self.opened = self._submit(self._open(models))
 
-    def call(self, operation: Operation, body_type: type[Any], fields: Mapping[str, Any]) -> Future[Any]:
-        """Gives the reply or, for a stream, what `relay` takes. The fields go by way of JSON, as over HTTP."""
+    def call(self, operation: Operation, body_type: type[Any], fields: Mapping[str, Any]) -> Future[Result]:
+        """The fields go by way of JSON, as over HTTP."""
         if unknown := fields.keys() - body_type.__struct_fields__ - _IDLE_FIELDS:
             warnings.warn(f"tokenway ignores the unknown field {min(unknown)!r}", stacklevel=4)
         return self._submit(self._call(operation, body_type, fields))
 
     def relay(self, stream: Stream, deliver: Callable[[Any], object]) -> Future[None]:
-        """`deliver` gets each chunk, and then None however the stream ends. Cancel the result to stop the engine."""
+        """`deliver` gets each chunk and each adjustment, and then None however the stream ends.
+
+        Cancel the result to stop the engine.
+        """
         relaying = self._submit(_relay(stream, deliver))
         relaying.add_done_callback(lambda _: deliver(None))
         return relaying
@@ -78,11 +86,13 @@ class Runtime:
             except EngineError as error:
                 raise UnavailableError(f"{models[0].name}: {error}", code="no_healthy_replica") from None
 
-    async def _call(self, operation: Operation, body_type: type[Any], fields: Mapping[str, Any]) -> object:
+    async def _call(self, operation: Operation, body_type: type[Any], fields: Mapping[str, Any]) -> Result:
         model = self._catalog.find(fields.get("model"))
-        raw = encode({**fields, "model": model.name})
-        prepared = await operation(decode(raw, body_type), model, Caller(request_bytes=len(raw)))
-        return prepared.stream or await prepared.reply()
+        raw = _as_json({**fields, "model": model.name})
+        with recording(strict=False) as adjustments:
+            prepared = await operation(decode(raw, body_type), model, Caller(request_bytes=len(raw)))
+            reply = prepared.stream or await prepared.reply()
+        return reply, summarize(adjustments, prepared.field_names)
 
     def _run(self) -> None:
         try:
@@ -103,12 +113,24 @@ class Runtime:
 async def _relay(stream: Stream, deliver: Callable[[Any], object]) -> None:
     generation, writer = stream.generation, stream.writer
     assert isinstance(writer, ChunkWriter)
-    async with aclosing(generation.events()) as events:
-        async for event in events:
-            for chunk in writer.chunks(event):
-                deliver(chunk)
+    with recording(strict=False) as adjustments:
+        async with aclosing(generation.events()) as events:
+            async for event in events:
+                if adjustments:
+                    for adjustment in summarize(adjustments, generation.request.field_names):
+                        deliver(adjustment)
+                    adjustments.clear()
+                for chunk in writer.chunks(event):
+                    deliver(chunk)
     for chunk in writer.closing_chunks(generation.usage):
         deliver(chunk)
+
+
+def _as_json(fields: Mapping[str, Any]) -> bytes:
+    try:
+        return encode(fields)
+    except UnicodeEncodeError:  # half of a surrogate pair, which only the standard library can write
+        return json.dumps(fields, default=msgspec.to_builtins).encode()
 
 
 def _closed() -> UnavailableError:

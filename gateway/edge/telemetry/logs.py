@@ -40,6 +40,7 @@ class Logs(logging.Handler):
             "status": record.status,
             "outcome": record.outcome,
             "code": record.code,
+            "adjusted": [f"{each.field}: {each.kind}" for each in record.adjustments],
             "model": record.model,
             "key": record.key,
             "replica": placement.replica,

@@ -45,6 +45,9 @@ class Metrics(Observer):
         else:
             counter = self._instruments.refusals if outcome == "refused" else self._instruments.errors
             counter.labels(model, record.code or _REASONS.get(record.status, "invalid_request")).inc()
+        if record.adjustments and outcome != "refused":
+            for kind in {each.kind for each in record.adjustments}:
+                self._instruments.adjustments.labels(model, kind).inc()
         if usage.prompt_tokens:
             tokens = self._key(model, record.key)
             if outcome == "ok":

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from tokenway.gateway.adjustments import Adjustment
 from tokenway.gateway.core import Generation, Work
 from tokenway.gateway.fleet import Placement
 from tokenway.gateway.schema import Request, Usage
@@ -13,7 +14,7 @@ Outcome = Literal["ok", "refused", "error", "cancelled"]
 
 
 class Record(Struct, kw_only=True):
-    """Only `request_id` and `request` hold a client's text."""
+    """Only `request_id`, `request` and the causes of `adjustments` hold a client's text."""
 
     request_id: str
     route: str
@@ -28,6 +29,7 @@ class Record(Struct, kw_only=True):
     usage: Usage = field(default_factory=Usage)  # what was spent, whatever the outcome
     finishes: Sequence[str] = ()
     placement: Placement = Placement()
+    adjustments: Sequence[Adjustment] = ()
 
     def note(self, work: Work) -> None:
         self.usage, self.placement = work.usage, work.placement
