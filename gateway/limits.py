@@ -11,3 +11,4 @@ MAX_TOP_LOGPROBS = 20
 MAX_TOOLS = 512
 MAX_CANDIDATES = 256
 MAX_COUNTED_CHARACTERS = 4 * 2**20  # a longer text is not even counted if it cannot fit the context
+MAX_RECALLED_BYTES = 64 * 2**20  # of stored items that one request refers to

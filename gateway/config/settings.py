@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from tokenway.gateway.core import ModelSettings
 from tokenway.gateway.fleet.settings import Period, Seconds
+from tokenway.gateway.storage import StorageSettings
 
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Limit = Annotated[int, Meta(ge=1, le=10**12)]
@@ -22,6 +23,7 @@ class ServerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     inspector: bool = True
     cors_origins: tuple[str, ...] = ()
     redis_url: str | None = None
+    stored_responses: StorageSettings = StorageSettings()
     drain_delay: Seconds = 5.0
     grace_period: Seconds = 120.0
     idle_timeout: Annotated[int, Meta(ge=1)] = 650  # above the 600 s of the most patient load balancers
@@ -31,6 +33,7 @@ class ClientSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     max_body_bytes: Annotated[int, Meta(ge=1024)] = 16 * 2**20
     stall_timeout: Period = 60.0
     keep_alive_interval: Period = 10.0
+    strict: bool = False
 
 
 class LogSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

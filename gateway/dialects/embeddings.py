@@ -29,7 +29,7 @@ class EmbeddingsReply(Struct, tag_field="object", tag="list"):
 
 
 class EmbeddingsBody(Struct, kw_only=True):
-    model: str
+    model: str | None = None
     input: str | list[str | int | list[int]]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None

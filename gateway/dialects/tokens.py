@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize, in vLLM's shapes."""
+"""/tokenize, /detokenize and /tokenizer_info, in vLLM's shapes."""
 
 from collections.abc import Sequence
 
@@ -38,3 +38,15 @@ class DetokenizeBody(Struct, kw_only=True):
 
 class DetokenizeReply(Struct):
     prompt: str
+
+
+class TokenizerInfo(Struct, omit_defaults=True):
+    """The part of a tokenizer_config.json that clients read."""
+
+    tokenizer_class: str
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    unk_token: str | None
+    model_max_length: int | None  # null until an engine has been reached
+    chat_template: str | None = None

@@ -10,6 +10,7 @@ from tokenway.gateway.edge.telemetry.logs import Logs, log
 from tokenway.gateway.edge.telemetry.metrics import Metrics
 from tokenway.gateway.edge.telemetry.record import Record
 from tokenway.gateway.edge.telemetry.tracing import start_tracing
+from tokenway.gateway.storage import open_store
 
 CLOSING_SECONDS = 5  # for requests that were cancelled at shutdown to let go of their engines
 
@@ -22,6 +23,7 @@ class Gateway:
         self.spans = start_tracing()
         self.keyring = Keyring(config.keys)
         self.limiter = Limiter(config.server.redis_url)
+        self.store = open_store(config.server.stored_responses, config.server.redis_url)
         self.catalog: Catalog = Catalog(self.metrics)
         self.draining = False
 
@@ -50,5 +52,7 @@ class Gateway:
             async with asyncio.timeout(CLOSING_SECONDS):
                 await self.catalog.close()
         await self.limiter.close()
+        if self.store:
+            await self.store.close()
         if self.spans:
             await asyncio.to_thread(self.spans.close)

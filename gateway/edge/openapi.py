@@ -13,14 +13,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tokenway.gateway.dialects.shared.errors import ErrorReply, HttpError
-from tokenway.gateway.edge.routes import API, GetRoute, PostRoute
+from tokenway.gateway.edge.routes import API, DeleteRoute, GetRoute, PostRoute
 
 Json = dict[str, Any]
 
 _ERRORS = {
     "400": "The request is malformed, or cannot be honoured. The message names the field and the cause.",
     "401": "The key is missing or wrong.",
-    "404": "There is no such model, or the key may not use it.",
+    "404": "There is no such model or response, or the key may not use it.",
     "413": "The body is too large.",
     "429": "The key has reached a limit. `Retry-After` gives the seconds to wait.",
     "503": "No engine can take the request. `Retry-After` gives the seconds to wait.",
@@ -44,7 +44,9 @@ def _encoded_document() -> bytes:
 
 def document(routes: Sequence[GetRoute | PostRoute]) -> Json:
     schemas = _Schemas()
-    paths = {route.name: {route.method.lower(): _operation(route, schemas)} for route in routes}
+    paths: Json = {}
+    for route in routes:
+        paths.setdefault(route.name, {})[route.method.lower()] = _operation(route, schemas)
     not_ready = _reply("No model has an engine that is up, or the server is shutting down.", schemas.of(ErrorReply))
     paths["/health"] = _probe("health", "The process is alive.", {})
     paths["/ready"] = _probe("ready", "The server can take requests.", {"503": not_ready})
@@ -63,13 +65,18 @@ def _operation(route: GetRoute | PostRoute, schemas: "_Schemas") -> Json:
     if isinstance(route, PostRoute) and "stream" in route.body.__struct_fields__:
         success["content"]["text/event-stream"] = {"schema": {"description": _EVENTS}}
     error = schemas.of(type(route.error(HttpError("", 400))))
+    words = re.findall(r"\w+", route.name.removeprefix("/v1"))
     operation: Json = {
-        "operationId": "_".join(re.findall(r"\w+", route.name.removeprefix("/v1"))),
+        "operationId": "_".join(["delete", *words] if isinstance(route, DeleteRoute) else words),
         "responses": {"200": success} | {status: _reply(cause, error) for status, cause in _ERRORS.items()},
     }
-    if names := re.findall(r"{(\w+)}", route.name):
+    places = dict.fromkeys(re.findall(r"{(\w+)}", route.name), "path")
+    if isinstance(route, GetRoute):
+        places |= dict.fromkeys(route.query, "query")
+    if places:
         operation["parameters"] = [
-            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names
+            {"name": name, "in": place, "required": place == "path", "schema": {"type": "string"}}
+            for name, place in places.items()
         ]
     if isinstance(route, PostRoute):
         operation["requestBody"] = {"required": True, "content": _json(schemas.of(route.body))}

@@ -5,22 +5,27 @@ import re
 import secrets
 import time
 from contextlib import aclosing
+from urllib.parse import parse_qsl
 
 from starlette.types import Scope
 
+from tokenway.gateway.adjustments import Adjustment, recording, summarize
 from tokenway.gateway.config import KeySettings
 from tokenway.gateway.core import Caller
+from tokenway.gateway.dialects.responses import ResponsesBody, overflow_stream
 from tokenway.gateway.dialects.shared.decoding import decode
 from tokenway.gateway.dialects.shared.errors import HttpError, as_http
 from tokenway.gateway.dialects.shared.writer import encode
 from tokenway.gateway.edge.access import Grant
 from tokenway.gateway.edge.exchange import ClientGoneError, Exchange
 from tokenway.gateway.edge.gateway import Gateway
+from tokenway.gateway.edge.listings import Lookup
 from tokenway.gateway.edge.routes import GetRoute, PostRoute
 from tokenway.gateway.edge.telemetry.logs import log
 from tokenway.gateway.edge.telemetry.record import Record
 from tokenway.gateway.errors import ApiError
 from tokenway.gateway.operations import Prepared
+from tokenway.gateway.storage import ResponseStore
 
 _PLAIN_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -37,7 +42,10 @@ class Responder:
             self._engine_headers["traceparent"] = parent
         if gateway.spans:
             self._engine_headers |= gateway.spans.began(self._record, scope)
+        self._body: object = None
         self._prepared: Prepared | None = None
+        self._adjustments: list[Adjustment] = []
+        exchange.late_headers = self._adjusted_header
 
     async def respond(self) -> None:
         try:
@@ -49,7 +57,8 @@ class Responder:
             self._record.status = 499
         finally:
             self._exchange.close()
-            self._record.ended = time.monotonic()
+            self._exchange.late_headers = dict  # ends a cycle, which would keep the request until the next collection
+            self._record.ended, self._record.adjustments = time.monotonic(), self._adjusted()
             self._gateway.finished(self._record)
 
     async def _serve(self) -> None:
@@ -57,11 +66,14 @@ class Responder:
         key = gateway.keyring.identify(self._presented_key())
         record.key = key.name
         if isinstance(route, GetRoute):  # looking things up is free
-            await exchange.reply(encode(route.listing(gateway.catalog, key, self._scope["path_params"])))
+            parameters = dict(parse_qsl(self._scope["query_string"].decode("latin-1"))) | self._scope["path_params"]
+            lookup = Lookup(gateway.catalog, key, ResponseStore(gateway.store, key.name), parameters)
+            await exchange.reply(encode(await route.listing(lookup)))
             return
         grant = await gateway.limiter.admit(key)
         try:
-            ending = await self._run(route, key, grant)
+            with recording(strict=gateway.config.clients.strict) as self._adjustments:
+                ending = await self._run(route, key, grant)
         finally:  # before the reply ends, so that the client's next request finds the key's slot free
             if self._prepared and self._prepared.work:
                 record.note(self._prepared.work)
@@ -73,12 +85,13 @@ class Responder:
         exchange = self._exchange
         exchange.headers |= grant.headers
         raw = await exchange.body()
-        body = decode(raw, route.body)
-        model = self._gateway.catalog.find(body.model, key.models)
+        body = self._body = decode(raw, route.body)
+        model = self._gateway.catalog.find(body.model or None, key.models)
         self._record.model = model.name
         with model.fleet.in_use():
             caller = Caller(key.name, self._engine_headers, len(raw))
-            prepared = self._prepared = await route.operation(body, model, caller)
+            store = [ResponseStore(self._gateway.store, key.name)] if route.stores else []
+            prepared = self._prepared = await route.operation(body, model, caller, *store)
             if prepared.work:
                 await grant.reserve(prepared.work.known_tokens)
                 exchange.headers |= grant.headers
@@ -90,15 +103,31 @@ class Responder:
                 async for event in events:
                     if data := writer.stream(event):
                         await exchange.write(data)
-            return writer.closing(generation.usage)
+            return await prepared.stream.closing()
+
+    def _adjusted(self) -> list[Adjustment]:
+        if not self._adjustments:
+            return []
+        return summarize(self._adjustments, self._prepared.field_names if self._prepared else {})
+
+    def _adjusted_header(self) -> dict[str, str]:
+        fields = dict.fromkeys([each.field for each in self._adjusted()])
+        return {"x-tokenway-adjusted": ", ".join(fields)} if fields else {}
 
     async def _fail(self, error: HttpError) -> None:
         self._record.status, self._record.code = error.status, error.code
         if self._exchange.started and self._prepared and self._prepared.stream:
             await self._exchange.write(self._prepared.stream.writer.failure(error), last=True)
+        elif error.code == "context_length_exceeded" and (body := self._streaming_codex_body()):
+            await self._exchange.write(overflow_stream(body, self._record.model or "", error), last=True)
         else:
             self._exchange.headers |= error.headers
             await self._exchange.reply(encode(self._route.error(error)), error.status)
+
+    def _streaming_codex_body(self) -> ResponsesBody | None:
+        client = self._exchange.header(b"originator") + self._exchange.header(b"user-agent")
+        body = self._body
+        return body if isinstance(body, ResponsesBody) and body.stream and "codex" in client.lower() else None
 
     def _as_http(self, error: BaseException) -> HttpError:
         if self._exchange.gone:

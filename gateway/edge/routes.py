@@ -1,6 +1,6 @@
 """The API, as one table."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar
 
 from msgspec import Struct
@@ -18,9 +18,9 @@ from tokenway.gateway.dialects.completions import CompletionBody, CompletionRepl
 from tokenway.gateway.dialects.embeddings import EmbeddingsBody, EmbeddingsReply
 from tokenway.gateway.dialects.likelihoods import LikelihoodsBody, LikelihoodsReply
 from tokenway.gateway.dialects.models import ModelCard, ModelList
-from tokenway.gateway.dialects.responses import ResponseReply, ResponsesBody
+from tokenway.gateway.dialects.responses import DeletedResponse, ResponseReply, ResponsesBody
 from tokenway.gateway.dialects.shared.errors import HttpError, openai_error
-from tokenway.gateway.dialects.tokens import DetokenizeBody, DetokenizeReply, TokenizeBody, TokenizeReply
+from tokenway.gateway.dialects.tokens import DetokenizeBody, DetokenizeReply, TokenizeBody, TokenizeReply, TokenizerInfo
 from tokenway.gateway.edge import listings
 
 ErrorShape = Callable[[HttpError], object]
@@ -38,20 +38,29 @@ class ApiRoute(Struct, frozen=True):
 class GetRoute(ApiRoute, frozen=True):
     listing: listings.Listing
     error: ErrorShape = openai_error
+    query: tuple[str, ...] = ()  # the optional parameters that it reads
+    body: ClassVar = None
     method: ClassVar = "GET"
+
+
+class DeleteRoute(GetRoute, frozen=True):
+    method: ClassVar = "DELETE"
 
 
 class PostRoute(ApiRoute, frozen=True):
     body: type[Any]  # it has a `model`
-    operation: operations.Operation
+    operation: Callable[..., Awaitable[operations.Prepared]]
     error: ErrorShape = openai_error
+    stores: bool = False  # the operation also takes the key's stored responses
     method: ClassVar = "POST"
 
 
 API: list[GetRoute | PostRoute] = [
     PostRoute("/v1/chat/completions", ChatReply, ChatBody, operations.generate),
     PostRoute("/v1/completions", CompletionReply, CompletionBody, operations.generate),
-    PostRoute("/v1/responses", ResponseReply, ResponsesBody, operations.generate),
+    PostRoute("/v1/responses", ResponseReply, ResponsesBody, operations.respond, stores=True),
+    GetRoute("/v1/responses/{response_id}", ResponseReply, listings.show_response),
+    DeleteRoute("/v1/responses/{response_id}", DeletedResponse, listings.delete_response),
     PostRoute("/v1/messages", MessageReply, MessagesBody, operations.generate, anthropic_error),
     PostRoute("/v1/messages/count_tokens", TokenCountReply, CountTokensBody, operations.count_tokens, anthropic_error),
     PostRoute("/v1/likelihoods", LikelihoodsReply, LikelihoodsBody, operations.likelihoods),
@@ -60,4 +69,5 @@ API: list[GetRoute | PostRoute] = [
     GetRoute("/v1/models/{model:path}", ModelCard, listings.show_model),
     PostRoute("/tokenize", TokenizeReply, TokenizeBody, operations.tokenize),
     PostRoute("/detokenize", DetokenizeReply, DetokenizeBody, operations.detokenize),
+    GetRoute("/tokenizer_info", TokenizerInfo, listings.show_tokenizer, query=("model",)),
 ]

@@ -6,12 +6,20 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, Struct
 
 from tokenway.gateway import limits
-from tokenway.gateway.dialects.anthropic.content import PlainBlock, Turn, system_messages
+from tokenway.gateway.adjustments import adjust
+from tokenway.gateway.dialects.anthropic.content import PlainBlock, Turn, read_turns, system_messages
 from tokenway.gateway.dialects.anthropic.reply import MessageWriter
-from tokenway.gateway.dialects.shared.conversation import FunctionName
+from tokenway.gateway.dialects.shared.chat_tools import FunctionName
 from tokenway.gateway.dialects.shared.decoding import Refusing, shallow
-from tokenway.gateway.dialects.shared.settings import StopStrings, TokenCount, schema_constraint
-from tokenway.gateway.dialects.shared.turns import join_turns, not_a_function, required
+from tokenway.gateway.dialects.shared.settings import (
+    StopStrings,
+    TokenCount,
+    TokenLimit,
+    schema_constraint,
+    unless_minus_one,
+)
+from tokenway.gateway.dialects.shared.tools import forced_hosted, leave_out_hosted
+from tokenway.gateway.dialects.shared.turns import join_turns, required
 from tokenway.gateway.dialects.shared.writer import Envelope, encode
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.schema import Chat, Message, Request, SamplingChoices, Share, Temperature, Tool, Toolset, TopK
@@ -25,9 +33,14 @@ class ClientTool(Struct):
     input_examples: list[dict[str, Any]] | None = None
     strict: bool | None = None
 
-    def tool(self, param: str) -> Tool:
-        if self.type and self.type != "custom":
-            raise not_a_function(f"{param}.type", self.type)
+    @property
+    def hosted_type(self) -> str | None:
+        return None if self.type == "custom" else self.type
+
+    def tool(self, param: str) -> Tool | None:
+        if self.hosted_type:
+            leave_out_hosted(self.hosted_type, f"{param}.type")
+            return None
         examples = shallow(self.input_examples or [], f"{param}.input_examples")
         lines = [self.description, *(f"Example input: {encode(example).decode()}" for example in examples)]
         schema = shallow(required(self.input_schema, f"{param}.input_schema"), f"{param}.input_schema")
@@ -40,8 +53,12 @@ class ToolUseChoice(Struct):
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
-    def among(self, tools: list[Tool]) -> Toolset:
+    def among(self, listed: list[ClientTool]) -> Toolset:
+        tools = [tool for i, each in enumerate(listed) if (tool := each.tool(f"tools[{i}]"))]
         if self.type == "tool":
+            for each in listed:
+                if each.name == self.name and each.hosted_type:
+                    raise forced_hosted(each.hosted_type, "tool_choice.name")
             return Toolset(tools, "required", required(self.name, "tool_choice.name"), parallel=False)
         mode = "required" if self.type == "any" else self.type
         return Toolset(tools, mode, parallel=not self.disable_parallel_tool_use)
@@ -50,7 +67,7 @@ class ToolUseChoice(Struct):
 class Thinking(Struct, frozen=True):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: TokenCount | None = None
-    display: Literal["summarized", "omitted"] | None = None
+    display: str | None = None  # anything but "omitted" shows it in full
 
 
 class OutputFormat(Struct):
@@ -77,7 +94,7 @@ class ContextManagement(Struct):
 
 
 class CountTokensBody(Refusing, kw_only=True):
-    model: str
+    model: str | None = None
     messages: Annotated[list[Turn], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
     system: str | list[PlainBlock] | None = None
     tools: Annotated[list[ClientTool], Meta(max_length=limits.MAX_TOOLS)] | None = None
@@ -85,16 +102,15 @@ class CountTokensBody(Refusing, kw_only=True):
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
     context_management: ContextManagement | None = None
+    mcp_servers: list[Any] | None = None
 
     container: str | dict[str, Any] | None = None
-    mcp_servers: list[Any] | None = None
     thread: dict[str, Any] | None = None
     compaction: dict[str, Any] | None = None
 
     REFUSED: ClassVar[Mapping[str, tuple[object, str]]] = {
         "container": (None, "this server runs no code"),
-        "mcp_servers": ([], "call them from the client, and list their tools in `tools`"),
-        "thread": (None, "nothing is stored, so send the whole conversation in `messages`"),
+        "thread": (None, "send the whole conversation in `messages`"),
         "compaction": (None, "shorten `messages`"),
     }
     FIELD_NAMES: ClassVar[Mapping[str, str]] = {
@@ -106,23 +122,24 @@ class CountTokensBody(Refusing, kw_only=True):
     def chat(self) -> Chat:
         self.refuse_unsupported()
         if self.context_management and not all(edit.keeps_everything for edit in self.context_management.edits):
-            raise bad_field("context_management", "is not supported: shorten `messages`", code="unsupported")
-        tools = [tool.tool(f"tools[{i}]") for i, tool in enumerate(self.tools or ())]
+            adjust("context_management", "context", "this server clears nothing: shorten `messages`")
+        if self.mcp_servers:
+            leave_out_hosted("mcp", "mcp_servers")
         messages = self._messages()
         effort = self.output_config.effort if self.output_config else None
         variables: dict[str, Any] = {"enable_thinking": bool(self.thinking and self.thinking.type != "disabled")}
-        if effort == "high":  # the API's default, so a template with no such setting is no reason to refuse
+        if effort == "high":  # the API's default, so a template with no such setting needs no adjustment
             variables["reasoning_effort"], effort = effort, None
         return Chat(
             messages,
-            (self.tool_choice or ToolUseChoice("auto")).among(tools),
+            (self.tool_choice or ToolUseChoice("auto")).among(self.tools or []),
             continue_final_message=messages[-1].role == "assistant",
             reasoning_effort=effort,
             template_variables=variables,
         )
 
     def _messages(self) -> list[Message]:
-        pieces = [piece for i, turn in enumerate(self.messages) for piece in turn.messages(f"messages[{i}]")]
+        pieces = read_turns(self.messages)
         messages = join_turns([*system_messages(self.system or []), *pieces])
         if messages[-1:] == [Message("assistant", tool_calls=[])]:  # an empty prefill
             messages.pop()
@@ -134,7 +151,7 @@ class CountTokensBody(Refusing, kw_only=True):
 
 
 class MessagesBody(CountTokensBody, kw_only=True):
-    max_tokens: TokenCount
+    max_tokens: TokenLimit
     stream: bool | None = None
     stop_sequences: StopStrings | None = None
     temperature: Temperature | None = None
@@ -146,10 +163,10 @@ class MessagesBody(CountTokensBody, kw_only=True):
         form = (self.output_config and self.output_config.format) or self.output_format
         form_field = "output_format" if form and form is self.output_format else "output_config.format"
         return Request(
-            model=self.model,
+            model=self.model or "",
             input=self.chat(),
             stream=bool(self.stream),
-            max_tokens=self.max_tokens,
+            max_tokens=unless_minus_one(self.max_tokens),
             clips_max_tokens=True,
             reasoning_budget=self._budget(),
             sampling=SamplingChoices(temperature=self.temperature, top_p=self.top_p, top_k=self.top_k),
@@ -160,7 +177,7 @@ class MessagesBody(CountTokensBody, kw_only=True):
 
     def writer(self, envelope: Envelope) -> MessageWriter:
         omits_thinking = self.thinking is not None and self.thinking.display == "omitted"
-        return MessageWriter(envelope, self.max_tokens, omits_thinking=omits_thinking)
+        return MessageWriter(envelope, unless_minus_one(self.max_tokens), omits_thinking=omits_thinking)
 
     def _budget(self) -> int | None:
         if self.thinking is None or self.thinking.type == "adaptive":

@@ -1,14 +1,14 @@
 """Anthropic's messages and their content blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from tokenway.gateway.dialects.anthropic.signatures import omitted_text
-from tokenway.gateway.dialects.shared.decoding import not_text, shallow
+from tokenway.gateway.dialects.shared.decoding import convert, shallow
+from tokenway.gateway.dialects.shared.history import call_arguments, leave_out, media_note, newest_user_turn
 from tokenway.gateway.dialects.shared.turns import required
-from tokenway.gateway.dialects.shared.writer import encode
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.schema import Message, ToolCall
 
@@ -18,14 +18,34 @@ _SPEAKERS = {"thinking": "assistant", "redacted_thinking": "assistant", "tool_us
 _BILLING_HEADER = "x-anthropic-billing-header:"
 
 
+class Source(Struct):
+    type: str | None = None
+    data: str | None = None
+    content: Any = None
+
+
 class PlainBlock(Struct):
     type: str
     text: str | None = None
+    title: str | None = None
+    context: str | None = None
+    source: str | Source | None = None
+    content: Any = None  # each type of block has its own shape for it
+    tool_name: str | None = None
 
-    def plain_text(self, param: str) -> str:
-        if self.type != "text":
-            raise not_text(param, self.type)
-        return required(self.text, f"{param}.text")
+    def plain_text(self, param: str, *, essential: bool) -> str:
+        match self.type, self.source:
+            case "text", _:
+                return required(self.text, f"{param}.text")
+            case "tool_reference", _:  # its definition is among `tools`, all of which the model sees
+                return f"This tool can now be called: {required(self.tool_name, f'{param}.tool_name')}"
+            case "search_result", str(source):
+                return _lines(self.title, source, _text(self.content, f"{param}.content", essential=essential))
+            case "document", Source(type="text", data=str(data)):
+                return _lines(self.title, self.context, data)
+            case "document", Source(type="content", content=content):
+                return _lines(self.title, self.context, _text(content, f"{param}.source.content", essential=essential))
+        return media_note(self.type, param, essential=essential)
 
 
 class InputBlock(PlainBlock):
@@ -33,53 +53,72 @@ class InputBlock(PlainBlock):
     signature: str | None = None
     id: str | None = None
     name: str | None = None
-    input: dict[str, Any] | None = None
+    input: Any = None
     tool_use_id: str | None = None
-    content: str | list[PlainBlock] | dict[str, Any] | None = None  # an object in a hosted tool's result
     is_error: bool | None = None
 
-    def messages(self, role: Role, param: str) -> Iterator[Message]:
+    def messages(self, role: Role, param: str, *, newest: bool) -> Iterator[Message]:
         if (speaker := _SPEAKERS.get(self.type, role)) != role:
             raise bad_field(param, f"a {self.type} block belongs in a message whose role is {speaker}")
         match self.type:
             case "thinking" | "redacted_thinking":
                 if text := self.thinking or omitted_text(self.signature or "", f"{param}.signature"):
                     yield Message("assistant", reasoning=text)
+                elif self.type == "redacted_thinking":
+                    leave_out(self.type, param)
             case "tool_use":
-                arguments = encode(shallow(required(self.input, f"{param}.input"), f"{param}.input")).decode()
+                arguments = call_arguments(self.input, f"{param}.input")
                 call = ToolCall(required(self.name, f"{param}.name"), arguments, required(self.id, f"{param}.id"))
                 yield Message("assistant", tool_calls=[call])
             case "tool_result":
                 call_id = required(self.tool_use_id, f"{param}.tool_use_id")
-                yield Message("tool", self._result(f"{param}.content"), tool_call_id=call_id)
+                text = _text(self.content, f"{param}.content", essential=False)
+                # Templates have no other place to say that the tool failed.
+                yield Message("tool", f"Error: {text}" if self.is_error else text, tool_call_id=call_id)
+            case _ if role == "assistant" and self.type != "text":  # a note here would teach the model to write notes
+                leave_out(self.type, param)
             case _:
-                yield Message(role, self.plain_text(param))
-
-    def _result(self, param: str) -> str:
-        if isinstance(self.content, dict):
-            raise bad_field(param, "must be a string or a list of blocks")
-        if isinstance(self.content, list):
-            text = "\n".join(block.plain_text(f"{param}[{i}]") for i, block in enumerate(self.content))
-        else:
-            text = self.content or ""
-        return f"Error: {text}" if self.is_error else text  # templates have no other place to say so
+                yield Message(role, self.plain_text(param, essential=newest))
 
 
 class Turn(Struct):
     role: Role
     content: str | list[InputBlock]
 
-    def messages(self, param: str) -> Iterator[Message]:
+    @property
+    def speaker(self) -> str:
+        has_results = not isinstance(self.content, str) and any(block.type == "tool_result" for block in self.content)
+        return "tool" if has_results else self.role
+
+    def messages(self, param: str, *, newest: bool) -> Iterator[Message]:
         if isinstance(self.content, str):
             yield Message(self.role, self.content)
         else:
             for i, block in enumerate(self.content):
-                yield from block.messages(self.role, f"{param}.content[{i}]")
+                yield from block.messages(self.role, f"{param}.content[{i}]", newest=newest)
+
+
+def read_turns(turns: Sequence[Turn]) -> list[Message]:
+    before_prefill = turns[:-1] if turns[-1].role == "assistant" else turns
+    newest = newest_user_turn([turn.speaker for turn in before_prefill])
+    return [piece for i, turn in enumerate(turns) for piece in turn.messages(f"messages[{i}]", newest=i == newest)]
 
 
 def system_messages(system: str | list[PlainBlock]) -> list[Message]:
-    texts = [system] if isinstance(system, str) else [it.plain_text(f"system[{i}]") for i, it in enumerate(system)]
+    blocks = [PlainBlock("text", system)] if isinstance(system, str) else system
+    texts = [block.plain_text(f"system[{i}]", essential=True) for i, block in enumerate(blocks)]
     return [Message("system", text) for text in texts if text and not _is_billing_header(text)]
+
+
+def _text(content: Any, param: str, *, essential: bool) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    blocks = convert(shallow(content, param), list[PlainBlock], param)
+    return "\n".join(block.plain_text(f"{param}[{i}]", essential=essential) for i, block in enumerate(blocks))
+
+
+def _lines(*texts: str | None) -> str:
+    return "\n".join(filter(None, texts))
 
 
 def _is_billing_header(text: str) -> bool:

@@ -28,6 +28,11 @@ class AnthropicErrorReply(Struct, tag="error"):
 
 def anthropic_error(error: HttpError) -> AnthropicErrorReply:
     kind = _TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    # Agents know by these words that it is time to shorten the conversation.
-    message = f"prompt is too long: {error}" if error.code == "context_length_exceeded" else str(error)
-    return AnthropicErrorReply(AnthropicErrorDetail(kind, message, error.param, error.code))
+    return AnthropicErrorReply(AnthropicErrorDetail(kind, _message(error), error.param, error.code))
+
+
+def _message(error: HttpError) -> str:
+    """Claude Code knows by Anthropic's words for an overflow to compact, and by the numbers how much to drop."""
+    if error.overflow:
+        return f"prompt is too long: {error.overflow.needed} tokens > {error.overflow.limit} maximum"
+    return f"prompt is too long: {error}" if error.code == "context_length_exceeded" else str(error)

@@ -64,7 +64,7 @@ class TokenCountReply(Struct):
 
 
 class MessageWriter(BlockWriter):
-    def __init__(self, envelope: Envelope, max_tokens: int, *, omits_thinking: bool) -> None:
+    def __init__(self, envelope: Envelope, max_tokens: int | None, *, omits_thinking: bool) -> None:
         super().__init__(needs_a_block=False)
         self._heading = f"msg_{envelope.id}", envelope.model
         self._prompt_tokens = len(envelope.prompts[0].ids)
@@ -101,6 +101,9 @@ class MessageWriter(BlockWriter):
         signed = {"type": "signature_delta", "signature": self._thinking(block).signature}
         return _event("content_block_delta", index=block.index, delta=signed) + stop
 
+    def heartbeat(self) -> bytes:
+        return _event("ping")
+
     def closing(self, usage: Usage) -> bytes:
         ending = {"stop_reason": self._stop_reason(usage), "stop_sequence": self._stop_sequence}
         return _event("message_delta", delta=ending, usage=_usage(usage)) + _event("message_stop")
@@ -122,7 +125,8 @@ class MessageWriter(BlockWriter):
 
     def _stop_reason(self, usage: Usage) -> StopReason:
         if self.finish == "length":
-            return "max_tokens" if usage.completion_tokens >= self._max_tokens else "model_context_window_exceeded"
+            at_limit = self._max_tokens is not None and usage.completion_tokens >= self._max_tokens
+            return "max_tokens" if at_limit else "model_context_window_exceeded"
         if self.finish == "tool_calls":
             return "tool_use"
         return "stop_sequence" if self.stop_string else "end_turn"

@@ -4,16 +4,25 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from tokenway.gateway.dialects.chat.writer import ChatWriter
-from tokenway.gateway.dialects.shared.conversation import Messages, ToolChoice, Tools, read_chat, read_toolset
-from tokenway.gateway.dialects.shared.settings import LEAVE_OUT, Settings, TokenCount, TopLogprobs
+from tokenway.gateway.dialects.shared.chat_tools import (
+    FunctionChoice,
+    Functions,
+    ToolChoice,
+    Tools,
+    read_functions,
+    read_toolset,
+)
+from tokenway.gateway.dialects.shared.conversation import Messages, read_chat
+from tokenway.gateway.dialects.shared.settings import Settings, TokenLimit, TopLogprobs, check_verbosity
+from tokenway.gateway.dialects.shared.tools import leave_out_hosted
 from tokenway.gateway.dialects.shared.writer import Envelope
 from tokenway.gateway.errors import bad_field
-from tokenway.gateway.schema import Request
+from tokenway.gateway.schema import Request, Toolset
 
 
 class ChatBody(Settings, kw_only=True):
     messages: Messages
-    max_completion_tokens: TokenCount | None = None
+    max_completion_tokens: TokenLimit | None = None
     logprobs: bool | TopLogprobs | None = None  # an integer is Together's dialect
     top_logprobs: TopLogprobs | None = None
     tools: Tools | None = None
@@ -23,38 +32,40 @@ class ChatBody(Settings, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
-
-    functions: list[Any] | None = None
-    function_call: str | dict[str, Any] | None = None
-    modalities: list[str] | None = None
-    audio: dict[str, Any] | None = None
+    enable_thinking: bool | None = None
+    functions: Functions | None = None
+    function_call: FunctionChoice | None = None
     web_search_options: dict[str, Any] | None = None
     verbosity: str | None = None
+
+    modalities: list[str] | None = None
+    audio: dict[str, Any] | None = None
     chat_template: str | None = None
     documents: list[Any] | None = None
     add_special_tokens: bool | None = None
 
     REFUSED: ClassVar[Mapping[str, tuple[object, str]]] = {
         **Settings.REFUSED,
-        "functions": ([], "use `tools`"),
-        "function_call": ("none", "use `tool_choice`"),
         "modalities": (["text"], "this server makes text only"),
         "audio": (None, "this server makes text only"),
-        "web_search_options": (None, LEAVE_OUT),
-        "verbosity": ("medium", LEAVE_OUT),
         "chat_template": (None, "the operator sets each model's template"),
         "documents": ([], "put them in `chat_template_kwargs`"),
         "add_special_tokens": (False, "in chat, the template adds them"),
     }
 
     def request(self) -> Request:
-        chat = read_chat(self.messages, read_toolset(self.tools, self.tool_choice, self.parallel_tool_calls), self)
+        check_verbosity(self.verbosity, "verbosity")
+        if self.web_search_options is not None:
+            leave_out_hosted("web_search", "web_search_options")
         newer = self.max_completion_tokens is not None
+        field_names = {"max_tokens": "max_completion_tokens"} if newer else {}
+        if self.functions:
+            field_names |= {"tools": "functions", "tool_choice": "function_call"}
         return self.build_request(
-            chat,
+            read_chat(self.messages, self._toolset(), self),
             max_tokens=self.max_completion_tokens if newer else self.max_tokens,
             top_logprobs=self._alternatives(),
-            field_names={"max_tokens": "max_completion_tokens"} if newer else {},
+            field_names=field_names,
         )
 
     def writer(self, envelope: Envelope) -> ChatWriter:
@@ -64,7 +75,19 @@ class ChatBody(Settings, kw_only=True):
             echo=bool(self.echo),
             token_ids=bool(self.return_token_ids),
             include_usage=self.include_usage,
+            options=self.logprob_options(self._alternatives()),
+            custom_tools={tool.custom.name for tool in self.tools if tool.custom} if self.tools else (),
+            function_call=bool(self.functions),
         )
+
+    def _toolset(self) -> Toolset:
+        if self.functions:
+            if self.tools:
+                raise bad_field("functions", "cannot be combined with `tools`, which replaces it")
+            return read_functions(self.functions, self.function_call)
+        if self.function_call not in (None, "none", "auto"):
+            raise bad_field("function_call", "needs `functions`: with `tools`, use `tool_choice`")
+        return read_toolset(self.tools, self.tool_choice, self.parallel_tool_calls)
 
     def _alternatives(self) -> int | None:
         if self.logprobs is None or self.logprobs is False:

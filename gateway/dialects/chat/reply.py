@@ -5,9 +5,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tokenway.gateway.dialects.shared.logprobs import ChatLogprobs, TogetherLogprobs
+from tokenway.gateway.dialects.shared.logprobs import ChatLogprobs, PromptLogprobs, TogetherLogprobs
 from tokenway.gateway.dialects.shared.usage import UsageReply
 from tokenway.gateway.events import FinishReason
+
+ChatFinish = FinishReason | Literal["function_call"]
 
 
 class CalledFunction(Struct):
@@ -22,13 +24,26 @@ class MessageToolCall(Struct, omit_defaults=True):
     index: int | None = None  # in a stream
 
 
+class CalledCustom(Struct):
+    name: str
+    input: str
+
+
+class MessageCustomCall(Struct, omit_defaults=True):
+    type: Literal["custom"]
+    id: str
+    custom: CalledCustom
+    index: int | None = None  # in a stream
+
+
 class ChatMessage(Struct, omit_defaults=True):
     role: Literal["assistant"]
     content: str | None
     refusal: None
     reasoning_content: str | None = None
     reasoning: str | None = None  # the same again: clients read one or the other
-    tool_calls: list[MessageToolCall] | None = None
+    tool_calls: list[MessageToolCall | MessageCustomCall] | None = None
+    function_call: CalledFunction | None = None
 
 
 class Delta(Struct, omit_defaults=True, gc=False):
@@ -36,14 +51,15 @@ class Delta(Struct, omit_defaults=True, gc=False):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[MessageToolCall] | None = None
+    tool_calls: list[MessageToolCall | MessageCustomCall] | None = None
+    function_call: CalledFunction | None = None
 
 
 class Choice(Struct, omit_defaults=True, gc=False):
     index: int
     message: ChatMessage
     logprobs: ChatLogprobs | TogetherLogprobs | None
-    finish_reason: FinishReason
+    finish_reason: ChatFinish
     token_ids: Sequence[int] | None = None
 
 
@@ -51,7 +67,7 @@ class ChunkChoice(Struct, omit_defaults=True, gc=False):
     index: int
     delta: Delta
     logprobs: ChatLogprobs | TogetherLogprobs | None
-    finish_reason: FinishReason | None
+    finish_reason: ChatFinish | None
     token_ids: Sequence[int] | None = None
 
 
@@ -69,6 +85,7 @@ class ChatReply(Struct, omit_defaults=True, gc=False):
     usage: UsageReply
     prompt: list[Echo] | None = None
     prompt_token_ids: Sequence[int] | None = None
+    prompt_logprobs: PromptLogprobs | None = None
 
 
 class ChatChunk(Struct, omit_defaults=True, gc=False):
@@ -80,3 +97,4 @@ class ChatChunk(Struct, omit_defaults=True, gc=False):
     usage: UsageReply | None = None
     prompt: list[Echo] | None = None
     prompt_token_ids: Sequence[int] | None = None
+    prompt_logprobs: PromptLogprobs | None = None

@@ -1,13 +1,21 @@
 """/v1/chat/completions: events as a reply, whole or streamed."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 from tokenway.gateway.dialects.chat import reply as wire
-from tokenway.gateway.dialects.shared.logprobs import ChatLogprobs, TogetherLogprobs, Translator
+from tokenway.gateway.dialects.shared.logprobs import (
+    DEFAULT_OPTIONS,
+    ChatLogprobs,
+    LogprobOptions,
+    TogetherLogprobs,
+    Translator,
+    prompt_scores,
+)
+from tokenway.gateway.dialects.shared.tools import custom_input
 from tokenway.gateway.dialects.shared.usage import usage_reply
-from tokenway.gateway.dialects.shared.writer import ChunkWriter, Envelope, encode, sse
-from tokenway.gateway.events import Call, Content, Entry, Event, Finish, PromptScores, Reasoning, fold
+from tokenway.gateway.dialects.shared.writer import ChunkWriter, Envelope, Heartbeats, encode, sse
+from tokenway.gateway.events import Call, Content, Entry, Event, Finish, FinishReason, Reasoning, fold
 from tokenway.gateway.schema import ToolCall, Usage
 
 
@@ -20,11 +28,16 @@ class ChatWriter(ChunkWriter):
         echo: bool,
         token_ids: bool,
         include_usage: bool,
+        options: LogprobOptions = DEFAULT_OPTIONS,
+        custom_tools: Collection[str] = (),
+        function_call: bool = False,  # the older shape of a call
     ) -> None:
         self._heading = f"chatcmpl-{envelope.id}", envelope.created, envelope.model
         self._prompt = envelope.prompts[0]
-        self._translator = Translator(envelope.spellings, with_ids=token_ids)
+        self._translator = Translator(envelope.spellings, with_ids=token_ids, options=options)
+        self._custom_tools, self._function_call = custom_tools, function_call
         self._shape, self._echo, self._token_ids, self._include_usage = logprobs, echo, token_ids, include_usage
+        self._heartbeats = Heartbeats()
         self._calls_sent: dict[int, int] = {}  # by choice, once it has had its first chunk
         self._heads: dict[int, bytes] = {}  # by choice: all that comes before the text, in a chunk of content
 
@@ -46,8 +59,8 @@ class ChatWriter(ChunkWriter):
         chunks = [] if event.index in self._calls_sent else [self._open(event)]
         ids = event.ids if self._token_ids else None
         if isinstance(event, Finish):
-            chunks.append(self._chunk(wire.ChunkChoice(event.index, wire.Delta(), None, event.reason)))
-        elif event.text or event.entries or ids or isinstance(event, Call):
+            chunks.append(self._chunk(wire.ChunkChoice(event.index, wire.Delta(), None, self._finish(event.reason))))
+        elif event.text or event.entries or ids or isinstance(event, Call) or self._heartbeats.is_due(event):
             choice = wire.ChunkChoice(event.index, self._delta(event), self._logprobs(event.entries), None, ids)
             chunks.append(self._chunk(choice))
         return chunks
@@ -68,8 +81,10 @@ class ChatWriter(ChunkWriter):
 
     def _delta(self, event: Event) -> wire.Delta:
         if isinstance(event, Call):
+            if self._function_call:
+                return wire.Delta(content="", function_call=_function(event.call))
             self._calls_sent[event.index] += 1
-            return wire.Delta(content="", tool_calls=[_call(event.call, self._calls_sent[event.index] - 1)])
+            return wire.Delta(content="", tool_calls=[self._call(event.call, self._calls_sent[event.index] - 1)])
         return (
             wire.Delta(None, "", event.text, event.text) if type(event) is Reasoning else wire.Delta(None, event.text)
         )
@@ -77,9 +92,22 @@ class ChatWriter(ChunkWriter):
     def _choice(self, events: Sequence[Event]) -> wire.Choice:
         whole = fold(events)
         content, reasoning = None if whole.calls and not whole.content else whole.content, whole.reasoning or None
-        message = wire.ChatMessage("assistant", content, None, reasoning, reasoning, [*map(_call, whole.calls)] or None)
+        message = wire.ChatMessage("assistant", content, None, reasoning, reasoning)
+        if whole.calls and self._function_call:
+            message.function_call = _function(whole.calls[0])
+        elif whole.calls:
+            message.tool_calls = [*map(self._call, whole.calls)]
         ids = whole.ids if self._token_ids else None
-        return wire.Choice(events[0].index, message, self._logprobs(whole.entries), whole.finish, ids)
+        return wire.Choice(events[0].index, message, self._logprobs(whole.entries), self._finish(whole.finish), ids)
+
+    def _call(self, call: ToolCall, index: int | None = None) -> wire.MessageToolCall | wire.MessageCustomCall:
+        if call.name in self._custom_tools:
+            custom = wire.CalledCustom(call.name, custom_input(call.arguments))
+            return wire.MessageCustomCall("custom", call.id, custom, index)
+        return wire.MessageToolCall("function", call.id, _function(call), index)
+
+    def _finish(self, reason: FinishReason) -> wire.ChatFinish:
+        return "function_call" if self._function_call and reason == "tool_calls" else reason
 
     def _logprobs(self, entries: Sequence[Entry]) -> ChatLogprobs | TogetherLogprobs | None:
         if self._shape == "openai":
@@ -90,12 +118,13 @@ class ChatWriter(ChunkWriter):
 
     def _add_prompt(self, reply: wire.ChatReply | wire.ChatChunk, first: Event) -> None:
         if self._echo:
-            scores = [None, *(first.scores if isinstance(first, PromptScores) else ())]
+            scores = [None, *prompt_scores(first)]
             logprobs = self._translator.together(self._prompt.ids, scores) if self._shape else None
             reply.prompt = [wire.Echo(self._prompt.text, logprobs)]
         if self._token_ids:
             reply.prompt_token_ids = self._prompt.ids
+        reply.prompt_logprobs = self._translator.prompt_logprobs(self._prompt, first)
 
 
-def _call(call: ToolCall, index: int | None = None) -> wire.MessageToolCall:
-    return wire.MessageToolCall("function", call.id, wire.CalledFunction(call.name, call.arguments), index)
+def _function(call: ToolCall) -> wire.CalledFunction:
+    return wire.CalledFunction(call.name, call.arguments)

@@ -17,13 +17,12 @@ class CompletionBody(Settings, kw_only=True):
     prompt: str | list[str | int | list[int]]
     logprobs: TopLogprobs | None = None
     add_special_tokens: bool | None = None
-
     suffix: str | None = None
+
     prompt_embeds: str | list[str] | None = None
 
     REFUSED: ClassVar[Mapping[str, tuple[object, str]]] = {
         **Settings.REFUSED,
-        "suffix": ("", "write the model's fill-in-the-middle tokens in `prompt`"),
         "prompt_embeds": (None, "give `prompt` as text or ids"),
     }
 
@@ -33,6 +32,7 @@ class CompletionBody(Settings, kw_only=True):
             max_tokens=DEFAULT_MAX_TOKENS if self.max_tokens is None else self.max_tokens,
             top_logprobs=self.logprobs,
             add_special_tokens=self.add_special_tokens is not False,
+            suffix=self.suffix or None,
             field_names={"messages": "prompt", "top_logprobs": "logprobs"},
         )
 
@@ -40,8 +40,8 @@ class CompletionBody(Settings, kw_only=True):
         return CompletionWriter(
             envelope,
             n=self.n or 1,
-            logprobs=self.logprobs is not None,
             echo=bool(self.echo),
             token_ids=bool(self.return_token_ids),
             include_usage=self.include_usage,
+            options=self.logprob_options(self.logprobs),
         )

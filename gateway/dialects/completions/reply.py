@@ -5,10 +5,16 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tokenway.gateway.dialects.shared.logprobs import CompletionLogprobs, Translator
+from tokenway.gateway.dialects.shared.logprobs import (
+    CompletionLogprobs,
+    LogprobOptions,
+    PromptLogprobs,
+    Translator,
+    prompt_scores,
+)
 from tokenway.gateway.dialects.shared.usage import UsageReply, usage_reply
 from tokenway.gateway.dialects.shared.writer import ChunkWriter, Envelope
-from tokenway.gateway.events import Content, Event, Finish, FinishReason, PromptScores, fold
+from tokenway.gateway.events import Content, Event, Finish, FinishReason, fold
 from tokenway.gateway.schema import Usage
 
 
@@ -19,6 +25,7 @@ class CompletionChoice(Struct, omit_defaults=True, gc=False):
     finish_reason: FinishReason | None
     prompt_token_ids: Sequence[int] | None = None
     token_ids: Sequence[int] | None = None
+    prompt_logprobs: PromptLogprobs | None = None
 
 
 class CompletionReply(Struct, omit_defaults=True, gc=False):
@@ -34,12 +41,13 @@ class CompletionReply(Struct, omit_defaults=True, gc=False):
 
 class CompletionWriter(ChunkWriter):
     def __init__(
-        self, envelope: Envelope, *, n: int, logprobs: bool, echo: bool, token_ids: bool, include_usage: bool
+        self, envelope: Envelope, *, n: int, echo: bool, token_ids: bool, include_usage: bool, options: LogprobOptions
     ) -> None:
         self._heading = f"cmpl-{envelope.id}", envelope.created, envelope.model
         self._prompts, self._n = envelope.prompts, n
-        self._translator = Translator(envelope.spellings, with_ids=token_ids)
-        self._logprobs, self._echo, self._token_ids, self._include_usage = logprobs, echo, token_ids, include_usage
+        self._translator = Translator(envelope.spellings, with_ids=token_ids, options=options)
+        self._logprobs = options.alternatives is not None
+        self._echo, self._token_ids, self._include_usage = echo, token_ids, include_usage
         self._begun: set[int] = set()
 
     def whole(self, choices: Sequence[Sequence[Event]], usage: Usage) -> CompletionReply:
@@ -51,7 +59,7 @@ class CompletionWriter(ChunkWriter):
 
     def chunks(self, event: Event) -> list[CompletionReply]:
         choice = self._choice(event, event)
-        has_news = choice.text or event.entries or choice.token_ids or choice.prompt_token_ids
+        has_news = choice.text or event.entries or choice.token_ids or choice.prompt_token_ids or choice.prompt_logprobs
         chunks = [self._reply([choice])] if has_news else []
         if isinstance(event, Finish):
             chunks.append(self._reply([CompletionChoice(event.index, "", None, event.reason)]))
@@ -69,8 +77,10 @@ class CompletionWriter(ChunkWriter):
         echoed = prompt if self._echo and not begun else None
         choice = CompletionChoice(first.index, echoed.text + said.text if echoed else said.text, None, finish)
         if self._logprobs:
-            scores = first.scores if isinstance(first, PromptScores) else ()
+            scores = prompt_scores(first)
             choice.logprobs = self._translator.completion(said.entries, len(prompt.text) * self._echo, echoed, scores)
         if self._token_ids:
             choice.prompt_token_ids, choice.token_ids = None if begun else prompt.ids, said.ids
+        if not begun:
+            choice.prompt_logprobs = self._translator.prompt_logprobs(prompt, first)
         return choice

@@ -1,22 +1,37 @@
 """/v1/responses: the request."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
 
 from tokenway.gateway import limits
-from tokenway.gateway.dialects.responses.items import InputItem
+from tokenway.gateway.adjustments import adjust
+from tokenway.gateway.dialects.responses.items import InputItem, read_items
 from tokenway.gateway.dialects.responses.options import ReasoningOptions, TextFormat, TextOptions
 from tokenway.gateway.dialects.responses.reply import ResponseReply
-from tokenway.gateway.dialects.responses.tools import ResponsesToolChoice, ToolOrNamespace, read_toolset
+from tokenway.gateway.dialects.responses.tools import (
+    OfferedTool,
+    ResponsesToolChoice,
+    ToolOrNamespace,
+    read_tools,
+    read_toolset,
+    with_added,
+)
 from tokenway.gateway.dialects.responses.writer import ResponseWriter
 from tokenway.gateway.dialects.shared.decoding import shallow
-from tokenway.gateway.dialects.shared.settings import LEAVE_OUT, SamplingFields, TokenCount, TopLogprobs
+from tokenway.gateway.dialects.shared.settings import (
+    LEAVE_OUT,
+    SamplingFields,
+    TokenLimit,
+    TopLogprobs,
+    check_verbosity,
+    unless_minus_one,
+)
 from tokenway.gateway.dialects.shared.turns import join_turns
 from tokenway.gateway.dialects.shared.writer import Envelope
 from tokenway.gateway.errors import bad_field
-from tokenway.gateway.schema import Chat, Message, Request
+from tokenway.gateway.schema import Chat, Message, Request, Usage
 
 _FIELD_NAMES = {
     "messages": "input",
@@ -24,15 +39,14 @@ _FIELD_NAMES = {
     "constraint": "text.format",
     "reasoning_effort": "reasoning.effort",
 }
-_STATELESS = "nothing is stored, so send the whole conversation in `input`"
 
 
 class ResponsesBody(SamplingFields, kw_only=True):
-    model: str
+    model: str | None = None
     input: str | Annotated[list[InputItem], Meta(max_length=limits.MAX_MESSAGES)] | None = None
     instructions: str | None = None
     stream: bool | None = None
-    max_output_tokens: TokenCount | None = None
+    max_output_tokens: TokenLimit | None = None
     include: list[str] | None = None
     top_logprobs: TopLogprobs | None = None
     tools: Annotated[list[ToolOrNamespace], Meta(max_length=limits.MAX_TOOLS)] | None = None
@@ -42,79 +56,111 @@ class ResponsesBody(SamplingFields, kw_only=True):
     reasoning: ReasoningOptions | None = None
     metadata: dict[str, str] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-
+    store: bool | None = None
     previous_response_id: str | None = None
+    truncation: str | None = None
+    context_management: list[Any] | None = None
+
     conversation: str | dict[str, Any] | None = None
     prompt: dict[str, Any] | None = None
     background: bool | None = None
-    truncation: str | None = None
-    context_management: list[Any] | None = None
     moderation: dict[str, Any] | None = None
     response_format: dict[str, Any] | None = None
     max_tokens: int | None = None
     stop: str | list[str] | None = None
 
     REFUSED: ClassVar[Mapping[str, tuple[object, str]]] = {
-        "previous_response_id": (None, _STATELESS),
-        "conversation": (None, _STATELESS),
-        "prompt": (None, "nothing is stored, so send the prompt's text in `instructions`"),
-        "background": (False, "nothing is stored, so use `stream`"),
-        "truncation": ("disabled", "shorten `input`"),
-        "context_management": ([], "shorten `input`"),
+        "conversation": (None, "use `previous_response_id`"),
+        "prompt": (None, "send the prompt's text in `instructions`"),
+        "background": (False, "use `stream`"),
         "moderation": (None, LEAVE_OUT),
         "response_format": (None, "use `text.format`"),
         "max_tokens": (None, "use `max_output_tokens`"),
         "stop": ([], "use /v1/chat/completions"),
     }
 
-    def request(self) -> Request:
+    @property
+    def items(self) -> list[InputItem]:
+        return [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input or []
+
+    def request(self, pieces: Sequence[Message], tools: Sequence[OfferedTool]) -> Request:
         self.refuse_unsupported()
+        self._check_wishes()
+        messages = join_turns([Message("system", self.instructions), *pieces] if self.instructions else pieces)
+        if not messages:
+            raise bad_field("input", "give a string, or at least one message")
         chat = Chat(
-            self._messages(),
-            read_toolset(self.tools or (), self.tool_choice or "auto", parallel=self.parallel_tool_calls is not False),
+            messages,
+            read_toolset(tools, self.tool_choice or "auto", parallel=self.parallel_tool_calls is not False),
             reasoning_effort=self.reasoning.effort if self.reasoning else None,
             template_variables=shallow(self.chat_template_kwargs or {}, "chat_template_kwargs"),
         )
         scored = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
         return Request(
-            model=self.model,
+            model=self.model or "",
             input=chat,
             stream=bool(self.stream),
-            max_tokens=self.max_output_tokens,
+            max_tokens=unless_minus_one(self.max_output_tokens),
             sampling=self.sampling(),
-            seed=self.seed,
+            seed=unless_minus_one(self.seed),
             logit_bias=self.logit_bias or {},
             top_logprobs=(self.top_logprobs or 0) if scored else None,
             constraint=self.text.constraint() if self.text else None,
             field_names=_FIELD_NAMES,
         )
 
-    def writer(self, envelope: Envelope) -> ResponseWriter:
-        reply = ResponseReply(
-            id=f"resp_{envelope.id}",
-            created_at=envelope.created,
-            model=envelope.model,
+    def blank_reply(self, response_id: str, model: str, created: int) -> ResponseReply:
+        """It repeats the settings, and has no output yet."""
+        return ResponseReply(
+            id=response_id,
+            created_at=created,
+            model=model,
             instructions=self.instructions,
-            max_output_tokens=self.max_output_tokens,
+            max_output_tokens=unless_minus_one(self.max_output_tokens),
             temperature=self.temperature,
             top_p=self.top_p,
             top_logprobs=self.top_logprobs or 0,
-            tools=self.tools or [],
+            tools=[tool for tool in self.tools or () if not tool.is_hosted],
             tool_choice=self.tool_choice or "auto",
             parallel_tool_calls=self.parallel_tool_calls is not False,
             text=self.text or TextOptions(TextFormat("text")),
             reasoning=self.reasoning,
             metadata=self.metadata or {},
+            previous_response_id=self.previous_response_id,
         )
-        return ResponseWriter(envelope, reply)
 
-    def _messages(self) -> list[Message]:
-        pieces = [Message("system", self.instructions)] if self.instructions else []
-        if isinstance(self.input, str):
-            pieces.append(Message("user", self.input))
-        else:
-            pieces += [item.message(f"input[{i}]") for i, item in enumerate(self.input or ())]
-        # Another server's reasoning comes sealed, and leaves nothing to show the model.
-        if turns := join_turns(piece for piece in pieces if piece.reasoning != ""):
-            return turns
-        raise bad_field("input", "give a string, or at least one message")
+    def _check_wishes(self) -> None:
+        check_verbosity(self.text.verbosity if self.text else None, "text.verbosity")
+        if self.reasoning and self.reasoning.summary not in (None, "auto", "none"):
+            adjust("reasoning.summary", "verbosity", "reasoning comes in full, with no summary")
+        if self.truncation not in (None, "disabled"):
+            adjust("truncation", "context", "this server drops nothing: shorten `input`")
+        if self.context_management:
+            adjust("context_management", "context", "this server compacts nothing: shorten `input`")
+
+
+class ResolvedBody:
+    """A body, once the stored items that it refers to have been fetched."""
+
+    _writer: ResponseWriter
+
+    def __init__(
+        self, body: ResponsesBody, earlier: Sequence[InputItem], items: Sequence[InputItem], *, stores: bool
+    ) -> None:
+        self._body, self._earlier, self._items, self._stores = body, earlier, items, stores
+        self._tools: list[OfferedTool] = []
+
+    def request(self) -> Request:
+        pieces, added = read_items(self._earlier, self._items)
+        self._tools = with_added(list(read_tools(self._body.tools or (), "tools")), added)
+        return self._body.request(pieces, self._tools)
+
+    def writer(self, envelope: Envelope) -> ResponseWriter:
+        reply = self._body.blank_reply(f"resp_{envelope.id}", envelope.model, envelope.created)
+        reply.store = self._stores
+        self._writer = ResponseWriter(reply, envelope.spellings, self._tools)
+        return self._writer
+
+    def finished_reply(self, usage: Usage) -> ResponseReply:
+        """The very object that the client is about to be sent."""
+        return self._writer.reply(usage)

@@ -1,73 +1,149 @@
 """Input items, among them the output items of earlier replies."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from tokenway.gateway.dialects.responses.tools import qualified
-from tokenway.gateway.dialects.shared.conversation import Part
-from tokenway.gateway.dialects.shared.decoding import call_arguments, not_text
+from tokenway.gateway.dialects.responses.tools import TOOL_SEARCH, OfferedTool, ToolOrNamespace, qualified, read_tools
+from tokenway.gateway.dialects.shared.decoding import convert
+from tokenway.gateway.dialects.shared.history import call_arguments, leave_out, media_note, newest_user_turn
+from tokenway.gateway.dialects.shared.tools import custom_arguments
 from tokenway.gateway.dialects.shared.turns import required
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.schema import Message, ToolCall
 
 _TEXT_PARTS = frozenset({"input_text", "output_text", "reasoning_text", "summary_text", "text"})
-_KNOWN = "send message, reasoning, function_call and function_call_output items"
+# OpenAI defines these tools and the client runs them. They cannot be offered here, but earlier calls can be read.
+_BUILT_IN_CALLS = frozenset({"apply_patch_call", "computer_call", "local_shell_call", "shell_call"})
+_OUTPUTS = frozenset(f"{call}_output" for call in ("function_call", "custom_tool_call", *_BUILT_IN_CALLS))
 
 
-class InputItem(Struct):
-    """Hosted tools' items have objects in some of these fields, and must decode to be refused by name."""
+class InputPart(Struct, omit_defaults=True):
+    """It has no field for an image or a file, so neither is ever stored."""
+
+    type: str | None = None  # a shell's output has none
+    text: str | None = None
+    refusal: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+
+    def read(self, param: str, *, essential: bool) -> str:
+        if self.type is None and (self.stdout, self.stderr) != (None, None):
+            return (self.stdout or "") + (self.stderr or "")
+        if self.type == "refusal":
+            return required(self.refusal, f"{param}.refusal")
+        if self.type in _TEXT_PARTS:
+            return required(self.text, f"{param}.text")
+        return media_note(required(self.type, f"{param}.type"), param, essential=essential)
+
+
+Parts = str | list[InputPart] | InputPart
+
+
+class InputItem(Struct, omit_defaults=True):
+    """The fields of every type of item. They are loose enough for hosted tools' items to decode, and be left out."""
 
     type: str | None = None
     id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[Part] | None = None
-    summary: list[Part] | None = None
+    content: Parts | None = None
+    summary: Parts | None = None
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
-    arguments: str | dict[str, Any] | None = None
-    output: str | list[Part] | dict[str, Any] | None = None
+    arguments: Any = None
+    input: Any = None
+    action: Any = None
+    operation: Any = None
+    output: Parts | None = None
+    execution: str | None = None
+    tools: list[dict[str, Any]] | None = None
 
-    def message(self, param: str) -> Message:
-        match self.type or ("item_reference" if self.id and not self.role else "message"):
+    @property
+    def kind(self) -> str:
+        return self.type or ("item_reference" if self.id and not self.role else "message")
+
+    @property
+    def speaker(self) -> str | None:
+        return "tool" if self.kind.endswith("_output") else self.role
+
+    def added_tools(self, param: str) -> list[OfferedTool]:
+        if self.type not in ("additional_tools", "tool_search_output"):
+            return []
+        param = f"{param}.tools"
+        return list(read_tools(convert(required(self.tools, param), list[ToolOrNamespace], param), param))
+
+    def message(self, param: str, added: Sequence[OfferedTool], *, newest: bool) -> Message | None:
+        match kind := self.kind:
             case "message":
                 role = required(self.role, f"{param}.role")
-                return Message("system" if role == "developer" else role, _text(self.content, f"{param}.content"))
+                text = _text(required(self.content, f"{param}.content"), f"{param}.content", essential=newest)
+                return Message("system" if role == "developer" else role, text)
+            case "agent_message":  # from another of Codex's agents
+                return Message("user", _text(self.content, f"{param}.content"))
             case "reasoning":
-                field, parts = ("content", self.content) if self.content else ("summary", self.summary or "")
-                return Message("assistant", reasoning=_text(parts, f"{param}.{field}"))
+                return self._reasoning(param)
             case "function_call":
-                return Message("assistant", tool_calls=[self._call(param)])
-            case "function_call_output":
-                call_id = required(self.call_id, f"{param}.call_id")
-                return Message("tool", _text(self.output, f"{param}.output"), tool_call_id=call_id)
-            case "item_reference":
-                cause = "item_reference is not supported: nothing is stored, so send the item itself (`store: false`)"
-                raise bad_field(param, cause, code="unsupported")
-        raise bad_field(f"{param}.type", f"{self.type!r:.60} is not supported: {_KNOWN}", code="unsupported")
+                return self._call(self._name(param), call_arguments(self.arguments, f"{param}.arguments"), param)
+            case "custom_tool_call":
+                text = convert(self.input or "", str, f"{param}.input")
+                return self._call(self._name(param), custom_arguments(text), param)
+            case "tool_search_call" if self._is_clients_search:
+                return self._call(TOOL_SEARCH, call_arguments(self.arguments, f"{param}.arguments"), param)
+            case "tool_search_output" if self._is_clients_search:
+                names = ", ".join(each.tool.name for each in added)
+                return self._result(f"These tools can now be called: {names}" if names else "No tools found.", param)
+            case "additional_tools" | "tool_search_output":
+                return None
+            case "compaction_trigger":
+                raise bad_field(f"{param}.type", "compaction is not supported: shorten `input`", code="unsupported")
+            case _ if kind in _BUILT_IN_CALLS:
+                arguments = call_arguments(self.action or self.operation, f"{param}.action")
+                return self._call(kind.removesuffix("_call"), arguments, param)
+            case _ if kind in _OUTPUTS:
+                return self._result(_text(self.output, f"{param}.output"), param)
+        leave_out(kind, f"{param}.type")
+        return None
 
-    def _call(self, param: str) -> ToolCall:
-        if not isinstance(self.arguments, str):
-            raise bad_field(f"{param}.arguments", "must be a JSON object, as text")
-        return ToolCall(
-            qualified(self.namespace, required(self.name, f"{param}.name")),
-            call_arguments(self.arguments, f"{param}.arguments"),
-            required(self.call_id, f"{param}.call_id"),
-        )
+    @property
+    def _is_clients_search(self) -> bool:
+        return self.execution != "server" and self.call_id is not None
+
+    def _name(self, param: str) -> str:
+        return qualified(self.namespace, required(self.name, f"{param}.name"))
+
+    def _reasoning(self, param: str) -> Message | None:
+        field, parts = ("content", self.content) if self.content else ("summary", self.summary)
+        if text := _text(parts, f"{param}.{field}"):
+            return Message("assistant", reasoning=text)
+        if not parts:
+            leave_out("sealed reasoning", param)
+        return None
+
+    def _call(self, name: str, arguments: str, param: str) -> Message:
+        return Message("assistant", tool_calls=[ToolCall(name, arguments, required(self.call_id, f"{param}.call_id"))])
+
+    def _result(self, text: str, param: str) -> Message:
+        call_id = self.call_id or (self.id if self.type == "local_shell_call_output" else None)
+        return Message("tool", text, tool_call_id=required(call_id, f"{param}.call_id"))
 
 
-def _text(content: str | list[Part] | dict[str, Any] | None, param: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise bad_field(param, "must be a string or a list of parts")
-    return "\n".join(_part_text(part, f"{param}[{i}]") for i, part in enumerate(content))
+def read_items(earlier: Sequence[InputItem], given: Sequence[InputItem]) -> tuple[list[Message], list[OfferedTool]]:
+    """The pieces of a conversation, and the tools that it has added. `earlier` is from stored responses."""
+    items = [*earlier, *given]
+    newest = newest_user_turn([item.speaker for item in items])
+    pieces, tools = [], []
+    for i, item in enumerate(items):
+        param = f"input[{i - len(earlier)}]" if i >= len(earlier) else "previous_response_id"
+        added = item.added_tools(param)
+        tools += added
+        if piece := item.message(param, added, newest=i == newest):
+            pieces.append(piece)
+    return pieces, tools
 
 
-def _part_text(part: Part, param: str) -> str:
-    if part.type == "refusal":
-        return required(part.refusal, f"{param}.refusal")
-    if part.type not in _TEXT_PARTS:
-        raise not_text(param, part.type)
-    return required(part.text, f"{param}.text")
+def _text(content: Parts | None, param: str, *, essential: bool = False) -> str:
+    if isinstance(content, list):
+        return "\n".join(part.read(f"{param}[{i}]", essential=essential) for i, part in enumerate(content))
+    return content.read(param, essential=essential) if isinstance(content, InputPart) else content or ""

@@ -5,9 +5,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tokenway.backends import Constraint
-from tokenway.gateway.dialects.shared.settings import ANY_OBJECT, LEAVE_OUT, schema_constraint
+from tokenway.gateway.dialects.shared.settings import ANY_OBJECT, schema_constraint
 from tokenway.gateway.dialects.shared.turns import required
-from tokenway.gateway.errors import bad_field
 
 
 class TextFormat(Struct, omit_defaults=True):
@@ -23,8 +22,6 @@ class TextOptions(Struct, omit_defaults=True):
     verbosity: str | None = None
 
     def constraint(self) -> Constraint | None:
-        if self.verbosity not in (None, "medium"):
-            raise bad_field("text.verbosity", f"is not supported: {LEAVE_OUT}", code="unsupported")
         if self.format is None or self.format.type == "text":
             return None
         if self.format.type == "json_object":
@@ -34,3 +31,4 @@ class TextOptions(Struct, omit_defaults=True):
 
 class ReasoningOptions(Struct):
     effort: str | None = None
+    summary: str | None = None

@@ -1,7 +1,7 @@
 """/v1/responses: the shapes of the reply and of its stream's events."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -46,7 +46,24 @@ class CallItem(Struct, tag="function_call"):
     namespace: str | UnsetType = UNSET
 
 
-OutputItem = MessageItem | ReasoningItem | CallItem
+class CustomCallItem(Struct, tag="custom_tool_call"):
+    id: str
+    status: ItemStatus
+    call_id: str
+    name: str
+    input: str
+    namespace: str | UnsetType = UNSET
+
+
+class SearchCallItem(Struct, tag="tool_search_call"):
+    id: str
+    status: ItemStatus
+    call_id: str
+    arguments: Any  # an object, passed on as the model wrote it
+    execution: Literal["client"] = "client"
+
+
+OutputItem = MessageItem | ReasoningItem | CallItem | CustomCallItem | SearchCallItem
 
 
 class InputDetails(Struct):
@@ -71,7 +88,7 @@ class Incomplete(Struct):
 
 
 class Failure(Struct):
-    code: Literal["server_error", "invalid_prompt"]
+    code: Literal["server_error", "invalid_prompt", "context_length_exceeded"]
     message: str
 
 
@@ -95,7 +112,13 @@ class ResponseReply(Struct, tag_field="object", tag="response", kw_only=True):
     text: TextOptions
     reasoning: ReasoningOptions | None
     metadata: dict[str, str]
+    previous_response_id: str | None = None
     store: bool = False
+
+
+class DeletedResponse(Struct, tag_field="object", tag="response"):
+    id: str
+    deleted: bool = True
 
 
 class Event(Struct, gc=False):
@@ -124,6 +147,7 @@ class ContentEvent(Event, kw_only=True):
     logprobs: list[TokenLogprob] | UnsetType = UNSET
     name: str | UnsetType = UNSET
     arguments: str | UnsetType = UNSET
+    input: str | UnsetType = UNSET
 
 
 class ErrorEvent(Event, kw_only=True):

@@ -1,34 +1,66 @@
-"""Function tools, alone or in namespaces, and the choice among them."""
+"""Tools, alone or in namespaces, and the choice among them."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from tokenway.gateway.dialects.shared.conversation import FunctionName
+from tokenway.gateway.dialects.shared.chat_tools import FunctionName
 from tokenway.gateway.dialects.shared.decoding import shallow
-from tokenway.gateway.dialects.shared.turns import not_a_function, required
+from tokenway.gateway.dialects.shared.tools import Grammar, allowed_tools, custom_tool, forced_hosted, leave_out_hosted
+from tokenway.gateway.dialects.shared.turns import required
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.limits import MAX_TOOLS
 from tokenway.gateway.schema import Tool, Toolset
 
+TOOL_SEARCH = "tool_search"  # a type of tool, and the name that the model knows it by
 
-class FunctionTool(Struct, omit_defaults=True):
+
+class OfferedTool(Struct, frozen=True):
+    """The function that the model sees, and what the client knows it as."""
+
+    tool: Tool
+    type: str
+    name: str
+    namespace: str | None
+
+
+class InputFormat(Grammar, kw_only=True, omit_defaults=True):
+    type: str
+
+
+class ToolDefinition(Struct, omit_defaults=True):
     type: str
     name: FunctionName | None = None
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    format: InputFormat | None = None  # of a custom tool
+    execution: str | None = None  # of a tool search
 
-    def tool(self, param: str, namespace: str | None = None) -> Tool:
-        if self.type != "function":
-            raise not_a_function(f"{param}.type", self.type)
-        name = qualified(namespace, required(self.name, f"{param}.name"))
-        return Tool(name, self.description, shallow(self.parameters, f"{param}.parameters"), bool(self.strict))
+    @property
+    def is_hosted(self) -> bool:
+        return self.execution != "client" if self.type == TOOL_SEARCH else self.type not in ("function", "custom")
+
+    def offered(self, param: str, namespace: str | None = None) -> Iterator[OfferedTool]:
+        if self.is_hosted:
+            leave_out_hosted(self.type, f"{param}.type")
+            return
+        name = TOOL_SEARCH if self.type == TOOL_SEARCH else required(self.name, f"{param}.name")
+        if self.type == "custom":
+            tool = custom_tool(qualified(namespace, name), self.description, self.format, param)
+        else:
+            parameters = shallow(self.parameters, f"{param}.parameters")
+            tool = Tool(qualified(namespace, name), self.description, parameters, bool(self.strict))
+        yield OfferedTool(tool, self.type, name, namespace)
 
 
-class ToolOrNamespace(FunctionTool, omit_defaults=True):
-    tools: list[FunctionTool] | None = None
+class ToolOrNamespace(ToolDefinition, omit_defaults=True):
+    tools: list[ToolDefinition] | None = None
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.type != "namespace" and super().is_hosted
 
 
 class ChosenTool(Struct, omit_defaults=True):
@@ -36,9 +68,15 @@ class ChosenTool(Struct, omit_defaults=True):
     name: str | None = None
     namespace: str | None = None
 
+    @property
+    def is_hosted(self) -> bool:
+        return self.type not in ("function", "custom", TOOL_SEARCH)
+
     def function(self, param: str) -> str:
-        if self.type != "function":
-            raise not_a_function(f"{param}.type", self.type)
+        if self.is_hosted:
+            raise forced_hosted(self.type, f"{param}.type")
+        if self.type == TOOL_SEARCH:
+            return TOOL_SEARCH
         return qualified(self.namespace, required(self.name, f"{param}.name"))
 
 
@@ -55,37 +93,30 @@ def qualified(namespace: str | None, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def namespaced(tools: Sequence[ToolOrNamespace]) -> dict[str, tuple[str, str]]:
-    """From a qualified name back to its namespace and its own name."""
-    return {
-        qualified(group.name, tool.name): (group.name, tool.name)
-        for group in tools
-        for tool in group.tools or ()
-        if group.type == "namespace" and group.name and tool.name
-    }
-
-
-def read_toolset(tools: Sequence[ToolOrNamespace], choice: ResponsesToolChoice, *, parallel: bool) -> Toolset:
-    offered = list(_functions(tools))
-    if len(offered) > MAX_TOOLS:
-        raise bad_field("tools", f"{len(offered)} functions, and the most is {MAX_TOOLS}")
-    if isinstance(choice, str):
-        return Toolset(offered, choice, parallel=parallel)
-    if choice.type != "allowed_tools":
-        return Toolset(offered, "required", choice.function("tool_choice"), parallel=False)
-    listed = required(choice.tools, "tool_choice.tools")
-    allowed = {tool.function(f"tool_choice.tools[{i}]") for i, tool in enumerate(listed)}
-    if unknown := allowed.difference(tool.name for tool in offered):
-        raise bad_field("tool_choice", f"there is no function named {min(unknown)!r:.100} in `tools`")
-    mode = required(choice.mode, "tool_choice.mode")
-    return Toolset([tool for tool in offered if tool.name in allowed], mode, parallel=parallel)
-
-
-def _functions(tools: Sequence[ToolOrNamespace]) -> Iterator[Tool]:
+def read_tools(tools: Sequence[ToolOrNamespace], param: str) -> Iterator[OfferedTool]:
     for i, tool in enumerate(tools):
         if tool.type == "namespace":
-            namespace = required(tool.name, f"tools[{i}].name")
-            for j, member in enumerate(required(tool.tools, f"tools[{i}].tools")):
-                yield member.tool(f"tools[{i}].tools[{j}]", namespace)
+            namespace = required(tool.name, f"{param}[{i}].name")
+            for j, member in enumerate(required(tool.tools, f"{param}[{i}].tools")):
+                yield from member.offered(f"{param}[{i}].tools[{j}]", namespace)
         else:
-            yield tool.tool(f"tools[{i}]")
+            yield from tool.offered(f"{param}[{i}]")
+
+
+def with_added(listed: Sequence[OfferedTool], added: Sequence[OfferedTool]) -> list[OfferedTool]:
+    """Two searches may find the same tool, or one that is listed already. The latest definition counts."""
+    latest = {each.tool.name: each for each in added}
+    return [latest.pop(each.tool.name, each) for each in listed] + list(latest.values())
+
+
+def read_toolset(offered: Sequence[OfferedTool], choice: ResponsesToolChoice, *, parallel: bool) -> Toolset:
+    tools = [each.tool for each in offered]
+    if len(tools) > MAX_TOOLS:
+        raise bad_field("tools", f"{len(tools)} functions, and the most is {MAX_TOOLS}")
+    if isinstance(choice, str):
+        return Toolset(tools, choice, parallel=parallel)
+    if choice.type != "allowed_tools":
+        return Toolset(tools, "required", choice.function("tool_choice"), parallel=False)
+    listed = required(choice.tools, "tool_choice.tools")
+    names = {tool.function(f"tool_choice.tools[{i}]") for i, tool in enumerate(listed) if not tool.is_hosted}
+    return Toolset(allowed_tools(tools, names), required(choice.mode, "tool_choice.mode"), parallel=parallel)

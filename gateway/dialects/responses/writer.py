@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import UNSET, Raw
+
+from tokenway.gateway.dialects.responses.ids import output_item_id
 from tokenway.gateway.dialects.responses.reply import (
     CallItem,
     ContentEvent,
+    CustomCallItem,
     ErrorEvent,
     Event,
     Failure,
@@ -22,29 +26,32 @@ from tokenway.gateway.dialects.responses.reply import (
     ResponseEvent,
     ResponseReply,
     ResponseUsage,
+    SearchCallItem,
 )
-from tokenway.gateway.dialects.responses.tools import namespaced
+from tokenway.gateway.dialects.responses.tools import TOOL_SEARCH, OfferedTool
 from tokenway.gateway.dialects.shared.blocks import Block, BlockWriter
 from tokenway.gateway.dialects.shared.errors import HttpError, openai_error
 from tokenway.gateway.dialects.shared.logprobs import Translator
-from tokenway.gateway.dialects.shared.writer import Envelope, sse
+from tokenway.gateway.dialects.shared.tools import custom_input
+from tokenway.gateway.dialects.shared.writer import sse
 from tokenway.gateway.events import Entry
-from tokenway.gateway.schema import Usage
+from tokenway.gateway.schema import Spellings, Tool, ToolCall, Usage
 
-_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "function": "fc", "custom": "ctc", TOOL_SEARCH: "tsc"}
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, envelope: Envelope, reply: ResponseReply) -> None:
+    def __init__(self, reply: ResponseReply, spellings: Spellings, tools: Sequence[OfferedTool] = ()) -> None:
         super().__init__(needs_a_block=True)
-        self._id = envelope.id
         self._reply = reply
-        self._translator = Translator(envelope.spellings)
-        self._namespaced = namespaced(reply.tools)
+        self._translator = Translator(spellings)
+        self._tools = {each.tool.name: each for each in tools}
         self._sent = 0
 
     def reply(self, usage: Usage) -> ResponseReply:
         reply = self._reply
+        if reply.usage:  # finished already, to be stored
+            return reply
         reply.output = [self._finished_item(block) for block in self.blocks]
         reply.status = "completed"
         if self.finish == "length":
@@ -75,13 +82,22 @@ class ResponseWriter(BlockWriter):
             return self._part_event("response.output_text.delta", block, delta=text, logprobs=logprobs)
         if block.kind == "reasoning":
             return self._part_event("response.reasoning_text.delta", block, delta=text)
-        return self._content_event("response.function_call_arguments.delta", block, delta=text)
+        match self._type(block):
+            case "function":
+                return self._content_event("response.function_call_arguments.delta", block, delta=text)
+            case "custom":
+                return self._content_event("response.custom_tool_call_input.delta", block, delta=custom_input(text))
+        return b""
 
     def closed(self, block: Block) -> bytes:
         item = self._finished_item(block)
         if isinstance(item, CallItem):
             done = "response.function_call_arguments.done"
             events = self._content_event(done, block, name=item.name, arguments=item.arguments)
+        elif isinstance(item, CustomCallItem):
+            events = self._content_event("response.custom_tool_call_input.done", block, input=item.input)
+        elif isinstance(item, SearchCallItem):
+            events = b""
         else:
             part = item.content[0]
             if isinstance(part, OutputText):
@@ -90,6 +106,14 @@ class ResponseWriter(BlockWriter):
                 events = self._part_event("response.reasoning_text.done", block, text=part.text)
             events += self._part_event("response.content_part.done", block, part=part)
         return events + self._event(ItemEvent("response.output_item.done", output_index=block.index, item=item))
+
+    def heartbeat(self) -> bytes:
+        """The API has no ping. A client may take this event's response for its own snapshot, so it has the output."""
+        self._reply.output = [self._finished_item(block) for block in self.blocks]
+        for block, item in zip(self.blocks, self._reply.output, strict=True):
+            if not block.closed:
+                item.status = "in_progress"
+        return self._response_event("in_progress")
 
     def closing(self, usage: Usage) -> bytes:
         return self._response_event(self.reply(usage).status)
@@ -101,7 +125,10 @@ class ResponseWriter(BlockWriter):
             ErrorEvent("error", message=detail.message, param=detail.param, code=detail.code, error=detail)
         )
         self._reply.status = "failed"
-        self._reply.error = Failure("server_error" if error.status >= 500 else "invalid_prompt", detail.message)
+        if error.code == "context_length_exceeded":  # the code by which Codex knows to compact
+            self._reply.error = Failure("context_length_exceeded", detail.message)
+        else:
+            self._reply.error = Failure("server_error" if error.status >= 500 else "invalid_prompt", detail.message)
         return events + self._response_event("failed")
 
     def _finished_item(self, block: Block) -> OutputItem:
@@ -110,18 +137,30 @@ class ResponseWriter(BlockWriter):
     def _item(self, block: Block, status: ItemStatus) -> OutputItem:
         item_id, empty = self._item_id(block), status == "in_progress"
         if block.call:
-            item = CallItem(item_id, status, block.call.id, block.call.name, block.text)
-            if item.name in self._namespaced:
-                item.namespace, item.name = self._namespaced[item.name]
-            return item
+            return self._call_item(block.call, item_id, status)
         if block.kind == "reasoning":
             return ReasoningItem(item_id, status, [] if empty else [ReasoningText(block.text)])
         return MessageItem(
             item_id, status, [] if empty else [OutputText(block.text, self._translator.tokens(block.entries))]
         )
 
+    def _call_item(self, call: ToolCall, item_id: str, status: ItemStatus) -> OutputItem:
+        tool, empty = self._tool(call), status == "in_progress"
+        if tool.type == TOOL_SEARCH:
+            return SearchCallItem(item_id, status, call.id, Raw("{}" if empty else call.arguments))
+        if tool.type == "custom":
+            text = "" if empty else custom_input(call.arguments)
+            return CustomCallItem(item_id, status, call.id, tool.name, text, tool.namespace or UNSET)
+        return CallItem(item_id, status, call.id, tool.name, "" if empty else call.arguments, tool.namespace or UNSET)
+
+    def _tool(self, call: ToolCall) -> OfferedTool:
+        return self._tools.get(call.name) or OfferedTool(Tool(call.name), "function", call.name, None)
+
+    def _type(self, block: Block) -> str:
+        return self._tool(block.call).type if block.call else block.kind
+
     def _item_id(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[block.kind]}_{self._id}{block.index}"
+        return output_item_id(_ID_PREFIXES[self._type(block)], self._reply.id, block.index)
 
     def _response_event(self, stage: str) -> bytes:
         return self._event(ResponseEvent(f"response.{stage}", response=self._reply))

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tokenway.gateway.dialects.shared.writer import Writer
+from tokenway.gateway.dialects.shared.writer import Heartbeats, Writer
 from tokenway.gateway.events import Call, Entry, Event, Finish, FinishReason, Reasoning
 from tokenway.gateway.schema import ToolCall, Usage
 
@@ -20,6 +20,7 @@ class Block(Struct):
     pieces: list[str] = []
     entries: list[Entry] = []  # only text has them
     cut_short: bool = False
+    closed: bool = False
 
     @property
     def text(self) -> str:
@@ -38,6 +39,7 @@ class BlockWriter(Writer):
         self.stop_string: str | None = None
         self._needs_a_block = needs_a_block
         self._started = False
+        self._heartbeats = Heartbeats()
         self._open: Block | None = None
         self._unplaced: list[Entry] = []  # of tokens that have shown no text yet
 
@@ -57,6 +59,9 @@ class BlockWriter(Writer):
     @abstractmethod
     def closed(self, block: Block) -> bytes: ...
 
+    @abstractmethod
+    def heartbeat(self) -> bytes: ...
+
     def whole(self, choices: Sequence[Sequence[Event]], usage: Usage) -> object:
         for event in choices[0]:
             list(self._changes(event))
@@ -66,6 +71,8 @@ class BlockWriter(Writer):
 
     def stream(self, event: Event) -> bytes:
         data = self.start()
+        if not event.text and self._heartbeats.is_due(event):
+            return data + self.heartbeat()
         for change, block, text, entries in self._changes(event):
             if change == "grow":
                 data += self.grown(block, text, entries)
@@ -113,5 +120,5 @@ class BlockWriter(Writer):
 
     def _close(self) -> Iterator[Change]:
         if block := self._open:
-            self._open = None
+            self._open, block.closed = None, True
             yield "close", block, "", ()

@@ -1,15 +1,17 @@
-"""OpenAI's messages and tools, as clients really send them."""
+"""OpenAI's messages, as clients really send them."""
 
 from typing import Annotated, Any, Literal, Protocol
 
 from msgspec import Meta, Struct
 
 from tokenway.gateway import limits
-from tokenway.gateway.dialects.shared.decoding import call_arguments, not_text, shallow
+from tokenway.gateway.dialects.shared.chat_tools import Tools, read_toolset
+from tokenway.gateway.dialects.shared.decoding import shallow
+from tokenway.gateway.dialects.shared.history import call_arguments, leave_out, media_note, newest_user_turn
+from tokenway.gateway.dialects.shared.tools import custom_arguments
+from tokenway.gateway.dialects.shared.turns import required
 from tokenway.gateway.errors import bad_field
-from tokenway.gateway.schema import Chat, Message, Tool, ToolCall, Toolset
-
-FunctionName = Annotated[str, Meta(min_length=1, max_length=256)]
+from tokenway.gateway.schema import Chat, Message, ToolCall, Toolset
 
 
 class Part(Struct):
@@ -20,16 +22,30 @@ class Part(Struct):
 
 class FunctionCall(Struct):
     name: str
-    arguments: str = ""
+    arguments: Any = None  # text, or the object itself
+
+    def call(self, call_id: str, param: str) -> ToolCall:
+        return ToolCall(self.name, call_arguments(self.arguments, f"{param}.arguments"), call_id)
+
+
+class CustomCall(Struct):
+    name: str
+    input: str | None = None
 
 
 class CallBody(Struct):
-    function: FunctionCall
+    function: FunctionCall | None = None
+    custom: CustomCall | None = None
     id: str | None = None
+
+    def call(self, param: str) -> ToolCall:
+        if self.custom:
+            return ToolCall(self.custom.name, custom_arguments(self.custom.input or ""), self.id or "")
+        return required(self.function, f"{param}.function").call(self.id or "", f"{param}.function")
 
 
 class MessageBody(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[Part] | None = None
     name: str | None = None
     refusal: str | None = None
@@ -40,74 +56,37 @@ class MessageBody(Struct):
     function_call: FunctionCall | None = None
     audio: dict[str, Any] | None = None
 
-    def message(self, position: int) -> Message:
-        if self.function_call:
-            raise bad_field(f"messages[{position}].function_call", "is not supported: use `tool_calls`")
+    def message(self, position: int, *, newest: bool) -> Message:
+        text = self.content if isinstance(self.content, str) else self._text(f"messages[{position}].content", newest)
+        if self.role == "function":  # the older calls have no ids: a result answers the message before it
+            return Message("tool", text, self.name, tool_call_id=f"call_{position - 1}")
+        calls = [call.call(f"messages[{position}].tool_calls[{i}]") for i, call in enumerate(self.tool_calls or ())]
+        if self.function_call and not calls:
+            calls = [self.function_call.call(f"call_{position}", f"messages[{position}].function_call")]
         if self.audio:
-            raise not_text(f"messages[{position}].audio", "audio")
-        calls = [
-            ToolCall(
-                call.function.name,
-                call_arguments(call.function.arguments, f"messages[{position}].tool_calls[{i}].function.arguments"),
-                call.id or "",
-            )
-            for i, call in enumerate(self.tool_calls or ())
-        ]
+            leave_out("audio", f"messages[{position}].audio")
         role = "system" if self.role == "developer" else self.role
-        reasoning = self.reasoning_content or self.reasoning
-        return Message(role, self._text(position), self.name, reasoning, calls, self.tool_call_id)
+        return Message(role, text, self.name, self.reasoning_content or self.reasoning, calls, self.tool_call_id)
 
-    def _text(self, position: int) -> str:
-        if isinstance(self.content, str):
-            return self.content
-        if self.content is None:
-            if self.role != "assistant":
-                raise bad_field(f"messages[{position}].content", f"a {self.role} message must have content")
+    def _text(self, param: str, newest: bool) -> str:
+        if not isinstance(self.content, list):
+            if self.role in ("system", "developer", "user"):
+                raise bad_field(param, f"a {self.role} message must have content")
             return self.refusal or ""
         texts = []
         for i, part in enumerate(self.content):
-            if part.type not in ("text", "refusal"):
-                raise not_text(f"messages[{position}].content[{i}]", part.type)
-            if (text := part.text if part.type == "text" else part.refusal) is None:
-                raise bad_field(f"messages[{position}].content[{i}].{part.type}", "this field is required")
-            texts.append(text)
+            if part.type in ("text", "input_text", "output_text"):
+                texts.append(required(part.text, f"{param}[{i}].text"))
+            elif part.type == "refusal":
+                texts.append(required(part.refusal, f"{param}[{i}].refusal"))
+            elif self.role == "assistant":  # a note here would teach the model to write notes
+                leave_out(part.type, f"{param}[{i}]")
+            else:
+                texts.append(media_note(part.type, f"{param}[{i}]", essential=newest))
         return "\n".join(texts)
 
 
-class Function(Struct):
-    name: FunctionName
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-    def tool(self) -> Tool:
-        return Tool(self.name, self.description, shallow(self.parameters, "tools"), bool(self.strict))
-
-
-class ToolBody(Struct):
-    function: Function
-    type: Literal["function"] = "function"
-
-
-class NamedFunction(Struct):
-    name: str
-
-
-class NamedChoice(Struct):
-    function: NamedFunction
-    type: Literal["function"] = "function"
-
-
 Messages = Annotated[list[MessageBody], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
-Tools = Annotated[list[ToolBody], Meta(max_length=limits.MAX_TOOLS)]
-ToolChoice = Literal["none", "auto", "required"] | NamedChoice
-
-
-def read_toolset(tools: Tools | None, choice: ToolChoice | None = None, parallel: bool | None = None) -> Toolset:
-    offered = [tool.function.tool() for tool in tools or ()]
-    if isinstance(choice, NamedChoice):
-        return Toolset(offered, "required", choice.function.name, parallel=False)
-    return Toolset(offered, choice or "auto", parallel=parallel is not False)
 
 
 class TemplateFields(Protocol):
@@ -117,14 +96,19 @@ class TemplateFields(Protocol):
     continue_final_message: bool | None
     add_generation_prompt: bool | None
     reasoning_effort: str | None
+    enable_thinking: bool | None
 
 
 def read_chat(messages: Messages, toolset: Toolset, body: TemplateFields) -> Chat:
     if body.continue_final_message and body.add_generation_prompt:
         raise bad_field("continue_final_message", "cannot be combined with add_generation_prompt")
     variables = body.chat_template_kwargs
+    if body.enable_thinking is not None:
+        variables = {"enable_thinking": body.enable_thinking, **(variables or {})}
+    roles = [message.role for message in messages]
+    newest = newest_user_turn(roles[:-1] if body.continue_final_message and roles[-1] == "assistant" else roles)
     return Chat(
-        [message.message(position) for position, message in enumerate(messages)],
+        [message.message(position, newest=position == newest) for position, message in enumerate(messages)],
         toolset,
         continue_final_message=bool(body.continue_final_message),
         add_generation_prompt=body.add_generation_prompt is not False,
@@ -142,6 +126,7 @@ class MessagesOrPrompt(Struct, kw_only=True):
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
 
     def model_input(self) -> Chat | str | list[int]:
         if self.messages is not None and self.prompt is None:

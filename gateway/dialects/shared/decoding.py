@@ -8,17 +8,20 @@ from typing import Any, ClassVar, TypeVar
 import msgspec
 from msgspec import Struct
 
+from tokenway.gateway.adjustments import adjust
 from tokenway.gateway.errors import InvalidRequestError, bad_field
 from tokenway.gateway.limits import MAX_NESTING
 
 T = TypeVar("T")
 _LOCATED = re.compile(r"(?P<cause>.*) - at (?:`key` in )?`\$\.(?P<path>.*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_HALF_PAIR = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 
 
 def decode(raw: bytes, body_type: type[T]) -> T:
     try:
-        return msgspec.json.decode(raw.removeprefix(BOM_UTF8), type=body_type)
+        return _parse(raw.removeprefix(BOM_UTF8), body_type)
     except msgspec.ValidationError as error:
         if located := _LOCATED.fullmatch(str(error)):
             raise bad_field(located["path"].removesuffix("[...]"), f"{located['cause']:.300}") from None
@@ -31,6 +34,46 @@ def decode(raw: bytes, body_type: type[T]) -> T:
         raise InvalidRequestError(f"the body nests more than {MAX_NESTING} levels deep") from None
 
 
+def convert(value: Any, wanted: type[T], param: str) -> T:
+    """For a field whose type is known only once its neighbours have been read."""
+    try:
+        return msgspec.convert(value, wanted)
+    except msgspec.ValidationError as error:
+        cause, _, path = str(error).partition(" - at `$")
+        raise bad_field(param + path.removesuffix("`"), f"{cause:.300}") from None
+
+
+def mend_surrogates(raw: bytes, replacement: bytes = rb"\\ufffd") -> bytes | None:
+    """JSON with each half of a surrogate pair replaced, or None if it has none.
+
+    JavaScript clients make them when they cut a string in the middle of an emoji.
+    """
+    # With escaped backslashes spelled another way, every backslash that is left starts an escape.
+    mended, count = _HALF_PAIR.subn(replacement, raw.replace(b"\\\\", rb"\u005c"))
+    return mended if count else None
+
+
+def _parse(raw: bytes, body_type: type[T], *, strict: bool = True) -> T:
+    """A regular body is parsed once. Only one that fails pays for the second tries."""
+    try:
+        return msgspec.json.decode(raw, type=body_type, strict=strict)
+    except msgspec.ValidationError as error:
+        if not (strict and "got `float`" in str(error)):
+            raise
+        return _parse(raw, body_type, strict=False)  # which takes 40.0 for 40
+    except msgspec.DecodeError:
+        if not (mended := mend_surrogates(raw)):
+            raise
+        body = _parse(mended, body_type, strict=strict)
+        # The fields that held one are those that change with the replacement.
+        fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+        one, other = fields(mended), fields(mend_surrogates(raw, b"?") or mended)
+        for name in getattr(body_type, "__struct_fields__", ()):
+            if one.get(name) != other.get(name):
+                adjust(name, "unicode", "holds half of a surrogate pair")
+        return body
+
+
 def shallow(value: T, param: str) -> T:
     """Free-form JSON, once it is known to be safe to walk."""
     level: list[Any] = [value]
@@ -40,20 +83,6 @@ def shallow(value: T, param: str) -> T:
             return value
         level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
     raise bad_field(param, f"nests more than {MAX_NESTING} levels deep")
-
-
-def call_arguments(text: str, param: str) -> str:
-    """Templates take a call's arguments as an object, so the text must be one."""
-    text = text.strip() or "{}"
-    try:
-        shallow(msgspec.json.decode(text, type=dict[str, Any]), param)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise bad_field(param, f"must be a JSON object, as text: {error}") from None
-    return text
-
-
-def not_text(param: str, kind: str) -> InvalidRequestError:
-    return bad_field(param, f"{kind!r:.60} is not supported: text only, no images, audio or files", code="unsupported")
 
 
 def raw_prompts(value: str | list[str | int | list[int]], param: str, most: int) -> Sequence[str | Sequence[int]]:

@@ -5,7 +5,14 @@ from math import ceil
 
 from msgspec import Struct
 
-from tokenway.gateway.errors import ApiError, BadAnswerError, NotFoundError, RateLimitError, UnavailableError
+from tokenway.gateway.errors import (
+    ApiError,
+    BadAnswerError,
+    ContextLengthError,
+    NotFoundError,
+    RateLimitError,
+    UnavailableError,
+)
 
 _STATUSES = {NotFoundError: 404, RateLimitError: 429, BadAnswerError: 502, UnavailableError: 503}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -21,9 +28,11 @@ class HttpError(ApiError):
         code: str | None = None,
         retry_after: float | None = None,
         headers: Mapping[str, str] | None = None,
+        overflow: ContextLengthError | None = None,
     ) -> None:
         super().__init__(message, param=param, code=code)
         self.status = status
+        self.overflow = overflow
         self.headers = dict(headers or {})
         if retry_after is not None:
             self.headers["retry-after"] = str(max(1, ceil(retry_after)))
@@ -35,7 +44,13 @@ def as_http(error: ApiError) -> HttpError:
     status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 400)
     headers = {} if error.retryable else {"x-should-retry": "false"}  # OpenAI's and Anthropic's clients obey it
     return HttpError(
-        str(error), status, param=error.param, code=error.code, retry_after=error.retry_after, headers=headers
+        str(error),
+        status,
+        param=error.param,
+        code=error.code,
+        retry_after=error.retry_after,
+        headers=headers,
+        overflow=error if isinstance(error, ContextLengthError) else None,
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from tokenway.backends import Score
-from tokenway.gateway.events import Entry
+from tokenway.gateway.events import Entry, Event, PromptScores
 from tokenway.gateway.schema import Prompt, Spellings
 
 FLOOR = -9999.0  # stands for minus infinity, which JSON lacks
@@ -46,45 +46,75 @@ class CompletionLogprobs(Struct, omit_defaults=True, gc=False):
     top_token_ids: list[dict[str, int] | None] | None = None  # with `return_token_ids`; keyed as `top_logprobs`
 
 
+class RankedLogprob(Struct, gc=False):
+    logprob: float
+    rank: int | None  # null for a token that is not among the alternatives: engines do not say
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[int, RankedLogprob] | None]  # vLLM's shape: for each position, by token id
+
+
+class LogprobOptions(Struct, frozen=True):
+    """An engine is asked for one number of alternatives, the larger, so each list is cut to its own."""
+
+    alternatives: int | None = None  # None keeps all that the engine gave
+    prompt_alternatives: int | None = None  # None asks for no `prompt_logprobs`
+    names_by_id: bool = False
+
+
+DEFAULT_OPTIONS = LogprobOptions()
+
+
 def finite(logprob: float) -> float:
     return logprob if logprob > FLOOR else FLOOR
 
 
 class Translator:
-    def __init__(self, spellings: Spellings, *, with_ids: bool = False) -> None:
+    def __init__(
+        self, spellings: Spellings, *, with_ids: bool = False, options: LogprobOptions = DEFAULT_OPTIONS
+    ) -> None:
         self._spellings = spellings
         self._with_ids = with_ids
+        self._options = options
 
     def names(self, ids: Sequence[int]) -> list[str]:
-        return [self._spellings[token_id][0] for token_id in ids]
+        return list(map(self._name, ids))
 
     def tokens(self, entries: Sequence[Entry]) -> list[TokenLogprob]:
-        spellings, with_ids = self._spellings, self._with_ids
+        spell = self._spell_by_id if self._options.names_by_id else self._spellings.__getitem__
+        with_ids, most = self._with_ids, self._options.alternatives
         tokens = []
         for entry in entries:
             top = []
-            for token_id, logprob in entry.score.top:
-                name, data = spellings[token_id]
+            for token_id, logprob in entry.score.top[:most]:
+                name, data = spell(token_id)
                 top.append(Alternative(name, finite(logprob), data, token_id if with_ids else None))
-            name, data = spellings[entry.id]
+            name, data = spell(entry.id)
             tokens.append(TokenLogprob(name, finite(entry.score.logprob), data, top, entry.id if with_ids else None))
         return tokens
 
+    def prompt_logprobs(self, prompt: Prompt, first: Event) -> PromptLogprobs | None:
+        """`first` is a choice's first event."""
+        if self._options.prompt_alternatives is None:
+            return None
+        return [None, *map(self._ranked, prompt.ids[1:], prompt_scores(first))]
+
     def together(self, ids: Sequence[int], scores: Sequence[Score | None]) -> TogetherLogprobs:
         logprobs = TogetherLogprobs(list(ids), self.names(ids), _logprobs(scores))
-        if any(score and score.top for score in scores):
+        if self._options.alternatives != 0 and any(score and score.top for score in scores):
             logprobs.top_logprobs = self._alternatives(scores)
         return logprobs
 
     def completion(
-        self, entries: Sequence[Entry], start: int, prompt: Prompt | None = None, prompt_scores: Sequence[Score] = ()
+        self, entries: Sequence[Entry], start: int, prompt: Prompt | None = None, echoed: Sequence[Score] = ()
     ) -> CompletionLogprobs:
         """`start` is where the generated text begins. An echoed `prompt` comes first."""
         ids = [entry.id for entry in entries]
         scores: list[Score | None] = [entry.score for entry in entries]
         offsets = [start + entry.offset for entry in entries]
         if prompt:
-            ids, scores, offsets = [*prompt.ids, *ids], [None, *prompt_scores, *scores], [*prompt.offsets, *offsets]
+            ids, scores, offsets = [*prompt.ids, *ids], [None, *echoed, *scores], [*prompt.offsets, *offsets]
         logprobs = CompletionLogprobs(self.names(ids), _logprobs(scores), self._alternatives(scores), offsets)
         if self._with_ids:
             logprobs.top_token_ids = list(map(_ids_by_name, logprobs.top_logprobs, scores))
@@ -95,17 +125,35 @@ class Translator:
 
     def _by_name(self, score: Score) -> dict[str, float]:
         top: dict[str, float] = {}
-        for token_id, logprob in score.top:
-            name = self._spellings[token_id][0]
+        for token_id, logprob in score.top[: self._options.alternatives]:
+            name = self._name(token_id)
             # Two tokens can be spelled alike: SentencePiece has both "A" and <0x41>.
             top[f"token_id:{token_id}" if name in top else name] = finite(logprob)
         return top
+
+    def _ranked(self, token_id: int, score: Score) -> dict[int, RankedLogprob]:
+        ranks = {each: rank for rank, (each, _) in enumerate(score.top, 1)}
+        logprobs = {token_id: score.logprob, **dict(score.top[: self._options.prompt_alternatives])}
+        return {
+            each: RankedLogprob(finite(logprob), ranks.get(each), self._spellings[each][0])
+            for each, logprob in logprobs.items()
+        }
+
+    def _name(self, token_id: int) -> str:
+        return f"token_id:{token_id}" if self._options.names_by_id else self._spellings[token_id][0]
+
+    def _spell_by_id(self, token_id: int) -> tuple[str, Sequence[int]]:
+        return self._name(token_id), self._spellings[token_id][1]
+
+
+def prompt_scores(first: Event) -> Sequence[Score]:
+    return first.scores if isinstance(first, PromptScores) else ()
 
 
 def _ids_by_name(top: dict[str, float] | None, score: Score | None) -> dict[str, int] | None:
     if top is None or score is None:
         return None
-    return {name: token_id for name, (token_id, _) in zip(top, score.top, strict=True)}
+    return {name: token_id for name, (token_id, _) in zip(top, score.top, strict=False)}
 
 
 def _logprobs(scores: Sequence[Score | None]) -> list[float | None]:

@@ -7,12 +7,15 @@ from msgspec import Meta, Struct
 
 from tokenway.backends import Constraint
 from tokenway.gateway import limits
+from tokenway.gateway.adjustments import adjust
 from tokenway.gateway.dialects.shared.decoding import Refusing, shallow
+from tokenway.gateway.dialects.shared.logprobs import LogprobOptions
 from tokenway.gateway.dialects.shared.writer import encode
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.schema import Chat, Penalty, Repetition, Request, SamplingChoices, Share, Temperature, TopK
 
 TokenCount = Annotated[int, Meta(ge=0, le=2**31)]
+TokenLimit = Annotated[int, Meta(ge=-1, le=2**31)]  # -1 is no limit, as in llama.cpp
 TopLogprobs = Annotated[int, Meta(ge=0, le=limits.MAX_TOP_LOGPROBS)]
 StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_LENGTH)]
 StopStrings = Annotated[list[StopString], Meta(max_length=limits.MAX_STOPS)]
@@ -20,10 +23,25 @@ LogitBias = Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(m
 Choices = Annotated[list[str], Meta(min_length=1)]
 ANY_OBJECT = {"type": "object"}
 LEAVE_OUT = "leave it out"
+_FIELD_NAMES = {
+    "prompt_limit": "truncate_prompt_tokens",
+    "keeps_stop_string": "include_stop_str_in_output",
+    "hides_control_tokens": "skip_special_tokens",
+}
 
 
 def schema_constraint(schema: Mapping[str, Any] | str, param: str) -> Constraint:
     return Constraint("json_schema", schema if isinstance(schema, str) else encode(shallow(schema, param)).decode())
+
+
+def unless_minus_one(value: int | None) -> int | None:
+    """The engines' own servers take -1 for "no limit" and for "no seed"."""
+    return None if value == -1 else value
+
+
+def check_verbosity(verbosity: str | None, param: str) -> None:
+    if verbosity not in (None, "medium"):
+        adjust(param, "verbosity", "this model has no setting for it")
 
 
 class StreamOptions(Struct):
@@ -78,11 +96,11 @@ class SamplingFields(Refusing, kw_only=True):
 
 
 class Settings(SamplingFields, kw_only=True):
-    model: str
+    model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: Annotated[int, Meta(ge=1, le=limits.MAX_CHOICES)] | None = None
-    max_tokens: TokenCount | None = None
+    max_tokens: TokenLimit | None = None
     stop: StopString | StopStrings | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=limits.MAX_LISTED_TOKENS)] | None = None
     ignore_eos: bool | None = None
@@ -93,19 +111,20 @@ class Settings(SamplingFields, kw_only=True):
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: Choices | None = None
-
     best_of: int | None = None
-    min_tokens: int | None = None
-    prompt_logprobs: int | None = None
-    truncate_prompt_tokens: int | None = None
+    min_tokens: TokenCount | None = None
+    prompt_logprobs: TopLogprobs | None = None
+    truncate_prompt_tokens: TokenLimit | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+
+    truncation_side: str | None = None
     context_length_exceeded_behavior: str | None = None
     use_beam_search: bool | None = None
     length_penalty: float | None = None
     bad_words: list[str] | None = None
     allowed_token_ids: list[int] | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
-    return_tokens_as_token_ids: bool | None = None
     grammar: str | None = None
     guided_grammar: str | None = None
     json_schema: dict[str, Any] | None = None
@@ -116,18 +135,12 @@ class Settings(SamplingFields, kw_only=True):
     logit_bias_type: str | None = None
 
     REFUSED: ClassVar[Mapping[str, tuple[object, str]]] = {
-        "best_of": (1, "ask for `n` choices with logprobs, and pick one"),
-        "min_tokens": (0, LEAVE_OUT),
-        "prompt_logprobs": (None, "use `echo` with `logprobs`"),
-        "truncate_prompt_tokens": (None, "shorten the prompt; /tokenize counts it"),
+        "truncation_side": ("left", "`truncate_prompt_tokens` keeps the end of the prompt"),
         "context_length_exceeded_behavior": ("error", "shorten the prompt; /tokenize counts it"),
         "use_beam_search": (False, LEAVE_OUT),
         "length_penalty": (1, LEAVE_OUT),
         "bad_words": ([], "use `logit_bias`"),
         "allowed_token_ids": (None, "use `logit_bias` or `guided_choice`"),
-        "include_stop_str_in_output": (False, LEAVE_OUT),
-        "skip_special_tokens": (False, "every token but the end of turn keeps its text"),
-        "return_tokens_as_token_ids": (False, "use `return_token_ids`"),
         "grammar": ("", "use `response_format`, `guided_regex` or `guided_choice`"),
         "guided_grammar": ("", "use `response_format`, `guided_regex` or `guided_choice`"),
         "json_schema": (None, "use `response_format`"),
@@ -149,22 +162,28 @@ class Settings(SamplingFields, kw_only=True):
         max_tokens: int | None,
         top_logprobs: int | None,
         add_special_tokens: bool = True,
+        suffix: str | None = None,
         field_names: Mapping[str, str],
     ) -> Request:
         self.refuse_unsupported()
+        if self.best_of and self.best_of > (self.n or 1):
+            cause = "is not supported above `n`: ask for `n` choices with logprobs, and pick one"
+            raise bad_field("best_of", cause, code="unsupported")
+        if self.truncate_prompt_tokens == 0:
+            raise bad_field("truncate_prompt_tokens", "must be at least 1, or -1 for as many as fit")
         constraints = self._constraints()
         if len(constraints) > 1:
             raise bad_field(constraints[1][0], f"cannot be combined with {constraints[0][0]}: give one constraint")
         constraint_field, constraint = constraints[0] if constraints else ("response_format", None)
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         return Request(
-            model=self.model,
+            model=self.model or "",
             input=model_input,
             stream=bool(self.stream),
             n=self.n or 1,
-            max_tokens=max_tokens,
+            max_tokens=unless_minus_one(max_tokens),
             sampling=self.sampling(),
-            seed=self.seed,
+            seed=unless_minus_one(self.seed),
             logit_bias=self.logit_bias or {},
             stop=stops,
             stop_token_ids=self.stop_token_ids or (),
@@ -172,9 +191,23 @@ class Settings(SamplingFields, kw_only=True):
             add_special_tokens=add_special_tokens,
             top_logprobs=top_logprobs,
             echo=bool(self.echo),
+            prompt_logprobs=self.prompt_logprobs,
+            min_tokens=self.min_tokens or 0,
+            keeps_stop_string=bool(self.include_stop_str_in_output),
+            hides_control_tokens=bool(self.skip_special_tokens),
+            prompt_limit=self.truncate_prompt_tokens,
+            suffix=suffix,
             constraint=constraint,
-            field_names={**field_names, "constraint": constraint_field, "prompt_logprobs": "echo"},
+            field_names={
+                **_FIELD_NAMES,
+                **field_names,
+                "constraint": constraint_field,
+                "prompt_logprobs": "echo" if self.prompt_logprobs is None else "prompt_logprobs",
+            },
         )
+
+    def logprob_options(self, top_logprobs: int | None) -> LogprobOptions:
+        return LogprobOptions(top_logprobs, self.prompt_logprobs, bool(self.return_tokens_as_token_ids))
 
     def _constraints(self) -> list[tuple[str, Constraint]]:
         found = []

@@ -5,7 +5,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import TypeVar
 
-from tokenway.gateway.errors import InvalidRequestError, bad_field
+from tokenway.gateway.errors import bad_field
 from tokenway.gateway.schema import Message
 
 T = TypeVar("T")
@@ -31,8 +31,3 @@ def required(value: T | None, param: str) -> T:
     if value is None:
         raise bad_field(param, "this field is required")
     return value
-
-
-def not_a_function(param: str, kind: str) -> InvalidRequestError:
-    cause = f"{kind!r:.60} is not supported: the only tools are functions that the client runs"
-    return bad_field(param, cause, code="unsupported")

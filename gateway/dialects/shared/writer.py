@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from tokenway.gateway.dialects.shared.errors import HttpError, openai_error
-from tokenway.gateway.events import Event
+from tokenway.gateway.events import Content, Event
 from tokenway.gateway.schema import Prompt, Request, Spellings, Usage
 
 encode = msgspec.json.Encoder().encode
@@ -19,6 +19,21 @@ def sse(data: object, name: str | None = None) -> bytes:
     if name is None:
         return b"data: %b\n\n" % encode(data)
     return b"event: %b\ndata: %b\n\n" % (name.encode(), encode(data))
+
+
+class Heartbeats:
+    """While the core holds a call back, it sends empty events. Agents time out on a stream that has only comments."""
+
+    def __init__(self) -> None:
+        self._seen: set[int] = set()  # the choices that have had one
+
+    def is_due(self, event: Event) -> bool:
+        """A choice's first does not count, since any answer may end with one."""
+        if event.text or event.ids or event.entries or type(event) is not Content:
+            return False
+        due = event.index in self._seen
+        self._seen.add(event.index)
+        return due
 
 
 class Envelope(Struct, frozen=True):

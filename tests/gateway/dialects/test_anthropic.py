@@ -209,7 +209,7 @@ def test_errors_have_anthropics_shape(scripted, path, key, model, status, kind):
 
 
 def test_an_overflow_is_told_in_the_words_that_agents_know(scripted):
-    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+    with pytest.raises(anthropic.BadRequestError, match=rf"prompt is too long: \d+ tokens > {CONTEXT_LENGTH} maximum"):
         scripted.anthropic.messages.create(**BODY, system=" so" * CONTEXT_LENGTH)
 
 
@@ -221,20 +221,19 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
 REFUSALS = [
     (turn("user", **IMAGE), "messages[0].content[0]"),
     (turn("user", type="document", source={}), "messages[0].content[0]"),
-    (turn("user", type="tool_result", tool_use_id="a", content=[IMAGE]), "messages[0].content[0].content[0]"),
     (turn("user", type="tool_result"), "messages[0].content[0].tool_use_id"),
     (turn("user", type="tool_use", id="a", name="f", input={}), "messages[0].content[0]"),
     (turn("assistant", type="tool_use", id="a", name="f", input={}), "messages"),
-    (turn("assistant", type="web_fetch_tool_result", content={}), "messages[0].content[0]"),
     (turn("assistant", type="thinking", thinking="", signature="tokenway:é"), "messages[0].content[0].signature"),
     ({"messages": [{"role": "user", "content": []}]}, "messages"),
     ({"system": [IMAGE]}, "system[0]"),
-    ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
+    (
+        {"tools": [{"type": "web_search_20250305", "name": "s"}], "tool_choice": {"type": "tool", "name": "s"}},
+        "tool_choice.name",
+    ),
     ({"tools": [{"name": "weather"}]}, "tools[0].input_schema"),
     ({"tools": [TOOL], "tool_choice": {"type": "tool"}}, "tool_choice.name"),
-    ({"mcp_servers": [{}]}, "mcp_servers"),
     ({"container": "c"}, "container"),
-    ({"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "context_management"),
     ({"output_config": {"effort": "low"}}, "output_config.effort"),
 ]
 ONLY_IN_GENERATION = [

@@ -30,10 +30,6 @@ def nested(levels):
     return json.loads('{"a":' * levels + "1" + "}" * levels)
 
 
-def calling(arguments):
-    return [HELLO, {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
-
-
 BAD_FIELDS = [
     (CHAT, "temperature", {"temperature": -1}),
     (CHAT, "temperature", {"temperature": "hot"}),
@@ -53,14 +49,17 @@ BAD_FIELDS = [
     (CHAT, "messages[0].role", {"messages": [{"role": "robot", "content": ""}]}),
     (CHAT, "messages[0].content", {"messages": [{"role": "user"}]}),
     (CHAT, "messages[0].content[0]", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
-    (CHAT, "messages[1].tool_calls[0].function.arguments", {"messages": calling("[1")}),
     (CHAT, "chat_template_kwargs", {"chat_template_kwargs": nested(limits.MAX_NESTING + 1)}),
     (CHAT, "tool_choice", {"tool_choice": "required"}),
     (CHAT, "tools", {"tools": [TOOL, TOOL]}),
     (CHAT, "guided_regex", {"guided_regex": "(["}),
     (CHAT, "guided_choice", {"guided_regex": "a", "guided_choice": ["a"]}),
-    (CHAT, "min_tokens", {"min_tokens": 5}),
-    (CHAT, "functions", {"functions": [{"name": "f"}]}),
+    (CHAT, "min_tokens", {"min_tokens": -1}),
+    (CHAT, "top_k", {"top_k": 40.5}),
+    (CHAT, "truncate_prompt_tokens", {"truncate_prompt_tokens": 0}),
+    (CHAT, "functions", {"functions": [{"name": "f"}], "tools": [TOOL]}),
+    (CHAT, "function_call", {"functions": [{"name": "f"}], "function_call": {"name": "g"}}),
+    (CHAT, "tool_choice.type", {"tools": [TOOL], "tool_choice": {"type": "web_search"}}),
     (COMPLETIONS, "suffix", {"suffix": "end"}),
     (COMPLETIONS, "best_of", {"best_of": 2}),
     (COMPLETIONS, "prompt", {"prompt": ""}),

@@ -43,12 +43,17 @@ def respond(scripted, **body):
     for index, item in enumerate(final.output):
         deltas = [event for event in events if event.type.endswith(".delta") and event.output_index == index]
         assert {event.item_id for event in deltas} == {item.id}
-        text = item.arguments if item.type == "function_call" else item.content[0].text
-        assert "".join(event.delta for event in deltas) == text
+        assert "".join(event.delta for event in deltas) == _text_of(item)
         if item.type == "message":
             scored = [(entry.token, entry.logprob) for event in deltas for entry in event.logprobs]
             assert scored == [(entry.token, entry.logprob) for entry in item.content[0].logprobs]
     return whole
+
+
+def _text_of(item):
+    if item.type == "custom_tool_call":
+        return item.input
+    return item.arguments if item.type == "function_call" else item.content[0].text
 
 
 def _anonymous(response):
@@ -111,7 +116,7 @@ def test_settings_reach_the_engine_and_are_repeated(scripted):
     settings = {"temperature": 0.5, "top_p": 0.9, "max_output_tokens": 30, "metadata": {"a": "b"}, "text": FORMAT}
     reply = respond(scripted, **settings, seed=7, top_k=3, store=True)
     assert reply.model_dump(include=set(settings), by_alias=True, exclude_none=True) == settings
-    assert (reply.output_text, reply.store) == ('{"ok": true}', False)
+    assert (reply.output_text, reply.store) == ('{"ok": true}', True)
     asked = scripted.requests[-1]
     assert [asked["sampling"][name] for name in ("temperature", "top_p", "seed", "top_k")] == [0.5, 0.9, 7, 3]
     assert (asked["max_tokens"], json.loads(asked["constraint"]["source"])) == (30, VERDICT)
@@ -172,6 +177,47 @@ def test_a_chosen_function_is_the_only_one_in_the_grammar(scripted, choice, answ
     assert "other" not in scripted.requests[-1]["constraint"]["source"]
 
 
+def test_a_custom_tool_is_a_function_of_one_string_to_the_model(scripted):
+    patch = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": "a+"}}
+    tools = [{**SKY, "tools": [patch]}]
+    scripted.says('<tool_call>{"name": "sky.patch", "arguments": {"input": "a \\"b\\"\\n"}}</tool_call>')
+    (item,) = respond(scripted, tools=tools).output
+    assert (item.type, item.namespace, item.name, item.input) == ("custom_tool_call", "sky", "patch", 'a "b"\n')
+    assert "regex grammar:\\na+" in scripted.prompt
+    scripted.says("Done.")
+    result = {"type": "custom_tool_call_output", "call_id": item.call_id, "output": "patched"}
+    scripted.openai.responses.create(model="hermes", input=[*user(), item, result], tools=tools)
+    assert 'sky.patch {"input": "a \\"b\\"\\n"}<|im_end|>\n<|im_start|>tool\npatched' in scripted.prompt
+
+
+def test_a_tool_that_the_clients_search_finds_can_be_called(scripted):
+    tools = [{"type": "tool_search", "execution": "client", "parameters": WEATHER}]
+    scripted.says(call("Oslo", "tool_search"))
+    (search,) = stream(scripted, model="hermes", input="Hello", tools=tools)[-1].response.output
+    assert (search.type, search.execution, search.arguments) == ("tool_search_call", "client", {"city": "Oslo"})
+    found = {"type": "tool_search_output", "call_id": search.call_id, "execution": "client", "tools": [SKY]}
+    scripted.says(call("Oslo", "sky.weather"))
+    (item,) = respond(scripted, input=[*user(), search.model_dump(), found, found], tools=tools).output
+    assert (item.namespace, item.name, scripted.prompt.count('TOOL {"name": "sky.weather"')) == ("sky", "weather", 1)
+
+
+def test_additional_tools_are_offered_as_listed_ones_are(scripted):
+    scripted.says(call("Oslo"))
+    respond(scripted, tools=[TOOL])
+    listed = scripted.prompt
+    scripted.says(call("Oslo"))
+    items = [{"type": "additional_tools", "role": "developer", "tools": [TOOL]}, {"role": "user", "content": "Hello"}]
+    assert (respond(scripted, input=items).output[0].name, scripted.prompt) == ("weather", listed)
+
+
+def test_codex_is_told_of_an_overflow_in_a_stream(scripted):
+    body = {"model": "hermes", "input": " so" * 1000, "stream": True}
+    reply = scripted.http.post(PATH, json=body, headers={"originator": "codex_cli_rs"})
+    last = json.loads(reply.text.rpartition("data: ")[2])
+    assert (reply.status_code, last["type"]) == (200, "response.failed")
+    assert last["response"]["error"]["code"] == "context_length_exceeded"
+
+
 def test_an_engines_death_is_an_error_event_and_a_failed_response(scripted):
     scripted.says("One two three", dies_after=2)
     *_, error, failed = stream(scripted, model="plain", input="Hello")
@@ -194,29 +240,24 @@ REFUSALS = [
     ({"conversation": {"id": "conv_1"}}, "conversation"),
     ({"prompt": {"id": "pmpt_1"}}, "prompt"),
     ({"background": True}, "background"),
-    ({"truncation": "auto"}, "truncation"),
     ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]"),
     ({"input": [{"id": "msg_1"}]}, "input[0]"),
-    ({"input": [{"type": "computer_call_output", "call_id": "a", "output": {}}]}, "input[0].type"),
+    ({"input": [{"type": "compaction_trigger"}]}, "input[0].type"),
     ({"input": user({"type": "input_image", "image_url": "data:,"})}, "input[0].content[0]"),
     ({"input": user({"type": "input_file", "file_id": "f"})}, "input[0].content[0]"),
     ({"input": user({"type": "input_audio", "input_audio": {}})}, "input[0].content[0]"),
     ({"input": user({"type": "input_text"})}, "input[0].content[0].text"),
     ({"input": [{"role": "user"}]}, "input[0].content"),
     ({"input": [{"content": "Hello"}]}, "input[0].role"),
-    ({"input": [{"type": "function_call", "call_id": "a", "name": "f", "arguments": "["}]}, "input[0].arguments"),
     ({"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id"),
     ({"input": []}, "input"),
     ({"input": " so" * 1000}, "input"),
     ({"max_output_tokens": 1000}, "max_output_tokens"),
-    ({"tools": [TOOL, {"type": "web_search"}]}, "tools[1].type"),
-    ({"tools": [{**SKY, "tools": [{"type": "custom", "name": "patch"}]}]}, "tools[0].tools[0].type"),
     ({"tools": [{"type": "function", "function": {"name": "as_in_chat"}}]}, "tools[0].name"),
     ({"tools": [TOOL], "tool_choice": {"type": "file_search"}}, "tool_choice.type"),
     ({"tools": [TOOL], "tool_choice": {"type": "function", "name": "other"}}, "tool_choice"),
     ({"text": {"format": {"type": "json_schema", "schema": {"type": "array", "uniqueItems": True}}}}, "text.format"),
     ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
-    ({"text": {"verbosity": "low"}}, "text.verbosity"),
     ({"reasoning": {"effort": "high"}}, "reasoning.effort"),
 ]
 

@@ -93,7 +93,7 @@ def test_every_route_is_described():
         ({"logprobs": 21}, False),
         ({"messages": []}, False),
         ({"logit_bias": {"seven": 1}}, False),
-        ({"best_of": 2}, False),
+        ({"use_beam_search": True}, False),
         ({"structured_outputs": {"unknown": 1}}, False),
     ],
 )

@@ -111,6 +111,17 @@ def test_errors_are_plain_exceptions_that_name_the_field(fake_engine):
     assert (raised.value.param, warned[0].filename) == ("temperature", __file__)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+async def test_an_adjustment_is_a_warning_at_the_callers_line(fake_engine, stream):
+    cut = [{"role": "user", "content": "cut \ud83d"}]
+    with load(fake_engine) as model, pytest.warns(tokenway.AdjustmentWarning, match="messages: .*surrogate") as warned:
+        model.chat(cut, max_tokens=1, stream=stream)
+    async with load(fake_engine, tokenway.aload) as model:
+        with pytest.warns(tokenway.AdjustmentWarning, match="verbosity") as warned_too:
+            await model.chat(HI, max_tokens=1, verbosity="low", stream=stream)
+    assert warned[0].filename == warned_too[0].filename == __file__
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

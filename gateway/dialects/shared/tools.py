@@ -1,0 +1,62 @@
+"""Tools that are not plain functions, and choosing among tools."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from tokenway.gateway.adjustments import adjust
+from tokenway.gateway.dialects.shared.writer import encode
+from tokenway.gateway.errors import InvalidRequestError, bad_field
+from tokenway.gateway.schema import Tool
+
+_CUSTOM_PARAMETERS = {
+    "type": "object",
+    "properties": {"input": {"type": "string", "description": "The tool's whole input, as plain text."}},
+    "required": ["input"],
+    "additionalProperties": False,
+}
+
+
+class Grammar(Struct, omit_defaults=True):
+    syntax: str | None = None
+    definition: str | None = None
+
+
+def custom_tool(name: str, description: str | None, grammar: Grammar | None, param: str) -> Tool:
+    """A tool that takes free text. Models are trained on functions, so it becomes one with a single argument."""
+    if grammar and grammar.definition:
+        adjust(f"{param}.format", "grammar", "a custom tool's grammar can be shown to the model, but not enforced")
+        rule = f"`input` must follow this {grammar.syntax or 'lark'} grammar:\n{grammar.definition}"
+        description = f"{description}\n\n{rule}" if description else rule
+    return Tool(name, description, _CUSTOM_PARAMETERS)
+
+
+def custom_arguments(text: str) -> str:
+    return encode({"input": text}).decode()
+
+
+def custom_input(arguments: str) -> str:
+    """The text of a call to a custom tool. A model may give the one argument another name, such as `patch`."""
+    given = msgspec.json.decode(arguments, type=dict[str, Any])
+    text = next(iter(given.values())) if len(given) == 1 else given.get("input")
+    return text if isinstance(text, str) else arguments
+
+
+def leave_out_hosted(tool_type: str, param: str) -> None:
+    adjust(param, "hosted_tool", _not_hosted(tool_type))
+
+
+def forced_hosted(tool_type: str, param: str) -> InvalidRequestError:
+    return bad_field(param, _not_hosted(tool_type), code="unsupported")
+
+
+def allowed_tools(offered: Sequence[Tool], names: Collection[str]) -> list[Tool]:
+    if unknown := set(names).difference(tool.name for tool in offered):
+        raise bad_field("tool_choice", f"there is no function named {min(unknown)!r:.100} in `tools`")
+    return [tool for tool in offered if tool.name in names]
+
+
+def _not_hosted(tool_type: str) -> str:
+    return f"{tool_type!r:.60} is not supported: the only tools are those that the client defines and runs"
