@@ -7,12 +7,14 @@ from tokenway.backends.interface import (
     ConstraintKind,
     EngineError,
     EngineSpec,
+    OverloadedError,
     RequestError,
     Sampling,
     Score,
     SetupError,
     Step,
     TokenRequest,
+    UnreachableError,
     Vocabulary,
 )
 
@@ -23,11 +25,13 @@ __all__ = [
     "ConstraintKind",
     "EngineError",
     "EngineSpec",
+    "OverloadedError",
     "RequestError",
     "Sampling",
     "Score",
     "SetupError",
     "Step",
     "TokenRequest",
+    "UnreachableError",
     "Vocabulary",
 ]

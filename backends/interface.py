@@ -110,10 +110,11 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
 
 
 class RequestError(Exception):
-    """The request is at fault, and the client reads the message. The gateway acts on two codes.
+    """The request is at fault, and the client reads the message. The gateway acts on three codes.
 
     `context_length_exceeded` reaches the client as its API's own error for a prompt that is too long.
-    `unsupported_constraint` has replicas of another backend tried. After any other code, no replica is tried.
+    `unsupported_constraint` has replicas of another backend tried, and `unsupported_setting` has any other replica
+    tried. After any other code, no replica is tried.
     """
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
@@ -132,6 +133,14 @@ class EngineError(Exception):
 
 class SetupError(EngineError):
     """Waiting will not help: the message is one line with the remedy."""
+
+
+class UnreachableError(EngineError):
+    """The request never reached the engine, so it cannot be what brought the engine down."""
+
+
+class OverloadedError(EngineError):
+    """The engine's queue is full, or the gateway has no socket to reach it with. It does not count against health."""
 
 
 class Backend(ABC):

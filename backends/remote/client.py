@@ -10,7 +10,8 @@ from urllib.parse import quote, urlsplit
 
 import msgspec
 
-from tokenway.backends.interface import EngineError, EngineSpec, SetupError
+from tokenway.backends.interface import EngineError, EngineSpec, OverloadedError, SetupError, UnreachableError
+from tokenway.backends.overload import is_overload, lacks_descriptors, lag_free_timeout
 from tokenway.backends.remote.connection import Connection
 
 # uvicorn and llama-server drop a connection after 5 idle seconds, and a NAT may do so without a word.
@@ -43,6 +44,7 @@ class Client:
                 raise SetupError("the engine's api_key must be printable ASCII")
             self._headers += f"authorization: Bearer {api_key}\r\n"
         self._idle: deque[tuple[float, Connection]] = deque()
+        self._connections_made = 0
 
     async def send(self, path: str, body: object = None, headers: Mapping[str, str] = {}) -> Connection:
         """POST `body`, or GET if there is none. The caller releases the connection."""
@@ -50,14 +52,18 @@ class Client:
         extra = "".join([f"{name}: {value}\r\n" for name, value in headers.items() if _is_header_text(name + value)])
         head = f"{'POST' if content else 'GET'} {self._prefix}{path} HTTP/1.1\r\n{self._headers}{extra}"
         request = f"{head}content-length: {len(content)}\r\n\r\n".encode() + content
-        if connection := self._take_idle():
-            try:
-                return await connection.send(request)
-            except EngineError:
-                # The engine may have closed it just as the request left.
-                if connection.has_answered:
-                    raise
-        return await (await self._connect()).send(request)
+        if not (connection := self._take_idle()):
+            return await (await self._connect()).send(request)
+        try:
+            return await connection.send(request)
+        except EngineError:
+            # The engine may have closed it just as the request left.
+            if connection.has_answered:
+                raise
+        try:
+            return await (await self._connect()).send(request)
+        except UnreachableError as error:
+            raise EngineError(str(error)) from None  # the first try may have reached it, and killed it
 
     def close(self) -> None:
         while self._idle:
@@ -68,6 +74,8 @@ class Client:
         try:
             return ssl.create_default_context(cafile=self._ca_file) if self._is_secure else None
         except OSError as error:
+            if is_overload(error):
+                raise
             raise SetupError(f"ca_file {self._ca_file} is not a readable PEM file: {error}") from None
 
     def _take_idle(self) -> Connection | None:
@@ -80,8 +88,9 @@ class Client:
         return None
 
     async def _connect(self) -> Connection:
+        made_before = self._connections_made
         try:
-            async with asyncio.timeout(self._connect_timeout):
+            async with lag_free_timeout(self._connect_timeout):
                 _, connection = await asyncio.get_running_loop().create_connection(
                     lambda: Connection(lambda idle: self._idle.append((monotonic(), idle))),
                     self._address,
@@ -93,7 +102,11 @@ class Client:
             raise SetupError(f"the engine's certificate is not trusted ({error.verify_message}): set ca_file") from None
         except OSError as error:
             cause = str(error) or f"no answer in {self._connect_timeout:g} s"
-            raise EngineError(f"cannot connect to {self._address}:{self._port}: {cause}") from None
+            # An engine that took other connections meanwhile is alive, and a burst has filled its listen backlog.
+            is_crowded = isinstance(error, TimeoutError) and self._connections_made > made_before
+            kind = OverloadedError if is_crowded or is_overload(error) or lacks_descriptors() else UnreachableError
+            raise kind(f"cannot connect to {self._address}:{self._port}: {cause}") from None
+        self._connections_made += 1
         return connection
 
 

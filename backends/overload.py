@@ -1,0 +1,48 @@
+"""Tells the gateway's own overload from an engine's fault: a lack of descriptors, and an event loop that lags."""
+
+import asyncio
+import errno
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from tokenway.backends.interface import OverloadedError
+
+_SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL}  # the last: no free port
+_TICKS = 20
+
+
+def is_overload(error: BaseException) -> bool:
+    return isinstance(error, OverloadedError) or (isinstance(error, OSError) and error.errno in _SHORTAGES)
+
+
+def lacks_descriptors() -> bool:
+    """For errors that hide their cause, as a failed name look-up does."""
+    try:
+        socket.socket().close()
+    except OSError as error:
+        return is_overload(error)
+    return False
+
+
+@asynccontextmanager
+async def lag_free_timeout(seconds: float | None) -> AsyncIterator[None]:
+    """As `asyncio.timeout`, but counted in ticks, so that time in which the event loop was busy counts little."""
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle | None = None
+
+    def tick(interval: float, left: int) -> None:
+        nonlocal timer
+        if left:
+            timer = loop.call_later(interval, tick, interval, left - 1)
+        else:
+            timeout.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as timeout:
+        if seconds is not None:
+            tick(seconds / _TICKS, _TICKS)
+        try:
+            yield
+        finally:
+            if timer:
+                timer.cancel()
