@@ -37,6 +37,11 @@ def subschemas(document: object) -> Iterator[Schema]:
                 waiting += ((child, resources) for child in (value if isinstance(value, list) else [value]))
 
 
+def pointed_to(pointer: str, document: Schema) -> list[object]:
+    """What a `$ref` points to when it is followed from the top of `document`: one value, or none."""
+    return [node for node, _ in _targets(pointer, (document,))] if pointer == "#" or pointer.startswith("#/") else []
+
+
 def _enter(node: Any, resources: tuple[Schema, ...]) -> tuple[Schema, ...]:
     is_resource = isinstance(node, dict) and (not resources or isinstance(node.get("$id", node.get("id")), str))
     return (*resources, node) if is_resource else resources

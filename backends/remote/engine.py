@@ -2,13 +2,24 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from tokenway.backends import Backend, Capabilities, EngineError, EngineSpec, RequestError, SetupError, TokenRequest
+from tokenway.backends import (
+    Backend,
+    Capabilities,
+    Constraint,
+    EngineError,
+    EngineSpec,
+    RequestError,
+    SetupError,
+    TokenRequest,
+)
+from tokenway.backends.overload import lag_free_timeout
+from tokenway.backends.remote.alphabet import Alphabet
 from tokenway.backends.remote.client import Client, read_whole
 from tokenway.backends.remote.connection import Connection
 from tokenway.backends.remote.errors import ErrorFormat, overflow, unenforceable
@@ -17,6 +28,7 @@ T = TypeVar("T")
 
 CHECK_SECONDS = 60.0
 VOCABULARY_SAMPLE = 512
+LONG_CONSTRAINT = 8 << 10  # characters; a longer one is read on a worker thread
 
 
 class _Embedding(Struct):
@@ -38,6 +50,7 @@ class RemoteEngine(Backend):
         self.client = Client(spec)
         self.served_name = spec.served_name
         self.context_length = 0
+        self._alphabet = Alphabet()
 
     @abstractmethod
     async def inspect(self) -> Capabilities:
@@ -45,13 +58,15 @@ class RemoteEngine(Backend):
 
     async def connect(self) -> Capabilities:
         try:
-            async with asyncio.timeout(CHECK_SECONDS):
+            async with lag_free_timeout(CHECK_SECONDS):
                 capabilities = await self.inspect()
         except TimeoutError:
             raise EngineError(f"the engine did not answer in {CHECK_SECONDS:g} s") from None
         except RequestError as error:
             raise SetupError(f"the engine refused the gateway's check: {error.__cause__}") from None
         self.context_length = capabilities.context_length
+        if capabilities.constraints:
+            self._alphabet = await asyncio.to_thread(Alphabet, self.spec.vocabulary)
         return capabilities
 
     async def probe(self) -> None:
@@ -99,6 +114,12 @@ class RemoteEngine(Backend):
         if length + min(request.max_tokens, 1) > self.context_length:
             raise overflow()
         return min(request.max_tokens, self.context_length - length)
+
+    async def translate(self, constraint: Constraint, write: Callable[[Constraint, Alphabet], T]) -> T:
+        """The constraint in the engine's terms, as `write` checks and spells it."""
+        if len(constraint.source) > LONG_CONSTRAINT:
+            return await asyncio.to_thread(write, constraint, self._alphabet)
+        return write(constraint, self._alphabet)
 
     async def check_vocabulary(self, reply_field: str, engine_size: int | None = None) -> None:
         """Have the engine spell words from all over the vocabulary, and the ids that end a turn."""

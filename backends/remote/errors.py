@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from tokenway.backends.interface import EngineError, RequestError
+from tokenway.backends.interface import EngineError, OverloadedError, RequestError
 
 
 class ErrorFormat(Struct, frozen=True, kw_only=True):
@@ -14,16 +14,23 @@ class ErrorFormat(Struct, frozen=True, kw_only=True):
     constraint_keys: tuple[str, ...]  # the body's keys that hold a constraint
     params: Mapping[str, str]  # the body's other keys that it may blame, and the client's name for each
     blame: str  # how it blames a key, less any spaces, with {} for the key
+    busy_phrases: tuple[str, ...] = ()  # what a 503 says when its queue is full
+    failed_grammar_phrases: tuple[str, ...] = ()  # what a 500 says when a grammar fails one request and no other
 
     def classify(self, status: int, report: str, body: Mapping[str, object]) -> Exception:
         """The engine's own words may quote a prompt or a path, so a client's error has them only as its cause."""
         cause = EngineError(f"the engine answered {status}: {' '.join(report[:400].split())}")
         blames_param = any(self.blame.format(key) in report.replace(" ", "") for key in self.params)
+        is_constrained = any(map(body.get, self.constraint_keys))
+        if status == 503 and any(phrase in report for phrase in self.busy_phrases):
+            return OverloadedError(str(cause))
         if status == 413 or any(phrase in report for phrase in self.overflow_phrases.get(status, ())):
             error = overflow()
+        elif status == 500 and is_constrained and any(phrase in report for phrase in self.failed_grammar_phrases):
+            error = unenforceable("this constraint")
         elif status not in (400, 422):
             return cause
-        elif any(map(body.get, self.constraint_keys)) and not blames_param:
+        elif is_constrained and not blames_param:
             error = unenforceable("this constraint")
         elif param := next((name for key, name in self.params.items() if key in report[:200]), None):
             error = RequestError(f"{param}: the engine does not accept this value", param=param)
@@ -35,6 +42,10 @@ class ErrorFormat(Struct, frozen=True, kw_only=True):
 
 def overflow() -> RequestError:
     return RequestError("the input is longer than the engine accepts", code="context_length_exceeded")
+
+
+def unsupported(param: str, cause: str) -> RequestError:
+    return RequestError(f"{param}: {cause}", param=param, code="unsupported_setting")
 
 
 def unenforceable(what: str) -> RequestError:

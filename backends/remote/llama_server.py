@@ -29,7 +29,12 @@ class LlamaServer(RemoteEngine):
 
     async def inspect(self) -> Capabilities:
         props = await self.call("/props", None, wire.Props)
-        self._logits = (await self.call("/v1/models", None, wire.Models)).data[0].meta.n_vocab
+        [card] = (await self.call("/v1/models", None, wire.Models)).data
+        if self.served_name and self.served_name not in (card.id, *card.aliases):  # it would answer to any name
+            raise SetupError(
+                f"the engine has no model named {self.served_name!r}: it serves {card.id}, so remove served_name"
+            )
+        self._logits = card.meta.n_vocab
         await self.check_vocabulary("content", self._logits)
         self._hidden = await asyncio.to_thread(HiddenTokens, self.spec.vocabulary)
         return Capabilities(
@@ -45,7 +50,8 @@ class LlamaServer(RemoteEngine):
         end = len(ids) + self.room(request)
         body = wire.sampling_body(request, self.spec.vocabulary, self.context_length)
         if request.constraint and len(ids) < end:
-            body |= await self._checked_grammar(ids, wire.grammar_body(request.constraint), request)
+            grammar = await self.translate(request.constraint, wire.grammar_body)
+            body |= await self._checked_grammar(ids, grammar, request)
         seed = secrets.randbits(63) if request.sampling.seed is None else request.sampling.seed
         cached = None
         # The server stops at its own end tokens, whatever the request says, so an answer can take several streams.
@@ -86,18 +92,20 @@ class LlamaServer(RemoteEngine):
                             event = wire.Event(stop_type="limit", timings=event.timings)
                             again = body | {"prompt": ids, "n_predict": missing}
                             spellings = [[] if request.constraint else [*(await self._complete(again, request)).tokens]]
-                        recovery = asyncio.create_task(self._recover(ids, spellings, request))
-                        try:
-                            # With every slot taken this waits, and only the stream can show that the engine lives.
-                            while not (await asyncio.wait([recovery], timeout=1))[0]:
-                                if stream.has_advanced():
-                                    yield Step()
-                        finally:
-                            recovery.cancel()
-                        ids += recovery.result()[0]
-                        scores += recovery.result()[1]
+                        async with aclosing(self._fill(ids, scores, spellings, stream, request)) as signs_of_life:
+                            async for step in signs_of_life:
+                                yield step
                     if event.tokens and self._ends_grammar_alone(event.tokens[0], request):
                         event = wire.Event(stop_type="eos", timings=event.timings)
+                    elif event.tokens and count is not None and not event.completion_probabilities:
+                        # Under speculative decoding, a drafted token comes without its logprobs.
+                        async with aclosing(
+                            self._fill(ids, scores, [[*event.tokens]], stream, request)
+                        ) as signs_of_life:
+                            async for step in signs_of_life:
+                                yield step
+                        yield Step(ids[sent:], scores, cached_tokens=event.timings.cache_n)  # the next may take as long
+                        sent, scores = len(ids), []
                     elif event.tokens:
                         ids += event.tokens
                         scores += [] if count is None else [wire.event_score(event, count)]
@@ -111,6 +119,26 @@ class LlamaServer(RemoteEngine):
                     return
         finally:
             stream.close()
+
+    async def _fill(
+        self,
+        ids: list[int],
+        scores: list[Score],
+        spellings: list[list[int]],
+        stream: wire.EventStream,
+        request: TokenRequest,
+    ) -> AsyncGenerator[Step, None]:
+        """Adds what the stream left out to `ids` and `scores`, and gives empty steps while that takes time."""
+        recovery = asyncio.create_task(self._recover(ids, spellings, request))
+        try:
+            # With every slot taken this waits, and only the stream can show that the engine lives.
+            while not (await asyncio.wait([recovery], timeout=1))[0]:
+                if stream.has_advanced():
+                    yield Step()
+        finally:
+            recovery.cancel()
+        ids += recovery.result()[0]
+        scores += recovery.result()[1]
 
     def _ends_grammar_alone(self, token: int, request: TokenRequest) -> bool:
         """A finished grammar ends on one of the server's end tokens, which is no part of the answer."""

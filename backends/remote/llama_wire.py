@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from tokenway.backends.interface import Constraint, EngineError, Score, TokenRequest, Vocabulary
+from tokenway.backends.remote.alphabet import Alphabet
 from tokenway.backends.remote.client import EventSplitter
 from tokenway.backends.remote.connection import Connection
 from tokenway.backends.remote.errors import ErrorFormat, unenforceable
@@ -17,6 +18,7 @@ from tokenway.backends.remote.schemas import llama_server_schema
 IMPOSSIBLE = -1e30  # a probability that is zero in float32 is sent as the lowest float
 RANDOM_SEED = 2**32 - 1
 FORCE = 1e4  # a bias that outweighs any logit
+MIN_TEMPERATURE = 1e-6  # a lower one overflows the logits, and the server then picks a token that its grammar aborts on
 # The server's own flags can turn on any of these.
 NEUTRAL = {
     "samplers": ["penalties", "top_k", "temperature", "min_p", "top_p"],
@@ -89,7 +91,9 @@ class ModelMeta(Struct):
 
 
 class ModelCard(Struct):
+    id: str
     meta: ModelMeta
+    aliases: Sequence[str] = ()
 
 
 class Models(Struct):
@@ -156,10 +160,11 @@ def sampling_body(request: TokenRequest, vocabulary: Vocabulary, context_length:
         # Its grammars take a control token for the text that spells it.
         bias |= dict.fromkeys(vocabulary.control_ids - request.stop_ids, -FORCE)
     is_penalised = sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty != 1
+    temperature = sampling.temperature if sampling.temperature >= MIN_TEMPERATURE else 0.0
     return NEUTRAL | {
-        "temperature": sampling.temperature,
+        "temperature": temperature,
         "top_p": sampling.top_p,
-        "top_k": min(sampling.top_k, vocabulary.size) if sampling.temperature else 1,
+        "top_k": min(sampling.top_k, vocabulary.size) if temperature else 1,
         "min_p": sampling.min_p,
         "logit_bias": list(bias.items()),
         "frequency_penalty": sampling.frequency_penalty,
@@ -180,11 +185,12 @@ def forcing_body(prompt: Sequence[int], token: int, alternatives: int) -> dict[s
     }
 
 
-def grammar_body(constraint: Constraint) -> dict[str, Any]:
+def grammar_body(constraint: Constraint, alphabet: Alphabet) -> dict[str, Any]:
     if constraint.kind == "json_schema":
-        return {"json_schema": llama_server_schema(constraint.source)}
+        return {"json_schema": llama_server_schema(constraint.source, alphabet)}
     if constraint.kind == "choice":
         choices = msgspec.json.decode(constraint.source, type=list[str])
+        alphabet.require("".join(choices))
         literals = ("".join(f"\\U{ord(character):08x}" for character in choice) for choice in choices)
         return {"grammar": "root ::= " + " | ".join(f'"{literal}"' for literal in literals)}
     raise unenforceable("a regular expression")

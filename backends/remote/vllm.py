@@ -1,28 +1,39 @@
 """vLLM, through its OpenAI-compatible server."""
 
+import logging
 import re
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from math import exp, log
+from functools import partial
+from math import exp
 from typing import Any
 
 from tokenway.backends.interface import (
     Capabilities,
+    Constraint,
     EngineError,
     EngineSpec,
+    OverloadedError,
     RequestError,
+    Sampling,
     Score,
     SetupError,
     Step,
     TokenRequest,
 )
 from tokenway.backends.remote import vllm_wire as wire
-from tokenway.backends.remote.client import EventSplitter
+from tokenway.backends.remote.client import EventSplitter, read_whole
 from tokenway.backends.remote.engine import RemoteEngine, resumed_seed
 from tokenway.backends.remote.vllm_process import VllmProcess
+from tokenway.backends.remote.vllm_sampling import check_sampling, runs_on_gpu, speculative_fields
+
+log = logging.getLogger(__name__)
 
 COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 MAX_TOP_LOGPROBS = 20
+CHECK_HEADERS = {"x-request-id": "tokenway-check"}
+CHECK_PROMPT, UNLIKELY_WORD = "The capital of France is", "zebra"
 
 
 def create(spec: EngineSpec) -> RemoteEngine:
@@ -31,34 +42,55 @@ def create(spec: EngineSpec) -> RemoteEngine:
 
 class Vllm(RemoteEngine):
     errors = wire.ERRORS
+    _speculates = False
+    _takes_top_k = True
+    _can_sleep = False
+    _constrained_route = COMPLETIONS
 
     async def inspect(self) -> Capabilities:
-        context_length = await self._find_model()
+        context_length = self.context_length = await self._find_model()
+        self._can_sleep = await self._has_sleep_route()
+        await self._check_awake()
         await self.check_vocabulary("prompt")
         if self.spec.embeddings:
             return Capabilities(context_length=context_length)
+        max_top_logprobs = await self._check_logprobs(MAX_TOP_LOGPROBS)
+        # A CPU build checks drafts against a `top_k` from uninitialised memory, and dies of it.
+        self._takes_top_k = not self._speculates or runs_on_gpu(await read_whole(await self.client.send("/metrics")))
+        self._constrained_route = await self._find_constrained_route()
         return Capabilities(
             context_length=context_length,
-            max_top_logprobs=await self._check_logprobs(MAX_TOP_LOGPROBS),
+            max_top_logprobs=max_top_logprobs,
             prompt_logprobs=True,
             constraints=frozenset({"json_schema", "regex", "choice"}),
         )
+
+    async def probe(self) -> None:
+        await super().probe()
+        await self._check_awake()
 
     def generate(self, request: TokenRequest) -> AsyncGenerator[Step, None]:
         is_plain = request.score_prompt_from is None and request.constraint is None
         return self._stream(request) if is_plain else self._stream_and_score(request)
 
-    async def _stream(self, request: TokenRequest, grammar: object = None) -> AsyncGenerator[Step, None]:
+    async def _stream(
+        self, request: TokenRequest, grammar: object = None, route: str = COMPLETIONS
+    ) -> AsyncGenerator[Step, None]:
+        check_sampling(request)
         ids = [*request.prompt, *request.generated]
         end = len(ids) + self.room(request)
         body = wire.stream_body(self.served_name, request, self.spec.vocabulary.size) | {"structured_outputs": grammar}
+        if self._speculates:
+            body |= speculative_fields(request, takes_top_k=self._takes_top_k)
         count = request.top_logprobs or 0
         cached = 0
         while len(ids) < end:
             if request.sampling.seed is not None:
                 body["seed"] = resumed_seed(request.sampling.seed, len(ids) - len(request.prompt))
             body |= {"prompt": ids, "max_tokens": end - len(ids)}
-            response = await self.open(COMPLETIONS, body, request.headers)
+            if "min_tokens" in body:
+                body["min_tokens"] = body["max_tokens"]
+            response = await self.open(route, wire.chat_body(body) if route == CHAT else body, request.headers)
             events, finish = EventSplitter(), None
             fresh: list[int] = []
             scores: list[Score] = []
@@ -104,7 +136,7 @@ class Vllm(RemoteEngine):
     async def _stream_first_accepted(self, request: TokenRequest, ways: Sequence[object]) -> AsyncGenerator[Step, None]:
         """Tries each way to ask for a grammar. vLLM's refusal comes in place of the stream's first token."""
         for way in ways:
-            async with aclosing(self._stream(request, way)) as steps:
+            async with aclosing(self._stream(request, way, self._constrained_route if way else COMPLETIONS)) as steps:
                 try:
                     first = await anext(steps)
                 except RequestError:
@@ -118,6 +150,9 @@ class Vllm(RemoteEngine):
 
     async def _stream_and_score(self, request: TokenRequest) -> AsyncGenerator[Step, None]:
         self.room(request)
+        ways: Sequence[object] = [None]
+        if request.constraint:
+            ways = await self.translate(request.constraint, wire.structured_outputs)
         prompt_scores = None
         if request.score_prompt_from is not None:
             prompt_scores = await self._score(request.prompt, request.score_prompt_from, request)
@@ -125,7 +160,6 @@ class Vllm(RemoteEngine):
         # just one, and the tokens wait for it.
         holds_tokens = request.constraint is not None and request.top_logprobs is not None
         held: list[int] = []
-        ways: Sequence[object] = wire.structured_outputs(request.constraint) if request.constraint else [None]
         async with aclosing(self._stream_first_accepted(request, ways)) as steps:
             async for step in steps:
                 if holds_tokens:
@@ -168,29 +202,71 @@ class Vllm(RemoteEngine):
         self.served_name = name
         return context_length
 
-    async def _check_logprobs(self, count: int) -> int:
+    async def _has_sleep_route(self) -> bool:
+        """Only a vLLM in development mode can be put to sleep, and only that one has the route."""
+        response = await self.client.send("/is_sleeping")
+        return b'"is_sleeping":' in await read_whole(response) and response.status == 200
+
+    async def _check_awake(self) -> None:
+        """A sleeping vLLM passes /health, and holds every request until it is woken."""
+        if self._can_sleep and (await self.call("/is_sleeping", None, wire.Sleep)).is_sleeping:
+            raise EngineError("the engine is asleep")
+
+    async def _find_constrained_route(self) -> str:
+        """A reasoning parser holds a grammar back until the model has thought. Finds a route where it does not."""
+        vocabulary = self.spec.vocabulary
+        request = TokenRequest(
+            prompt=vocabulary.encode_plain(CHECK_PROMPT),
+            max_tokens=1,
+            sampling=Sampling(temperature=0),
+            constraint=Constraint("regex", UNLIKELY_WORD),
+            headers=CHECK_HEADERS,
+        )
+        for route in (COMPLETIONS, CHAT):
+            try:
+                ids = [
+                    token async for step in self._stream(request, {"regex": UNLIKELY_WORD}, route) for token in step.ids
+                ]
+            except OverloadedError:
+                raise
+            except (RequestError, EngineError):  # a proxy may not pass the route
+                continue
+            if ids and UNLIKELY_WORD.encode().startswith(vocabulary.token_bytes(ids[0])):
+                return route
+        log.warning(
+            "a vLLM of %s did not enforce a trial constraint: if it has a reasoning parser, "
+            "start it with --structured-outputs-config.enable_in_reasoning true",
+            self.spec.model,
+        )
+        return COMPLETIONS
+
+    async def _check_logprobs(self, count: int, speculates: bool = False) -> int:
         """Force a token to see that logprobs are raw. Gives how many alternatives the engine will report."""
         vocabulary = self.spec.vocabulary
+        token = vocabulary.encode_plain(UNLIKELY_WORD)[0]
         body = {
             "model": self.served_name,
-            "prompt": vocabulary.encode_plain("The capital of France is"),
+            "prompt": vocabulary.encode_plain(CHECK_PROMPT),
             "max_tokens": 1,
             "temperature": 0,
-            "logit_bias": {vocabulary.encode_plain("zebra")[0]: 100},
+            **({"allowed_token_ids": [token]} if speculates else {"logit_bias": {token: 100}}),
             "logprobs": count,
             "return_tokens_as_token_ids": True,
         }
         try:
-            [forced] = await self._scores(body, 1, {"x-request-id": "tokenway-check"})
+            [forced] = await self._scores(body, 1, CHECK_HEADERS)
         except RequestError as error:
             cap = re.search(r"max allowed: (\d+)", str(error.__cause__))
             if cap and int(cap[1]) < count:
-                return await self._check_logprobs(int(cap[1]))
+                return await self._check_logprobs(int(cap[1]), speculates)
+            if "speculative decoding" in str(error.__cause__) and not speculates:
+                return await self._check_logprobs(count, speculates=True)
             raise
         top = [logprob for _, logprob in forced.top]
-        is_distribution = not top or (-log(2 * vocabulary.size) < top[0] <= 0 and sum(map(exp, top)) < 1.01)
+        is_distribution = not top or (top[0] <= 0 and exp(top[0]) > 0.5 / vocabulary.size and sum(map(exp, top)) < 1.01)
         if forced.logprob > -0.01 or not is_distribution:
             raise SetupError("the engine's logprobs are not raw: start vLLM with --logprobs-mode raw_logprobs")
+        self._speculates = speculates
         return count
 
 
@@ -198,7 +274,7 @@ class SupervisedVllm(Vllm):
     in_process = True
 
     def __init__(self, spec: EngineSpec) -> None:
-        self._process = VllmProcess(spec, self.probe)
+        self._process = VllmProcess(spec, partial(RemoteEngine.probe, self))  # one that sleeps is not restarted
         super().__init__(self._process.spec)
 
     async def connect(self) -> Capabilities:

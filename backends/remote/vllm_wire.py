@@ -9,7 +9,9 @@ import msgspec
 from msgspec import Raw, Struct
 
 from tokenway.backends.interface import Constraint, Score, TokenRequest
+from tokenway.backends.remote.alphabet import Alphabet
 from tokenway.backends.remote.errors import ErrorFormat
+from tokenway.backends.remote.pattern_checks import check_pattern
 from tokenway.backends.remote.schemas import vllm_schema
 
 IMPOSSIBLE = -9999.0  # stands for -inf
@@ -21,7 +23,14 @@ ERRORS = ErrorFormat(
     constraint_keys=("structured_outputs",),
     params={key: key for key in (*_PARAMS, "frequency_penalty", "presence_penalty", "repetition_penalty")},
     blame='"param":"{}"',
+    busy_phrases=("try again later",),
+    failed_grammar_phrases=("Internal server error",),
 )
+# Makes a completion's body one for the chat route, where a reasoning parser can be told that no thinking is to come.
+AS_CHAT = {
+    "messages": [{"role": "user", "content": ""}],  # not read, when the ids are given
+    "chat_template_kwargs": {"enable_thinking": False, "thinking": False},
+}
 
 
 class Logprobs(Struct, gc=False):
@@ -30,7 +39,7 @@ class Logprobs(Struct, gc=False):
 
 
 class Choice(Struct, gc=False):
-    token_ids: list[int]
+    token_ids: Sequence[int] = ()  # a chat's first chunk has none
     logprobs: Logprobs | None = None
     finish_reason: str | None = None
 
@@ -76,6 +85,10 @@ class Models(Struct):
     data: list[ModelCard]
 
 
+class Sleep(Struct):
+    is_sleeping: bool
+
+
 decode_chunk = msgspec.json.Decoder(Chunk).decode
 decode_top = msgspec.json.Decoder(dict[str, float]).decode
 
@@ -112,6 +125,12 @@ def stream_body(model: str | None, request: TokenRequest, vocabulary_size: int) 
     }
 
 
+def chat_body(completion: dict[str, Any]) -> dict[str, Any]:
+    body = completion | AS_CHAT
+    body["kv_transfer_params"] = {"prompt_token_ids": body.pop("prompt")}
+    return body
+
+
 def scoring_body(model: str | None, ids: Sequence[int], count: int, echo: bool) -> dict[str, Any]:
     """The last id is forced rather than echoed, so that ids which fill the context can be scored."""
     return {
@@ -127,14 +146,17 @@ def scoring_body(model: str | None, ids: Sequence[int], count: int, echo: bool) 
     }
 
 
-def structured_outputs(constraint: Constraint) -> list[dict[str, Any]]:
+def structured_outputs(constraint: Constraint, alphabet: Alphabet) -> list[dict[str, Any]]:
     """The ways to ask for a constraint, best first."""
     if constraint.kind == "regex":
+        check_pattern(constraint.source, alphabet)
         return [{"regex": constraint.source}]
     if constraint.kind == "choice":
-        return [{"choice": msgspec.json.decode(constraint.source)}]
+        choices = msgspec.json.decode(constraint.source, type=list[str])
+        alphabet.require("".join(choices))
+        return [{"choice": choices}]
     # Whitespace can be bounded only in a structural tag, which only vLLM's default grammar backend reads.
-    schema = vllm_schema(constraint.source)
+    schema = vllm_schema(constraint.source, alphabet)
     bounded = {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": MAX_WHITESPACE}
     tag = msgspec.json.encode({"type": "structural_tag", "format": bounded}).decode()
     return [{"structural_tag": tag}, {"json": constraint.source}]

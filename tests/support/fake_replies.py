@@ -29,6 +29,7 @@ class Ask(msgspec.Struct):
     logprobs: int | bool | None = None
     top_logprobs: int | None = None
     logit_bias: dict[int, float] | None = None
+    structured_outputs: dict[str, Any] | None = None
     stop_token_ids: list[int] | None = None
     return_token_ids: bool | None = False
     return_tokens_as_token_ids: bool | None = False

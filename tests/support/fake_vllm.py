@@ -127,6 +127,8 @@ class FakeVllm:
         if ask.model not in (None, self.model):
             return connection.refuse(404, f"The model `{ask.model}` does not exist.")
         answer = kind(ask, prompt, self.model, self.cache_prefix(prompt))
+        if ask.structured_outputs and not counted:  # the gateway's check of grammars asks for one word
+            answer.forced = fake_model().tokenizer.encode(ask.structured_outputs["regex"]).ids[0]
         if len(prompt) + answer.max_tokens > self.context_length:
             return connection.refuse(400, f"This model's maximum context length is {self.context_length} tokens.")
         if ask.stream:
