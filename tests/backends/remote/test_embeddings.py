@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 
+import httpx
 import pytest
 
 from tests.backends.reference import tokenizer
@@ -39,5 +40,8 @@ async def test_embeddings_are_the_models_own(name, monkeypatch):
             with pytest.raises(RequestError) as refusal:
                 await backend.embed([[2000] * (capabilities.context_length + 1)], {})
             assert refusal.value.code == "context_length_exceeded"
+            if name == "vllm":  # other users of the machine can reach its port, but have no key
+                async with httpx.AsyncClient(base_url=backend.spec.url) as http:
+                    assert (await http.post("/invocations", json={"input": "a"})).status_code == 401
         finally:
             await backend.close()

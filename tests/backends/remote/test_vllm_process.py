@@ -48,7 +48,7 @@ asyncio.run(main())
 @pytest.fixture
 def started(tmp_path, monkeypatch):
     """Puts the fake on the path under vLLM's name. Gives the pid, port and arguments of its latest start."""
-    record, module = tmp_path / "record", tmp_path / "vllm/entrypoints/openai/api_server.py"
+    record, module = tmp_path / "record", tmp_path / "vllm/entrypoints/launchers/api_server/entry.py"
     module.parent.mkdir(parents=True)
     module.write_text(SERVER.format(record=str(record)))
     (tmp_path / "vllm/__init__.py").touch()
