@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Sequence
+from math import ceil, inf
 
 from tokenway.gateway.errors import ApiError, RateLimitError, UnavailableError
 from tokenway.gateway.fleet.needs import Needs
@@ -11,6 +12,7 @@ from tokenway.gateway.fleet.routing import candidates, choose
 from tokenway.gateway.fleet.settings import FleetSettings, QueueSettings, RoutingSettings
 
 _RETRY_AFTER = 1.0
+_EXTRA_SHARE = 0.25  # of a replica's capacity: the most slots that are added for tenants who are crowded out
 
 
 def unavailable(message: str, code: str) -> UnavailableError:
@@ -24,6 +26,24 @@ def _all_down() -> ApiError:
 def _over_share() -> ApiError:
     message = "this key has more than its share of the model's queue"
     return RateLimitError(message, code="rate_limit_exceeded", retry_after=_RETRY_AFTER)
+
+
+def _extra_slots_below(replica: Replica) -> int:
+    """A tenant with fewer sequences than this on a full replica gets an extra slot. 0 if nobody does.
+
+    A slot cannot be taken back, and slow readers can keep theirs for as long as they like. So while one tenant holds
+    most of a replica, others run beyond its capacity, and the next slots to come free are not filled again.
+    """
+    if replica.running >= replica.capacity + ceil(replica.capacity * _EXTRA_SHARE):
+        return 0
+    most = max(replica.running_by_tenant.values(), default=0)
+    return most - 1 if 2 * most > replica.capacity else 0
+
+
+def _decrement(counts: Counter[str], tenant: str) -> None:
+    counts[tenant] -= 1
+    if not counts[tenant]:
+        del counts[tenant]
 
 
 class _Waiter:
@@ -71,7 +91,7 @@ class Admission:
         through_outage: bool = False,
     ) -> Replica:
         able = candidates(self._replicas, needs, self._routing)
-        if replica := choose(able, prefix_hash, self._routing):
+        if replica := choose(able, prefix_hash, self._routing) or self._with_extra_slot(able, tenant):
             self._take(replica, tenant)
             return replica
         if not able and not through_outage:
@@ -87,9 +107,8 @@ class Admission:
 
     def release(self, replica: Replica, tenant: str) -> None:
         replica.running -= 1
-        self._running[tenant] -= 1
-        if not self._running[tenant]:
-            del self._running[tenant]
+        _decrement(replica.running_by_tenant, tenant)
+        _decrement(self._running, tenant)
         self._offer(replica)
 
     async def _wait(self, waiter: _Waiter) -> Replica:
@@ -108,7 +127,12 @@ class Admission:
 
     def _take(self, replica: Replica, tenant: str) -> None:
         replica.running += 1
+        replica.running_by_tenant[tenant] += 1
         self._running[tenant] += 1
+
+    def _with_extra_slot(self, full: Sequence[Replica], tenant: str) -> Replica | None:
+        lenders = (replica for replica in full if replica.running_by_tenant[tenant] < _extra_slots_below(replica))
+        return min(lenders, key=lambda replica: (replica.settings.tier, replica.running), default=None)
 
     def _make_room(self, tenant: str) -> None:
         """A tenant may fill an idle queue, and gives places back as others need them."""
@@ -141,7 +165,7 @@ class Admission:
             waiter.timer = loop.call_at(deadline, self._settle, waiter, _all_down())
 
     def _offer(self, replica: Replica) -> None:
-        while self.queued and replica.running < replica.capacity and (waiter := self._next_for(replica)):
+        while self.queued and (waiter := self._next_for(replica)):
             chosen = choose(waiter.candidates, waiter.prefix_hash, self._routing) or replica
             self._take(chosen, waiter.tenant)
             self._settle(waiter, chosen)
@@ -150,9 +174,14 @@ class Admission:
 
     def _next_for(self, replica: Replica) -> _Waiter | None:
         """Answers that were broken off come first, then the tenant that has the least running."""
-        for name in sorted(self._lines, key=lambda name: -1 if name is None else self._running[name]):
+        limit = inf if replica.running < replica.capacity else _extra_slots_below(replica)
+        if not limit:
+            return None
+        held = replica.running_by_tenant
+        names = [name for name in self._lines if name is None or held[name] < limit]
+        for name in sorted(names, key=lambda name: -1 if name is None else self._running[name]):
             for waiter in self._lines[name]:
-                if replica in waiter.candidates:
+                if replica in waiter.candidates and held[waiter.tenant] < limit:
                     return waiter
         return None
 

@@ -8,6 +8,7 @@ from tokenway.backends import ConstraintKind, EngineError, EngineSpec, SetupErro
 from tokenway.gateway.fleet.admission import Admission
 from tokenway.gateway.fleet.members import Members
 from tokenway.gateway.fleet.prefixes import Prefixes
+from tokenway.gateway.fleet.quarantine import Quarantine
 from tokenway.gateway.fleet.replica import Replica
 from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus
 from tokenway.gateway.fleet.retries import RetryBudget
@@ -22,6 +23,7 @@ class Fleet:
         self.prefixes = Prefixes(spec.vocabulary.control_ids)
         self.admission = Admission()
         self.retry_budget = RetryBudget()
+        self.quarantine = Quarantine()
         self._members = Members(model, spec, observer, self._replicas_changed)
         self._users = 0
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import aclosing, suppress
 
 from tokenway.backends import Backend, Capabilities, EngineError, RequestError, SetupError, TokenRequest
+from tokenway.backends.overload import is_overload, lag_free_timeout
 from tokenway.gateway.fleet.reporting import log
 from tokenway.gateway.fleet.settings import HealthSettings
 from tokenway.gateway.fleet.watchdog import StallError, Watchdog
@@ -52,7 +53,7 @@ class Health:
 
     async def connect(self) -> None:
         # Loading weights takes as long as it takes.
-        async with asyncio.timeout(None if self._backend.in_process else _CONNECT_SECONDS):
+        async with lag_free_timeout(None if self._backend.in_process else _CONNECT_SECONDS):
             capabilities = await self._backend.connect()
             await self._backend.probe()
         if self._must_serve_first:
@@ -183,11 +184,11 @@ class Health:
     async def _ask(self) -> bool:
         steps = self._watchdog.steps
         try:
-            async with asyncio.timeout(self.settings.timeout):
+            async with lag_free_timeout(self.settings.timeout):
                 await self._backend.probe()
         except TimeoutError:
             return self._watchdog.steps != steps  # it is too busy to answer, but its streams advance
         except Exception as error:
             log.debug("%s failed a probe", self._label, exc_info=error)
-            return False
+            return is_overload(error)  # which says nothing against the replica
         return True

@@ -1,22 +1,28 @@
 """A slot on one replica after another, for one sequence or one batch of embeddings."""
 
+import asyncio
+import random
 import time
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tokenway.backends import RequestError
+from tokenway.backends import RequestError, UnreachableError
+from tokenway.backends.overload import is_overload
 from tokenway.gateway.errors import InvalidRequestError, UnavailableError, bad_field
 from tokenway.gateway.fleet.admission import unavailable
 from tokenway.gateway.fleet.fleet import Fleet
 from tokenway.gateway.fleet.health import is_engine_fault
 from tokenway.gateway.fleet.needs import Needs
+from tokenway.gateway.fleet.quarantine import CrashHistory
 from tokenway.gateway.fleet.replica import Replica
 from tokenway.gateway.fleet.reporting import log
-from tokenway.gateway.fleet.retries import Failure, RetryState, decide
-from tokenway.gateway.fleet.routing import is_home
+from tokenway.gateway.fleet.retries import PROGRESS_TOKENS, Failure, RetryState, decide
+from tokenway.gateway.fleet.routing import candidates, is_home
 from tokenway.gateway.fleet.watchdog import StallError
+
+_OVERLOAD_PAUSE = 0.5  # seconds, at most, before an answer that has begun asks its overloaded replicas again
 
 
 class Placement(Struct, frozen=True):
@@ -37,32 +43,49 @@ class Lease:
         self._retries = RetryState()
         self._sent_at = 0.0
         self._was_silent = False
+        self._asked: Needs | None = None  # for what was last sent
+        self._steps_when_sent = 0
+        self._crashes = CrashHistory(fleet.quarantine, tenant)
+        self._overloaded: frozenset[Replica] = frozenset()  # these turned it away, and come last
+        self._overloaded_since: float | None = None
 
     async def acquire(self, needs: Needs, *, through_outage: bool = True) -> Replica:
         """The replica that it holds if that will do, or else another, ahead of those who have had none yet."""
+        if needs.from_start and self._has_crashed_too_many(needs):
+            self._crashes.failed(needs.work)
+            raise _kills_engines()
         needs, began = self._with_history(needs), time.monotonic()
         if not (self.replica and self.replica.health.up and needs.met_by(self.replica)):
-            self.release()
+            self._free_slot()
             try:
                 await (self._move(needs, through_outage) if self.placement.replica else self._enter(needs))
+            except UnavailableError:
+                self._crashes.failed(needs.work)
+                raise
             finally:
                 name, waited, failovers = self.placement.replica, time.monotonic() - began, self._retries.moves
                 longest = max(self.placement.queue_seconds, waited)
                 self.placement = Placement(self.replica.name if self.replica else name, longest, failovers)
         assert self.replica
         self._sent_at, self._was_silent = time.monotonic(), self.replica.watchdog.silent
+        self._asked, self._steps_when_sent = needs, self.replica.watchdog.steps
         return self.replica
 
     def release(self) -> None:
-        if replica := self.replica:
-            self.replica = None
-            self._fleet.admission.release(replica, self._tenant)
+        """The work is over. If a replica has run it and lived, it is not what brought the earlier ones down."""
+        replica = self.replica
+        if replica and self._asked and replica.health.up and replica.watchdog.steps > self._steps_when_sent:
+            self._crashes.ran_safely(self._asked.work)
+        self._free_slot()
 
     async def recover(self, error: Exception, needs: Needs, *, produced: int | None = None) -> None:
         """Give up the replica that raised `error`. Raises ApiError unless work with `needs` may be tried again."""
         fleet, replica = self._fleet, self.replica
         assert replica
-        self.release()
+        self._free_slot()
+        if is_overload(error):
+            await self._back_off(replica, needs, produced)
+            return
         if isinstance(error, RequestError):
             self._pass_over(replica, error, needs, produced)
             return
@@ -77,8 +100,12 @@ class Lease:
             replica=replica, produced=produced, went_down=went_down, was_silent=self._was_silent, repeatable=repeatable
         )
         self._retries = self._retries.after(failure)
+        could_be_cause = not (self._was_silent or isinstance(error, UnreachableError))
+        if went_down and could_be_cause and (produced or 0) < PROGRESS_TOKENS:
+            self._crashes.add(self._sent_at)
         if refusal := self._refusal(failure, needs):
             log.warning("a request is given up after %s failed it: %s", replica.label, refusal)
+            self._crashes.failed(needs.work)
             raise refusal from error
         if is_engine_fault(error):
             (fleet.observer.retried if produced is None else fleet.observer.failed_over)(fleet.model, replica.name)
@@ -91,7 +118,7 @@ class Lease:
 
     async def embed(self, inputs: Sequence[Sequence[int]], headers: Mapping[str, str]) -> list[list[float]]:
         """One vector for each input. Raises only ApiError."""
-        needs = Needs(prompt_tokens=max(map(len, inputs), default=0))
+        needs = Needs(prompt_tokens=max(map(len, inputs), default=0), work=inputs)
         try:
             while True:
                 replica = await self.acquire(needs)
@@ -105,6 +132,11 @@ class Lease:
         finally:
             self.release()
 
+    def _free_slot(self) -> None:
+        if replica := self.replica:
+            self.replica = None
+            self._fleet.admission.release(replica, self._tenant)
+
     async def _enter(self, needs: Needs) -> None:
         fleet = self._fleet
         replica = self.replica = await fleet.admission.acquire(self._tenant, needs, self._prefix_hash)
@@ -114,33 +146,59 @@ class Lease:
     async def _move(self, needs: Needs, through_outage: bool) -> None:
         """Replicas often die together, so a retry is spent only on one that has just answered a probe."""
         while not (self.replica and await self.replica.health.confirm()):
-            self.release()
+            self._free_slot()
             self.replica = await self._fleet.admission.acquire(
                 self._tenant, needs, self._prefix_hash, resuming=True, through_outage=through_outage
             )
 
+    async def _back_off(self, replica: Replica, needs: Needs, produced: int | None) -> None:
+        """Try the overloaded replica's peers. If they are too, only an answer that has begun is worth a wait."""
+        fleet, now = self._fleet, time.monotonic()
+        if self._overloaded_since is None or produced:
+            self._overloaded_since = now
+        tried, self._overloaded = self._overloaded, frozenset()
+        peers = set(candidates(fleet.replicas, self._with_history(needs), fleet.settings.routing)) - {replica}
+        if replica not in tried and peers - tried:
+            self._overloaded = tried | {replica}
+            return
+        has_begun = produced or (self._asked and not self._asked.from_start)
+        if not has_begun or now - self._overloaded_since >= fleet.settings.queue.outage_timeout:
+            raise unavailable("the gateway or the model's engines are at capacity", "overloaded")
+        await asyncio.sleep(random.uniform(0.2, 1) * _OVERLOAD_PAUSE)
+
+    def _has_crashed_too_many(self, needs: Needs) -> bool:
+        return self._crashes.count(needs.work) >= self._fleet.settings.failover.max_crashes
+
     def _refusal(self, failure: Failure, needs: Needs) -> UnavailableError | None:
         settings = self._fleet.settings.failover
         decision = decide(self._retries, failure, settings)
-        if decision == "kills engines":  # a client's own retry would carry it to the other replicas
-            message = "engines went down while working on this request, so it is not tried again"
-            return UnavailableError(message, code="engine_failed", retry_after=30, retryable=False)
+        if decision == "kills engines":
+            return _kills_engines()
         possible = decision != "give up" and self._has_taker(needs)
         if possible and (decision == "retry" or self._fleet.retry_budget.spend(settings)):
             return None
+        if self._has_crashed_too_many(needs):
+            return _kills_engines()
         return unavailable("the engine failed, and no other could take over this request", "engine_failed")
 
     def _pass_over(self, replica: Replica, error: RequestError, needs: Needs, produced: int | None) -> None:
-        """Raise the engine's refusal, unless it is of a constraint that another backend may be able to enforce."""
-        if error.code != "unsupported_constraint":
+        """Raise the engine's refusal, unless it is of a constraint or a setting that another replica may accept."""
+        if error.code not in ("unsupported_constraint", "unsupported_setting"):
             raise InvalidRequestError(str(error), param=error.param, code=error.code)
         alike = {peer for peer in self._fleet.replicas if peer.settings.backend == replica.settings.backend}
-        self._retries = replace(self._retries, barred=self._retries.barred | alike)
+        unable = alike if error.code == "unsupported_constraint" else {replica}
+        self._retries = replace(self._retries, barred=self._retries.barred | unable)
         if produced is not None or not self._has_taker(needs):
-            raise bad_field(error.param or "constraint", str(error), code="unsupported")
+            param = error.param or "constraint"
+            raise bad_field(param, str(error).removeprefix(f"{param}: "), code="unsupported")
 
     def _has_taker(self, needs: Needs) -> bool:
         return any(map(self._with_history(needs).met_by, self._fleet.replicas))
 
     def _with_history(self, needs: Needs) -> Needs:
-        return replace(needs, avoided=self._retries.avoided, barred=self._retries.barred)
+        return replace(needs, avoided=self._retries.avoided | self._overloaded, barred=self._retries.barred)
+
+
+def _kills_engines() -> UnavailableError:
+    message = "engines went down while working on this request, so it is not tried again"
+    return UnavailableError(message, code="engine_failed", retry_after=30, retryable=False)

@@ -20,6 +20,8 @@ class Needs(Struct, frozen=True, kw_only=True):
     checkpoint: str | None = None  # None takes any
     avoided: frozenset[Replica] = frozenset()  # these come last
     barred: frozenset[Replica] = frozenset()
+    work: object = None  # the request, or the inputs to embed: what the quarantine knows it by
+    from_start: bool = True  # it has no token yet
 
     @classmethod
     def of(cls, request: TokenRequest, generated: int = 0, *, open_ended: bool) -> "Needs":
@@ -29,6 +31,8 @@ class Needs(Struct, frozen=True, kw_only=True):
             top_logprobs=request.top_logprobs or 0,
             prompt_logprobs=request.score_prompt_from is not None,
             constraint=request.constraint.kind if request.constraint else None,
+            work=request,
+            from_start=not generated,
         )
 
     def met_by(self, replica: Replica) -> bool:

@@ -1,6 +1,7 @@
 """One engine as the fleet sees it: its backend, its health and its load."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from hashlib import blake2b
@@ -37,6 +38,7 @@ class Replica:
         self.backend = create_backend(settings.backend, spec)
         self.settings = settings
         self.running = 0
+        self.running_by_tenant: Counter[str] = Counter()
         self.watchdog = Watchdog(fleet.timeouts)
         ejected = partial(observer.ejected, model, name)
         self.health = Health(self.label, self.backend, self.watchdog, fleet.health, changed, ejected, spec.embeddings)

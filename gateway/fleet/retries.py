@@ -7,7 +7,7 @@ from msgspec import Struct
 from tokenway.gateway.fleet.replica import Replica
 from tokenway.gateway.fleet.settings import FailoverSettings
 
-_PROGRESS_TOKENS = 16  # this many between failures show that the sequence is not their cause
+PROGRESS_TOKENS = 16  # this many between failures show that the sequence is not their cause
 
 Decision = Literal["retry", "retry within budget", "give up", "kills engines"]
 
@@ -30,7 +30,7 @@ class RetryState(Struct, frozen=True):
     def after(self, failure: Failure) -> "RetryState":
         retries, crashes, barred = self.retries, self.crashes, self.barred
         if failure.produced is not None:
-            retries, crashes = 0 if failure.produced >= _PROGRESS_TOKENS else retries, 0
+            retries, crashes = 0 if failure.produced >= PROGRESS_TOKENS else retries, 0
         elif failure.went_down:
             crashes += 0 if failure.was_silent and not self.moves else 1
         elif failure.repeatable or failure.replica in self.avoided:
