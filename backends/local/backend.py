@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from threading import Lock
 from typing import TYPE_CHECKING, get_args
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from tokenway.backends.local.grammar import Grammar, GrammarCompiler
 
 MAX_TOP_LOGPROBS = 100
+# Compiling cannot be cancelled, so it has threads of its own, where it holds up no other work of the gateway.
+_COMPILERS = ThreadPoolExecutor(max_workers=4, thread_name_prefix="tokenway-grammar")
 
 
 class LocalBackend(Backend):
@@ -60,7 +63,9 @@ class LocalBackend(Backend):
     async def generate(self, request: TokenRequest) -> AsyncGenerator[Step, None]:
         worker = self._running_worker()
         self._check(request)
-        grammar = await asyncio.to_thread(self._compile, request.constraint, request) if request.constraint else None
+        grammar = None
+        if constraint := request.constraint:
+            grammar = await asyncio.get_running_loop().run_in_executor(_COMPILERS, self._compile, constraint, request)
         job = Job(request, self._vocabulary_size, grammar)
         if job.done:
             yield job.step()

@@ -1,5 +1,6 @@
 """Constrained output, through llguidance."""
 
+import re
 from collections.abc import Sequence
 
 import msgspec
@@ -7,8 +8,11 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from tokenway.backends.interface import Constraint, RequestError, Vocabulary
+from tokenway.backends.json_schema import subschemas
+from tokenway.backends.patterns import MAX_SHORTEST_MATCH, measure
 
 MAX_MESSAGE_LENGTH = 500
+_STRING_OR_BLANKS = re.compile(rb'("(?:\\.?|[^"\\])*+"?)|[ \t\r\n]+', re.DOTALL)  # the last string may be unfinished
 
 
 class Grammar:
@@ -38,6 +42,7 @@ class GrammarCompiler:
     """Building one, and compiling with it, take up to a second: both belong on a worker thread."""
 
     def __init__(self, vocabulary: Vocabulary, size: int) -> None:
+        self._vocabulary = vocabulary
         self._size = size
         self._tokenizer = LLTokenizer(TokenizerWrapper(TokenTable(vocabulary, size)))
 
@@ -48,8 +53,24 @@ class GrammarCompiler:
             raise refusal(str(error)) from None
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
         grammar = Grammar(matcher, self._size, stop_ids)
-        grammar.consume(generated[constraint.start :])
+        begun = list(generated[constraint.start :])
+        if begun and constraint.kind == "json_schema" and matcher.validate_tokens(begun) < len(begun):
+            self._consume_respaced(grammar, matcher, b"".join(map(self._vocabulary.token_bytes, begun)))
+        else:
+            grammar.consume(begun)
         return grammar
+
+    def _consume_respaced(self, grammar: Grammar, matcher: LLMatcher, text: bytes) -> None:
+        """Take up JSON that another engine began, whose grammar allows other white space than this one."""
+        spaced = _STRING_OR_BLANKS.sub(lambda match: match[1] or b" ", text).lstrip()
+        tokens = self._tokenizer.tokenize_bytes(spaced)
+        if matcher.validate_tokens(tokens) == len(tokens):
+            grammar.consume(tokens)
+        else:  # the grammar allows no space after the whole value
+            grammar.consume(self._tokenizer.tokenize_bytes(spaced.rstrip()))
+            if not matcher.is_accepting():
+                raise refusal("the answer so far does not fit it")
+            grammar.finished = True
 
 
 class TokenTable:
@@ -70,12 +91,15 @@ class TokenTable:
 def grammar_source(constraint: Constraint) -> str:
     match constraint.kind:
         case "json_schema":
+            for schema in subschemas(msgspec.json.decode(constraint.source)):
+                check_length(str(schema.get("pattern", "")), schema.get("minLength"))
             # As overrides, these win over an `x-guidance` key in the schema, which could switch checks off.
             return LLMatcher.grammar_from_json_schema(
                 constraint.source,
                 overrides={"whitespace_pattern": r"[ ]|\n[ \t]{0,20}", "lenient": False, "coerce_one_of": False},
             )
         case "regex":
+            check_length(constraint.source)
             return LLMatcher.grammar_from_regex(constraint.source)
         case "choice":
             choices = msgspec.json.decode(constraint.source, type=list[str])
@@ -83,6 +107,12 @@ def grammar_source(constraint: Constraint) -> str:
                 raise ValueError("there is nothing to choose from")
             literals = (msgspec.json.encode(choice).decode().replace("\x7f", r"\u007f") for choice in choices)
             return LLMatcher.grammar_from_lark(f"start: {' | '.join(literals)}")
+
+
+def check_length(pattern: str, min_length: object = None) -> None:
+    """llguidance would spend seconds writing out all that such a pattern forces."""
+    if max(measure(pattern).shortest, min_length if isinstance(min_length, int | float) else 0) > MAX_SHORTEST_MATCH:
+        raise ValueError(f"it allows no text shorter than {MAX_SHORTEST_MATCH:,} characters")
 
 
 def refusal(cause: str) -> RequestError:

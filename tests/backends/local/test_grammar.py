@@ -89,3 +89,28 @@ async def test_compiling_stalls_no_other_stream(backend, monkeypatch):
     await answer(backend, prompt=[2], max_tokens=5)
     go_on.set()
     assert (await constrained).finish == "stop"
+
+
+@pytest.mark.parametrize("begun", ['\n\n{\n\n"flags"  :\r\n[\n\n', '{"flags": [true' + " " * 30, '{\t\t"fl', " \n"])
+async def test_json_that_another_grammar_spaced_is_taken_up(backend, begun):
+    step = await answer(backend, prompt=[1], generated=list(begun.encode()), max_tokens=200, constraint=FLAGS)
+    assert (len(json.loads(begun.encode() + bytes(step.ids))["flags"]), step.finish) == (2, "stop")
+
+
+@pytest.mark.parametrize(
+    ("schema", "begun", "rest"),
+    [({"type": "integer"}, b"12\n\n", b""), ({"const": ['a  \\"  世']}, b'[\n\n"a  \\\\\\"  \xe4', b'\xb8\x96"]')],
+)
+async def test_white_space_keeps_its_meaning_in_json_that_is_taken_up(backend, schema, begun, rest):
+    fields = {"constraint": Constraint("json_schema", json.dumps(schema)), "sampling": Sampling(logit_bias={93: 100})}
+    step = await answer(backend, prompt=[1], generated=list(begun), max_tokens=20, **fields)
+    assert (bytes(step.ids), step.finish) == (rest, "stop")
+
+
+@pytest.mark.parametrize(
+    "constraint", [Constraint("regex", "(a{1000}){1000}"), Constraint("json_schema", '{"pattern": "^a{999999}$"}')]
+)
+async def test_a_hopeless_pattern_is_refused_without_being_compiled(backend, monkeypatch, constraint):
+    monkeypatch.setattr(grammar, "LLMatcher", None)
+    with pytest.raises(RequestError, match="no text shorter than 32,768"):
+        await answer(backend, prompt=[1], max_tokens=5, constraint=constraint)
