@@ -3,13 +3,11 @@
 # mypy: allow-untyped-calls
 
 import logging
-from pathlib import Path
 from threading import Lock
 from typing import Any
 
 import numpy as np
 import torch
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.utils.hub import cached_file
@@ -21,6 +19,7 @@ from tokenway.backends.local.model import Model, Span, fit_limits
 from tokenway.backends.local.options import TransformersOptions
 from tokenway.backends.local.pytorch.attention import IMPLEMENTATION
 from tokenway.backends.local.pytorch.linear import prepack_linear_layers
+from tokenway.backends.local.pytorch.load_errors import explain
 from tokenway.backends.local.pytorch.packed import PackedModel
 from tokenway.backends.local.pytorch.plain import PlainModel
 from tokenway.backends.local.pytorch.trial import TRIAL_LIMITS, Trial
@@ -36,6 +35,7 @@ _LOADING = Lock()  # a load changes torch's default dtype, and sizes its cache b
 
 def load_model(spec: EngineSpec, options: TransformersOptions) -> Model:
     device = choose_device(options.device)
+    log.info("loading %s on %s", spec.model, device)
     torch.set_num_threads(options.threads or default_threads())
     try:
         with _LOADING:
@@ -50,6 +50,8 @@ def load_model(spec: EngineSpec, options: TransformersOptions) -> Model:
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+        if name == "cpu" and torch.version.cuda:
+            log.warning("torch is built for CUDA but finds no GPU or driver, so the model runs on the CPU")
     try:
         probe = torch.zeros(1, device=name)
         probe.item()
@@ -66,6 +68,8 @@ def load_network(source: str, device: torch.device, dtype: str) -> PreTrainedMod
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             source, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:
         raise SetupError(f"cannot load {source}: {explain(error, source)}") from error
     network, report = loaded
@@ -76,24 +80,14 @@ def load_network(source: str, device: torch.device, dtype: str) -> PreTrainedMod
     return network.to(device)  # type: ignore[no-any-return]
 
 
-def explain(error: Exception, source: str) -> str:
-    if isinstance(error.__cause__, GatedRepoError):
-        return "it is gated, so ask for access on its Hub page and set HF_TOKEN"
-    if isinstance(error.__cause__, RepositoryNotFoundError):
-        return "there is no such folder or Hub model, so check the name, or set HF_TOKEN if it is private"
-    if "trust_remote_code" in str(error):
-        return "it brings code of its own, which tokenway does not run, so serve it with vllm or as a GGUF file"
-    remedy = "the folder holds a causal language model" if Path(source).exists() else "the name is right"
-    return f"check that {remedy} ({describe(error)})"
-
-
 def own_tokens(source: str) -> dict[int, str]:
     """The vocabulary that came with the weights, if one did."""
     try:
         path = cached_file(source, "tokenizer.json", local_files_only=True)
     except OSError:
         return {}
-    return {token: text for text, token in Tokenizer.from_file(str(path)).get_vocab().items()}
+    vocabulary = Tokenizer.from_file(path).get_vocab() if path else {}  # a folder without the file gives no error
+    return {token: text for text, token in vocabulary.items()}
 
 
 def packed_model(network: PreTrainedModel, trial: Trial, options: TransformersOptions) -> Model | None:

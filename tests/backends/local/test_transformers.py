@@ -1,6 +1,7 @@
 """Tiny models with random weights, against a plain forward pass. The same bodies run on CPU and on CUDA."""
 
 import asyncio
+import json
 
 import numpy as np
 import pytest
@@ -239,3 +240,47 @@ async def test_another_models_tokenizer_is_refused(tmp_path):
     assert "token 99 is 'b' in the model's vocabulary, but 'c'" in await refusal(tmp_path)
     save(tmp_path, vocab_size=100)
     assert "257 tokens, the model's 100" in await refusal(tmp_path)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_folder_without_a_tokenizer_is_served_and_its_device_is_logged(tmp_path, caplog):
+    caplog.set_level("INFO", "tokenway")
+    save(tmp_path)
+    assert loading.own_tokens(str(tmp_path)) == {}
+    assert load(tmp_path, device="cpu").vocabulary_size == 272
+    assert f"{tmp_path} on cpu" in caplog.text
+
+
+def test_a_cuda_build_that_falls_back_to_the_cpu_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert loading.choose_device("auto").type == "cpu"
+    assert "finds no GPU" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda folder: (folder / "model.safetensors").unlink(), "no weights"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"x" * 99), "damaged"),
+        (lambda folder: edit_config(folder, model_type="newer"), "upgrade transformers"),
+        (lambda folder: edit_config(folder, model_type="t5"), "not a causal language model"),
+        (lambda folder: edit_config(folder, intermediate_size=64), "shapes"),
+    ],
+)
+async def test_a_folder_that_cannot_be_loaded_gets_its_own_cause(tmp_path, spoil, cause):
+    save(tmp_path)
+    spoil(tmp_path)
+    assert cause in await refusal(tmp_path)
+
+
+@pytest.mark.parametrize(("method", "quantizer"), [("fp8", "finegrained_fp8"), ("mxfp4", "mxfp4")])
+async def test_a_quantized_checkpoint_names_the_package_that_it_lacks(tmp_path, monkeypatch, method, quantizer):
+    monkeypatch.setattr(f"transformers.quantizers.quantizer_{quantizer}.is_accelerate_available", lambda: False)
+    save(tmp_path, "gpt_oss")
+    edit_config(tmp_path, quantization_config={"quant_method": method})
+    assert "needs the package accelerate" in await refusal(tmp_path)
