@@ -36,7 +36,12 @@ COPY --from=build-cpu /opt/tokenway /opt/tokenway
 USER 10001:10001
 
 FROM runtime AS cuda
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Triton compiles a C launcher for its kernels at run time.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+# GKE mounts the driver under /usr/local/nvidia, and adds it to no path.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
+    PATH=$PATH:/usr/local/nvidia/bin
 COPY --from=build-cuda /opt/tokenway /opt/tokenway
 USER 10001:10001
 

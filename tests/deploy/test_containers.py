@@ -198,3 +198,9 @@ def test_the_nginx_example_streams_hides_metrics_and_passes_over_a_gateway_that_
                 next(events)
                 assert fake.stats.running == 1
             wait_for(lambda: fake.stats.cancelled, "the client's leaving to reach the engine")
+
+
+def test_the_cuda_image_finds_gkes_driver_and_has_a_compiler_for_triton():
+    stage = DOCKERFILE.partition("FROM runtime AS cuda\n")[2].partition("\nFROM ")[0]
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in stage
+    assert {"gcc", "libc6-dev"} <= set(re.search("apt-get install (.*?)&&", stage)[1].split())
