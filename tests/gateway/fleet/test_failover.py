@@ -197,7 +197,9 @@ async def test_no_address_reaches_the_client_or_the_log(lab, caplog):
 
 async def test_clients_that_leave_at_any_moment_leak_no_slot(lab):
     rng = random.Random(0)
-    pool = await lab.pool(replicas(*"abc", max_concurrency=3), health={"interval": 0.001, "backoff": 0.001})
+    patient = {"max_crashes": 100, "max_retries": 100, "max_moves": 100}  # two replicas may die on one request
+    quick = {"interval": 0.001, "backoff": 0.001}
+    pool = await lab.pool(replicas(*"abc", max_concurrency=3), health=quick, failover=patient)
     tasks = []
     for _ in range(2000):
         tasks.append(await begin(pool, request(max_tokens=20)))
