@@ -12,6 +12,7 @@ from tokenway.backends import Constraint, RequestError
 from tokenway.backends.json_schema import subschemas
 from tokenway.backends.local.grammar import GrammarCompiler
 from tokenway.backends.remote.schemas import llama_server_schema, vllm_schema
+from tokenway.gateway.dialects.shared.errors import as_http
 from tokenway.gateway.errors import ApiError
 from tokenway.gateway.text.constraints.checks import conforms, prepare_constraint
 from tokenway.gateway.text.constraints.json_schemas import as_definition
@@ -57,7 +58,7 @@ def test_what_the_gateway_accepts_an_adapter_takes_or_refuses_as_the_requests_fa
     try:
         source = prepared(odd if place == "root" else {**holder, "x-odd": odd}).source
     except ApiError as refusal:
-        assert refusal.status == 400
+        assert as_http(refusal).status == 400
         return
     for adapt in (vllm_schema, llama_server_schema, compile_locally):
         with suppress(RequestError):
