@@ -20,6 +20,7 @@ from typing import Literal
 import pytest
 
 from tests.support.tools import cached, conda_bin, python_env, run
+from tokenway.backends.remote.vllm_process import ENTRY_POINT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -151,7 +152,7 @@ def vllm_server(
 ) -> Iterator[Server]:
     """vLLM on CPU in float32, serving `model` under its Hub id."""
     port = port or free_port()
-    command = [vllm_python(), "-m", "vllm.entrypoints.openai.api_server", "--model", model_folder(model)]
+    command = [vllm_python(), "-m", ENTRY_POINT, "--model", model_folder(model)]
     command += ["--served-model-name", model, "--host", "127.0.0.1", "--port", str(port), "--dtype", "float32"]
     command += ["--max-model-len", str(context_length), "--enforce-eager", "--enable-prompt-tokens-details"]
     with serve([*command, *args], port, VLLM_ENVIRONMENT) as server:
