@@ -18,7 +18,10 @@ _CONTROL = re.compile(
 )
 # What a template does not say: the tokens that end a turn, and by a sign of each family the one that is its EOS.
 _ENDS = ["<|tool_response>"]
-_ENDS += [f"<|{name}|>" for name in ("return", "call", "eom_id", "calls", "flush", "eot", "im_end", "observation", "tools_suffix")]
+_ENDS += [
+    f"<|{name}|>"
+    for name in ("return", "call", "eom_id", "calls", "flush", "eot", "im_end", "observation", "tools_suffix")
+]
 _EOS = {
     "<|end_of_msg|>": "<|end_of_msg|>",
     "<|observation|>": "<|user|>",

@@ -87,14 +87,24 @@ async def test_every_published_template_gets_its_call_as_it_will_render_it(monke
         folder = stand_in_model(tmp_path / name, path.read_text())
         asked = {**once, "thinking_token_budget": 4}
         try:
-            first, second = await answers(monkeypatch, engine := Willing(), lambda: asked, next_turn, source=str(folder))
+            first, second = await answers(
+                monkeypatch, engine := Willing(), lambda: asked, next_turn, source=str(folder)
+            )
         except Exception as error:
-            wrong[name] = repr(error); continue
-        written, rendered = (engine.tokenizer.spell(ids).decode() for ids in (first["choices"][0]["token_ids"], second["prompt_token_ids"]))
+            wrong[name] = repr(error)
+            continue
+        written, rendered = (
+            engine.tokenizer.spell(ids).decode()
+            for ids in (first["choices"][0]["token_ids"], second["prompt_token_ids"])
+        )
         call = written[written.rindex("get_weather", 0, written.index("city")) :]
-        if calls_of(first) != [("get_weather", VALUES)] or first["choices"][0]["message"]["content"] or call not in rendered:
+        if (
+            calls_of(first) != [("get_weather", VALUES)]
+            or first["choices"][0]["message"]["content"]
+            or call not in rendered
+        ):
             wrong[name] = written, first["choices"][0]["message"], rendered[-300:]
-    open('/tmp/wrong.txt','w').write("\n".join(f"{k} {v!r:.900}" for k,v in wrong.items()))
+    open("/tmp/wrong.txt", "w").write("\n".join(f"{k} {v!r:.900}" for k, v in wrong.items()))
     assert wrong == {}
 
 

@@ -70,7 +70,9 @@ def test_no_text_of_an_agents_conversation_is_lost():
 
     def check(model):
         text = model.format.render(Chat(messages, Toolset([TOOL]))).text
-        return [word for word in [*(it.content for it in messages), "Oslo", "Lima", TOOL.description] if word not in text]
+        return [
+            word for word in [*(it.content for it in messages), "Oslo", "Lima", TOOL.description] if word not in text
+        ]
 
     assert faults(check) == {}
 
@@ -83,7 +85,10 @@ def test_an_answer_as_the_template_writes_it_is_read_without_markers():
         if b"Yes." in model.tokenizer.spell(ids):
             tried.append(choice := model.read(ids, prompt=prompt))
             thought = "Hm." * (b"Hm." in model.tokenizer.spell(ids))
-            return (choice.reasoning.strip(), choice.content.strip()) != (thought, "Yes.") and (choice.reasoning, choice.content)
+            return (choice.reasoning.strip(), choice.content.strip()) != (thought, "Yes.") and (
+                choice.reasoning,
+                choice.content,
+            )
 
     # That one writes a last turn as the start of a thought, for the model to go on with.
     assert [*faults(check)] == ["NVIDIA-Nemotron-Nano-v2"]
@@ -96,7 +101,9 @@ def test_a_call_as_the_template_writes_it_is_read_back():
     tools, tried = [{"type": "function", "function": TOOL.signature()}], []
 
     def check(model):
-        prompt, ids = completion(model, {"content": "", "reasoning_content": "Hm.", "tool_calls": [call]}, result, tools=tools)
+        prompt, ids = completion(
+            model, {"content": "", "reasoning_content": "Hm.", "tool_calls": [call]}, result, tools=tools
+        )
         if b"Paulo" in model.tokenizer.spell(ids):
             tried.append(choice := model.read(ids, Toolset([TOOL]), prompt))
             read = [(call.name, json.loads(call.arguments)) for call in choice.calls]
@@ -109,4 +116,6 @@ def test_a_call_as_the_template_writes_it_is_read_back():
 
 @pytest.mark.parametrize("effort", ["none", "minimal", "low", "medium", "high", "xhigh", "max"])
 def test_every_effort_is_taken(effort):
-    assert faults(lambda model: USER.content not in model.format.render(Chat([USER], reasoning_effort=effort)).text) == {}
+    assert (
+        faults(lambda model: USER.content not in model.format.render(Chat([USER], reasoning_effort=effort)).text) == {}
+    )

@@ -153,7 +153,11 @@ def test_what_a_syntax_writes_it_reads_back_with_the_schemas_types(family, made,
     ("family", "text", "arguments"),
     [
         ("hermes", '<tool_call>{"name": "EDIT", "arguments": {"text": "a\nb"}}</tool_call>', {"text": "a\nb"}),
-        ("qwen-xml", "<function=Edit><parameter=text>a</parameter>b</parameter></function>", {"text": "a</parameter>b"}),
+        (
+            "qwen-xml",
+            "<function=Edit><parameter=text>a</parameter>b</parameter></function>",
+            {"text": "a</parameter>b"},
+        ),
         ("qwen-xml", "<function=edit><parameter=count>many</parameter></function>", {"count": "many"}),
         ("qwen-xml", "<function=edit><parameter=flags>{'a': True}</parameter></function>", {"flags": {"a": True}}),
         ("glm", "<tool_call>edit<arg_key>count</arg_key><arg_value>3</tool_call>", {"count": 3}),

@@ -1,0 +1,19 @@
+"""What the API can do, from a dialect's body to its reply. HTTP and the Python API both call these."""
+
+from tokenway.gateway.operations.generation import generate, likelihoods, respond
+from tokenway.gateway.operations.prepared import Operation, Prepared, Stream
+from tokenway.gateway.operations.retrieval import embeddings
+from tokenway.gateway.operations.tokens import count_tokens, detokenize, tokenize
+
+__all__ = [
+    "Operation",
+    "Prepared",
+    "Stream",
+    "count_tokens",
+    "detokenize",
+    "embeddings",
+    "generate",
+    "likelihoods",
+    "respond",
+    "tokenize",
+]

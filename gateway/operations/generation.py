@@ -1,0 +1,84 @@
+"""Generating and scoring."""
+
+import asyncio
+import secrets
+import time
+
+from msgspec.structs import replace
+
+from tokenway.gateway import core
+from tokenway.gateway.adjustments import adjust
+from tokenway.gateway.core import Caller, Scoring, ServedModel, make_prompt
+from tokenway.gateway.dialects.likelihoods import LikelihoodsBody
+from tokenway.gateway.dialects.responses import ResolvedBody, ResponsesBody
+from tokenway.gateway.dialects.shared.writer import Envelope, GenerationBody
+from tokenway.gateway.operations.prepared import OnFinish, Prepared, Stream, check_kind
+from tokenway.gateway.schema import Request, Usage
+from tokenway.gateway.storage import ResponseStore
+
+INLINE_TOKENS = 1000  # a longer reply is built on a worker thread, so that other streams keep flowing
+
+
+async def generate(
+    body: GenerationBody, model: ServedModel, caller: Caller, on_finish: OnFinish | None = None
+) -> Prepared:
+    """Every dialect of generation."""
+    check_kind(model, embeddings=False)
+    request = await caller.compute(body.request)
+    generation = await core.generate(model, request, caller)
+    envelope = Envelope(
+        secrets.token_hex(12), model.name, int(time.time()), generation.prompts, model.tokenizer.spellings
+    )
+    writer = body.writer(envelope)
+
+    async def reply() -> object:
+        choices = await generation.whole()
+        usage = generation.usage
+        if _scored_tokens(request, usage) > INLINE_TOKENS:
+            whole = await asyncio.to_thread(writer.whole, choices, usage)
+        else:
+            whole = writer.whole(choices, usage)
+        if on_finish:
+            await on_finish(usage)
+        return whole
+
+    return Prepared(
+        reply, generation, Stream(generation, writer, on_finish) if request.stream else None, request.field_names
+    )
+
+
+async def respond(body: ResponsesBody, model: ServedModel, caller: Caller, store: ResponseStore) -> Prepared:
+    """Generation in the Responses API, which may go on from stored responses and be stored in its turn."""
+    if body.store and not store.enabled:
+        adjust("store", "store", "this server stores nothing")
+    stores = store.enabled and body.store is not False
+    conversation = await store.recall(body.previous_response_id, body.items)
+    resolved = ResolvedBody(body, conversation.earlier, conversation.items, stores=stores)
+    caller = replace(caller, request_bytes=caller.request_bytes + conversation.recalled_bytes)
+
+    async def save(usage: Usage) -> None:
+        """Before the reply ends, so that the client's next request finds it."""
+        reply = resolved.finished_reply(usage)
+        reply.store = await store.save(conversation, reply)
+
+    return await generate(resolved, model, caller, save if stores else None)
+
+
+async def likelihoods(body: LikelihoodsBody, model: ServedModel, caller: Caller) -> Prepared:
+    check_kind(model, embeddings=False)
+
+    def prepare() -> Scoring:
+        prompt = make_prompt(model, body.model_input(), add_special_tokens=body.add_special_tokens is not False)
+        return Scoring(model, prompt, body.candidates, body.scores_end_of_turn, caller)
+
+    async def reply() -> object:
+        return body.reply(model.name, model.tokenizer.spellings, await scoring.run(), scoring.usage)
+
+    scoring = await caller.compute(prepare)
+    return Prepared(reply, scoring)
+
+
+def _scored_tokens(request: Request, usage: Usage) -> int:
+    in_answer = request.top_logprobs is not None
+    in_prompt = (in_answer and request.echo) or request.prompt_logprobs is not None
+    return usage.completion_tokens * in_answer + usage.prompt_tokens * request.n * in_prompt

@@ -1,0 +1,33 @@
+"""Between text and ids, with no engine."""
+
+from tokenway.gateway.core import Caller, ServedModel, check_ids, make_prompt
+from tokenway.gateway.dialects.anthropic import CountTokensBody, TokenCountReply
+from tokenway.gateway.dialects.tokens import DetokenizeBody, DetokenizeReply, TokenizeBody
+from tokenway.gateway.errors import renaming
+from tokenway.gateway.operations.prepared import Prepared, check_kind
+
+
+async def tokenize(body: TokenizeBody, model: ServedModel, caller: Caller) -> Prepared:
+    def reply() -> object:
+        special = body.add_special_tokens is not False
+        ids = make_prompt(model, body.model_input(), add_special_tokens=special, counting=True).ids
+        return body.reply(ids, model.tokenizer.spellings, model.tokenizer.control_ids, model.fleet.context_length)
+
+    return Prepared(lambda: caller.compute(reply))
+
+
+async def count_tokens(body: CountTokensBody, model: ServedModel, caller: Caller) -> Prepared:
+    def reply() -> object:
+        with renaming(body.FIELD_NAMES):
+            return TokenCountReply(len(make_prompt(model, body.chat(), counting=True).ids))
+
+    check_kind(model, embeddings=False)
+    return Prepared(lambda: caller.compute(reply), field_names=body.FIELD_NAMES)
+
+
+async def detokenize(body: DetokenizeBody, model: ServedModel, caller: Caller) -> Prepared:
+    def reply() -> object:
+        check_ids(model, body.tokens, "tokens")
+        return DetokenizeReply(model.tokenizer.spell(body.tokens).decode(errors="replace"))
+
+    return Prepared(lambda: caller.compute(reply))
