@@ -9,7 +9,7 @@ from tokenway.gateway.schema import Tool, ToolCall
 from tokenway.gateway.text.formats.call_patterns import write_calls
 from tokenway.gateway.text.formats.detection import Turns, reads_as
 from tokenway.gateway.text.formats.output import OutputSyntax
-from tokenway.gateway.text.formats.probing import CALLS, THOUGHT, TOOL
+from tokenway.gateway.text.formats.probing import CALLS, RESULT, THOUGHT, TOOL
 from tokenway.gateway.text.formats.syntax import ReasoningFormat
 
 
@@ -49,7 +49,7 @@ class CallWriter:
     def write(self, calls: Sequence[ToolCall]) -> str:
         """With the token that ends the turn. The calls' own text has been masked."""
         if (before := self._before) is not None:
-            text = self._turns.calls(calls)
+            text = self._turns.calls(calls).partition(RESULT)[0]  # some write no end of turn between the two
             if text.startswith(before) and (end := self._stops.search(text, len(before))):
                 return text[len(before) : end.end()]
         return self._from_syntax(calls)

@@ -11,7 +11,7 @@ from tokenway.gateway.text.formats.rendering import Fix, Renderer
 
 # Every text that has to show in a rendering is a word like these, which no template has of its own.
 _WORD = re.compile(r"[a-z]+_probe")
-QUESTION, THOUGHT, ANSWER = "question_probe", "thought_probe", "answer_probe"
+QUESTION, THOUGHT, ANSWER, RESULT = "question_probe", "thought_probe", "answer_probe", "result_probe"
 _PROPERTIES = {
     "place": {"type": "string", "description": "Where."},
     "days": {"type": "integer", "description": "When."},
@@ -30,7 +30,7 @@ _SYSTEM, _RULE, _MORE = (
 
 
 def tool_loop(calls: Sequence[ToolCall], text: str = "", reasoning: str | None = None) -> list[Message]:
-    results = [Message("tool", f"{'r' * i}esult_probe", tool_call_id=call.id) for i, call in enumerate(calls, 1)]
+    results = [Message("tool", "r" * i + RESULT, tool_call_id=call.id) for i, call in enumerate(calls)]
     return [USER, Message("assistant", text, reasoning=reasoning, tool_calls=calls), *results]
 
 

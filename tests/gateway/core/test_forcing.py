@@ -33,18 +33,19 @@ def tool(name="get_weather", parameters=PARAMETERS, **more):
 class Willing(Engine):
     """It says `first`, if given, and otherwise a city. It takes the first of any choice, and fills in any schema."""
 
-    def __init__(self, first=None, value=None):
+    def __init__(self, first=None):
         super().__init__(context_length=200_000)
-        self.first, self.value, self.tokenizer = first, value, None
+        self.first, self.model = first, None
 
     async def generate(self, request):
         self.requests.append(request)
-        encode, end = self.tokenizer.encode_continuation, min(request.stop_ids)
-        if allowed := [token for token, bias in request.sampling.logit_bias.items() if bias > 0]:
+        encode, end, bias = self.model.tokenizer.encode_continuation, min(request.stop_ids), request.sampling.logit_bias
+        if allowed := [token for token in bias if bias[token] > 0]:
             ids = [next((token for token in allowed if token in request.stop_ids), allowed[0])]
         elif request.constraint:
-            value = self.value or (VALUES if "properties" in json.loads(request.constraint.source) else 3)
-            ids = [*encode(json.dumps(value)), end]
+            ids = [*encode(json.dumps(fitting(json.loads(request.constraint.source)))), end]
+        elif end in bias:  # it may not end its turn, so it ends its thinking
+            ids = encode(f"Hm.{self.model.format.reasoning.closer}Well")
         elif self.first and (script := encode(self.first))[: len(request.generated)] == [*request.generated]:
             ids = [*script[len(request.generated) :], end]
         else:
@@ -52,11 +53,16 @@ class Willing(Engine):
         yield Step(ids[: request.max_tokens], finish="length" if len(ids) > request.max_tokens or allowed else "stop")
 
 
+def fitting(schema):
+    validator = jsonschema.Draft202012Validator(schema)
+    return next(filter(validator.is_valid, [VALUES, *VALUES.values(), {}]))
+
+
 async def answers(monkeypatch, engine, *requests, **model):
     """Each request is a function of the replies so far."""
     replies = []
     async with catalog_of(monkeypatch, {"a": engine}, {"replicas": [replica("a")], **model}) as catalog:
-        engine.tokenizer = catalog.find("m").tokenizer
+        engine.model = catalog.find("m")
         for request in requests:
             fields = {"messages": QUESTION, "tools": [tool()], "return_token_ids": True, **request(*replies)}
             replies.append(json.loads(encode(await chat(catalog, **fields))))
@@ -80,49 +86,31 @@ def repeats(first, second):
 
 
 @pytest.mark.slow
-@pytest.mark.anyio
 async def test_every_published_template_gets_its_call_as_it_will_render_it(monkeypatch, tmp_path):
-    wrong, once = {}, {"tool_choice": "required", "parallel_tool_calls": False}
+    misread, changed, once = [], [], {"tool_choice": "required", "parallel_tool_calls": False}
     for name, path in templates().items():
-        folder = stand_in_model(tmp_path / name, path.read_text())
-        asked = {**once, "thinking_token_budget": 4}
-        try:
-            first, second = await answers(
-                monkeypatch, engine := Willing(), lambda: asked, next_turn, source=str(folder)
-            )
-        except Exception as error:
-            wrong[name] = repr(error)
-            continue
-        written, rendered = (
-            engine.tokenizer.spell(ids).decode()
-            for ids in (first["choices"][0]["token_ids"], second["prompt_token_ids"])
-        )
+        folder, engine = stand_in_model(tmp_path / name, path.read_text()), Willing()
+        first, second = await answers(monkeypatch, engine, lambda: once, next_turn, source=str(folder))
+        (choice,), spell = first["choices"], engine.model.tokenizer.spell
+        written = spell(choice["token_ids"][:-1]).decode()  # without the end of the turn
         call = written[written.rindex("get_weather", 0, written.index("city")) :]
-        if (
-            calls_of(first) != [("get_weather", VALUES)]
-            or first["choices"][0]["message"]["content"]
-            or call not in rendered
-        ):
-            wrong[name] = written, first["choices"][0]["message"], rendered[-300:]
-    open("/tmp/wrong.txt", "w").write("\n".join(f"{k} {v!r:.900}" for k, v in wrong.items()))
-    assert wrong == {}
+        misread += [name] * (calls_of(first) != [("get_weather", VALUES)] or bool(choice["message"]["content"]))
+        changed += [name] * (call not in spell(second["prompt_token_ids"]).decode())
+    assert (misread, changed) == ([], [])
 
 
-@pytest.mark.anyio
 async def test_a_strict_call_that_does_not_fit_is_made_again(monkeypatch):
     engine = Willing('Wait.<tool_call>{"name": "get_weather", "arguments": {"city": 1}}</tool_call>')
     (reply,) = await answers(monkeypatch, engine, lambda: {"tools": [tool("other"), tool(strict=True)]})
     assert (reply["choices"][0]["message"]["content"], calls_of(reply)[0]) == ("Wait.", ("get_weather", VALUES))
 
 
-@pytest.mark.anyio
 async def test_a_strict_call_that_fits_takes_one_request(monkeypatch):
     engine = Willing(f"<tool_call>{json.dumps({'name': 'get_weather', 'arguments': VALUES})}</tool_call>")
     (reply,) = await answers(monkeypatch, engine, lambda: {"tools": [tool(strict=True)]})
     assert (calls_of(reply), len(engine.requests)) == ([("get_weather", VALUES)], 1)
 
 
-@pytest.mark.anyio
 async def test_no_grammar_grows_with_the_number_of_tools(monkeypatch):
     asked = {"tools": [tool(f"tool_{i}") for i in range(512)], "tool_choice": "required", "parallel_tool_calls": False}
     (reply,) = await answers(monkeypatch, engine := Willing(), lambda: asked)
@@ -130,17 +118,15 @@ async def test_no_grammar_grows_with_the_number_of_tools(monkeypatch):
     assert [json.loads(it.constraint.source) for it in engine.requests if it.constraint] == [PARAMETERS]
 
 
-@pytest.mark.anyio
 @pytest.mark.parametrize("parameters", [None, {}, {"type": "object", "properties": {}}, {"properties": {"a": {}}}])
 async def test_a_forced_call_invents_no_arguments(monkeypatch, parameters):
-    asked = {"tools": [tool(parameters=parameters)], "tool_choice": "required", "max_tokens": 30}
-    await answers(monkeypatch, engine := Willing(value=" " * 99), lambda: asked)
+    asked = {"tools": [tool(parameters=parameters)], "tool_choice": "required", "parallel_tool_calls": False}
+    await answers(monkeypatch, engine := Willing(), lambda: asked)
     (schema,) = [json.loads(it.constraint.source) for it in engine.requests if it.constraint]
     validator = jsonschema.Draft202012Validator(schema)
     assert validator.is_valid({}) and not validator.is_valid({"invented": 1})
 
 
-@pytest.mark.anyio
 async def test_a_call_that_runs_out_of_room_ends_with_length(monkeypatch):
     (reply,) = await answers(monkeypatch, Willing(), lambda: {"tool_choice": "required", "max_tokens": 20})
     assert (reply["choices"][0]["finish_reason"], calls_of(reply)) == ("length", [])
@@ -173,7 +159,6 @@ def test_a_real_engine_writes_qwens_syntax_and_the_next_turn_repeats_the_ids(cod
     first = post(tool_choice="required", parallel_tool_calls=False, logprobs=True)
     choice, ((name, arguments),) = first["choices"][0], calls_of(first)
     jsonschema.validate(arguments, PARAMETERS if name == "get_weather" else {"const": {}})
-    print(tokenizer().spell(choice["token_ids"]).decode())
     assert tokenizer().spell(choice["token_ids"]).decode().startswith(f"<tool_call>\n<function={name}>\n")
     assert (choice["finish_reason"], choice["token_ids"][-1]) == ("tool_calls", END)
     assert len(choice["logprobs"]["content"]) == len(choice["token_ids"]) - 1

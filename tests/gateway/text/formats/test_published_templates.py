@@ -82,13 +82,10 @@ def test_an_answer_as_the_template_writes_it_is_read_without_markers():
 
     def check(model):
         prompt, ids = completion(model, {"content": "Yes.", "reasoning_content": "Hm.", "thinking": "Hm."})
-        if b"Yes." in model.tokenizer.spell(ids):
-            tried.append(choice := model.read(ids, prompt=prompt))
-            thought = "Hm." * (b"Hm." in model.tokenizer.spell(ids))
-            return (choice.reasoning.strip(), choice.content.strip()) != (thought, "Yes.") and (
-                choice.reasoning,
-                choice.content,
-            )
+        if b"Yes." not in (written := model.tokenizer.spell(ids)):
+            return False
+        tried.append(choice := model.read(ids, prompt=prompt))
+        return (choice.reasoning.strip(), choice.content.strip()) != ("Hm." * (b"Hm." in written), "Yes.")
 
     # That one writes a last turn as the start of a thought, for the model to go on with.
     assert [*faults(check)] == ["NVIDIA-Nemotron-Nano-v2"]
@@ -104,10 +101,11 @@ def test_a_call_as_the_template_writes_it_is_read_back():
         prompt, ids = completion(
             model, {"content": "", "reasoning_content": "Hm.", "tool_calls": [call]}, result, tools=tools
         )
-        if b"Paulo" in model.tokenizer.spell(ids):
-            tried.append(choice := model.read(ids, Toolset([TOOL]), prompt))
-            read = [(call.name, json.loads(call.arguments)) for call in choice.calls]
-            return (choice.content.strip(), read) != ("", [(TOOL.name, ARGUMENTS)]) and (choice.content, read)
+        if b"Paulo" not in model.tokenizer.spell(ids):
+            return False
+        tried.append(choice := model.read(ids, Toolset([TOOL]), prompt))
+        read = [(call.name, json.loads(call.arguments)) for call in choice.calls]
+        return (choice.content.strip(), read) != ("", [(TOOL.name, ARGUMENTS)])
 
     # That one puts a call in a turn of its own, after the token that ends turns.
     assert [*faults(check)] == ["GigaChat3-10B-A1.8B"]
