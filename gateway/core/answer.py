@@ -70,10 +70,9 @@ class Answer:
         """A call is sent whole, and clients give up on a stream that has only comments for minutes."""
         parser = self.draft.reader.parser
         holding = not step.ids or (parser and parser.calls and parser.in_calls and parser.calls.unfinished is not None)
-        if (
-            due := bool(holding and self.sequence.first_step_at)
-            and time.monotonic() >= self._signalled_at + SIGN_OF_LIFE_SECONDS
-        ):
+        if not (holding and (began := self.sequence.first_step_at)):
+            return False
+        if due := time.monotonic() >= (self._signalled_at or began) + SIGN_OF_LIFE_SECONDS:
             self._signalled_at = time.monotonic()
         return due
 

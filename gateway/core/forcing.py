@@ -13,6 +13,7 @@ from os.path import commonprefix
 from typing import Any
 
 from tokenway.backends import Step
+from tokenway.gateway.core.conformance import misfit
 from tokenway.gateway.core.drafter import Drafter, OutOfRoomError
 from tokenway.gateway.core.model import ServedModel
 from tokenway.gateway.core.validation import ValidRequest
@@ -97,7 +98,9 @@ class ForcedCalls:
             return await self._argument_by_argument(drafter, tool.name, form, schema, opening)
         before = self._from_name(tool.name, {_KEY: _NEXT}).partition(_KEY)[0]
         drafter.write(opening + (before.rpartition("{")[0].rstrip(" ") or self._tokenizer.controls.mask(tool.name)))
-        return await drafter.constrained(form)
+        if not (arguments := await drafter.constrained(form)).startswith("{"):
+            raise misfit("the engine's arguments are not an object, so it cannot enforce a schema")
+        return arguments
 
     async def _argument_by_argument(
         self, drafter: Drafter, name: str, form: Form, schema: Mapping[str, Any], opening: str

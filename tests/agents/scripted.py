@@ -23,7 +23,7 @@ TURNS = """{% for m in messages %}<|im_start|>{{ m.role }}
 WITH_TOOLS = "{% for tool in tools or [] %}TOOL {{ tool.function | tojson }}\n{% endfor %}" + TURNS + "{% endif %}"
 MODELS = {
     "plain": {},
-    "opens": {"template": TURNS + "<think>\n{% endif %}"},
+    "opens": {"template": TURNS + "<think>\n{% endif %}", "tool_format": "hermes"},
     "thinks": {"template": TURNS + "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"},
     **{name: {"template": WITH_TOOLS, "tool_format": name} for name in ("hermes", "llama3", "mistral")},
 }

@@ -35,7 +35,7 @@ class ScriptedEngine(Backend):
 
     def _continuation(self, request, script):
         if forced := [token for token, bias in request.sampling.logit_bias.items() if bias == 100]:
-            return forced
+            return forced[:1] if request.stop_ids.isdisjoint(forced) else [*request.stop_ids.intersection(forced)]
         done = list(request.generated)
         if request.constraint:
             return self._turn(script["constrained"])[len(done) - request.constraint.start :]

@@ -1,6 +1,5 @@
 """Writes one model's tool calls: by its template where that can, so that the next turn repeats them exactly."""
 
-import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -9,7 +8,7 @@ from tokenway.gateway.schema import Tool, ToolCall
 from tokenway.gateway.text.formats.call_patterns import write_calls
 from tokenway.gateway.text.formats.detection import Turns, reads_as
 from tokenway.gateway.text.formats.output import OutputSyntax
-from tokenway.gateway.text.formats.probing import CALLS, RESULT, THOUGHT, TOOL
+from tokenway.gateway.text.formats.probing import CALLS, THOUGHT, TOOL
 from tokenway.gateway.text.formats.syntax import ReasoningFormat
 
 
@@ -20,12 +19,17 @@ class CallWriter:
         before: str | None,  # what the template writes ahead of calls; None if it writes none that can be read
         reasoning: ReasoningFormat,
         output: OutputSyntax,
-        stops: re.Pattern[str],
         end_of_turn: str,
     ) -> None:
         self.format = turns.renderer.call_format
         self.syntax = self.format.syntaxes[0]
-        self._turns, self._before, self._output, self._stops, self._end = turns, before, output, stops, end_of_turn
+        self._turns, self._before, self._output, self._stops, self._end = (
+            turns,
+            before,
+            output,
+            turns.stops,
+            end_of_turn,
+        )
         self.several = "one call each" not in turns.renderer.fixes and self._reads_back(
             self.write(CALLS), CALLS, [TOOL]
         )
@@ -48,10 +52,10 @@ class CallWriter:
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         """With the token that ends the turn. The calls' own text has been masked."""
-        if (before := self._before) is not None:
-            text = self._turns.calls(calls).partition(RESULT)[0]  # some write no end of turn between the two
-            if text.startswith(before) and (end := self._stops.search(text, len(before))):
-                return text[len(before) : end.end()]
+        if (before := self._before) is not None and (text := self._turns.calls(calls)).startswith(before):
+            written, end = self._turns.cut(text[len(before) :], self.syntax)
+            if end or (self.syntax.end.strip() and written.endswith(self.syntax.end.split()[-1])):
+                return written + (end or self._end)
         return self._from_syntax(calls)
 
     def write_exactly(self, calls: Sequence[ToolCall], tools: Sequence[Tool]) -> str:

@@ -12,7 +12,17 @@ from tokenway.gateway.events import Call, Content, text_of
 from tokenway.gateway.schema import Message, Tool, ToolCall, Toolset
 from tokenway.gateway.text.formats.families import CALL_FORMATS, REASONING_FORMATS
 from tokenway.gateway.text.formats.output import OutputParser, OutputSyntax
-from tokenway.gateway.text.formats.probing import ANSWER, CALLS, QUESTION, THOUGHT, TOOL, USER, rendering, tool_loop
+from tokenway.gateway.text.formats.probing import (
+    ANSWER,
+    CALLS,
+    QUESTION,
+    RESULT,
+    THOUGHT,
+    TOOL,
+    USER,
+    rendering,
+    tool_loop,
+)
 from tokenway.gateway.text.formats.rendering import Renderer
 from tokenway.gateway.text.formats.syntax import CallFormat, CallSyntax, ReasoningFormat
 
@@ -23,6 +33,7 @@ class Turns(Struct, frozen=True):
     renderer: Renderer
     variables: dict[str, object]
     tools: Sequence[Tool] = ()
+    stops: re.Pattern[str] = re.compile("(?!)")  # the tokens that end a turn
 
     def prompt(self) -> str:
         return self._after_question([USER], add_generation_prompt=True)
@@ -31,8 +42,15 @@ class Turns(Struct, frozen=True):
         return self._after_question([USER, Message("assistant", ANSWER, reasoning=reasoning)])
 
     def calls(self, calls: Sequence[ToolCall], reasoning: str | None = None) -> str:
-        """With their results, since some templates write the last turn in another way."""
-        return self._after_question(tool_loop(calls, reasoning=reasoning))
+        """As they stand ahead of their results, since some templates write the last turn in another way."""
+        return self._after_question(tool_loop(calls, reasoning=reasoning)).partition(RESULT)[0]
+
+    def cut(self, text: str, syntax: CallSyntax) -> tuple[str, str]:
+        """The calls that `text` starts with, and the token that ends their turn. Some templates write none."""
+        if end := self.stops.search(text):
+            return text[: end.start()], end[0]
+        closers = [word for word in (syntax.suffix + " " + syntax.end).split() if word in text]
+        return "".join(text.rpartition(closers[-1])[:2]) if closers else text, ""
 
     def _after_question(self, messages: Sequence[Message], *, add_generation_prompt: bool = False) -> str:
         text = rendering(
@@ -53,13 +71,12 @@ def find_reasoning_format(turns: Turns) -> str | None:
     return next((name for name, (signature, _) in REASONING_FORMATS.items() if signature in seen), None)
 
 
-def find_call_format(turns: Turns, reasoning: ReasoningFormat, stops: re.Pattern[str]) -> str | None:
+def find_call_format(turns: Turns, reasoning: ReasoningFormat) -> str | None:
     """The format that explains all that the template writes for a call, or else one that its source mentions."""
     explained = [
         (len(written.before), name)
         for name, format in CALL_FORMATS.items()
-        if (written := read_back(turns, format, reasoning, stops))
-        and _is_only_an_opening(written.before, turns, reasoning)
+        if (written := read_back(turns, format, reasoning)) and _is_only_an_opening(written.before, turns, reasoning)
     ]
     return min(explained, key=lambda found: found[0])[1] if explained else None
 
@@ -71,12 +88,10 @@ def mentioned_call_format(source: str) -> str | None:
     return None
 
 
-def read_back(
-    turns: Turns, format: CallFormat, reasoning: ReasoningFormat, stops: re.Pattern[str]
-) -> WrittenCalls | None:
+def read_back(turns: Turns, format: CallFormat, reasoning: ReasoningFormat) -> WrittenCalls | None:
     text = turns.calls(CALLS[:1])
     for syntax, start in sorted(_openings(text, format), key=lambda opening: opening[1]):
-        calls = stops.split(text[start:], maxsplit=1)[0]
+        calls, _ = turns.cut(text[start:], syntax)
         if reads_as(calls, CALLS[:1], OutputSyntax(reasoning, [syntax], turns.renderer.tokenizer.controls), [TOOL]):
             others = (other for other in format.syntaxes if other is not syntax)
             return WrittenCalls(replace(format, syntaxes=(syntax, *others)), text[:start])

@@ -16,14 +16,13 @@ _NAME_AND_JSON = re.compile(rf"{TOOL.name}(.*?){_ARGUMENTS}", re.DOTALL)
 _NAME_AND_TAGS = re.compile(rf"{TOOL.name}(.*?)days(.*?)[23](.*?)place\2{_VALUE}", re.DOTALL)
 
 
-def infer_call_syntax(turns: Turns, reasoning: ReasoningFormat, stops: re.Pattern[str]) -> CallSyntax | None:
+def infer_call_syntax(turns: Turns, reasoning: ReasoningFormat) -> CallSyntax | None:
     """Only a syntax that reads the template's own call back is returned."""
     text = turns.calls(CALLS) if "second_probe" in turns.calls(CALLS) else turns.calls(CALLS[:1])
     start = len(commonprefix([text, turns.answer()]))
-    start = (
-        text.rfind("<", 0, start) if text.rfind("<", 0, start) > text.rfind(">", 0, start) else start
-    )  # inside a tag
-    text = stops.split(text[start:])[0]
+    if text.rfind("<", 0, start) > text.rfind(">", 0, start):  # inside a tag
+        start = text.rfind("<", 0, start)
+    text = turns.stops.split(text[start:])[0]
     for marker in reasoning.opener, reasoning.closer:  # an empty block
         text = text.lstrip().removeprefix(marker.strip())
     for shape in _OBJECT, _NAME_AND_JSON, _NAME_AND_TAGS:
@@ -32,7 +31,7 @@ def infer_call_syntax(turns: Turns, reasoning: ReasoningFormat, stops: re.Patter
             around["between"] = text[found[0].end() : found[1].start()] if found[1:] else ""
             with suppress(ValueError):
                 syntax = CallSyntax(**_completed(found[0], around))
-                if read_back(turns, CallFormat((syntax,)), reasoning, stops):
+                if read_back(turns, CallFormat((syntax,)), reasoning):
                     return syntax
     return None
 

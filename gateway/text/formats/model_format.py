@@ -169,25 +169,22 @@ class ModelFormat:
     def _set_up_calls(self, chosen: str | CallSyntax | None, turns: detection.Turns) -> None:
         endings = [self._tokenizer.spell([token]).decode(errors="replace") for token in self.end_ids]
         stops = re.compile("|".join(map(re.escape, filter(None, endings))) or "(?!)")
-        configured = chosen is not None
+        turns, configured = replace(turns, stops=stops), chosen is not None
         chosen = (
             chosen
-            or detection.find_call_format(turns, self.reasoning, stops)
-            or infer_call_syntax(turns, self.reasoning, stops)
+            or detection.find_call_format(turns, self.reasoning)
+            or infer_call_syntax(turns, self.reasoning)
             or detection.mentioned_call_format(turns.renderer.template.source)
         )
-        self.call_name = (
-            chosen
-            if isinstance(chosen, str | None)
-            else "as configured"
-            if configured
-            else "as the template writes them"
-        )
-        format = CallFormat((chosen,)) if isinstance(chosen, CallSyntax) else CALL_FORMATS[chosen or "hermes"]
+        if not isinstance(chosen, CallSyntax):
+            self.call_name, format = chosen, CALL_FORMATS[chosen or "hermes"]
+        elif configured:
+            self.call_name, format = "as configured", CallFormat((chosen,))
+        else:  # a hand-made template may not match its model's training, and Hermes' syntax is the commonest
+            self.call_name = "as the template writes them"
+            format = CallFormat((chosen, *CALL_FORMATS["hermes"].syntaxes))
         renderer = replace(turns.renderer, call_format=format)
-        written = (
-            detection.read_back(replace(turns, renderer=renderer), format, self.reasoning, stops) if chosen else None
-        )
+        written = detection.read_back(replace(turns, renderer=renderer), format, self.reasoning) if chosen else None
         if written:
             renderer = replace(renderer, call_format=written.format)
         elif not chosen:  # the template's own calls, if it has any, could not be read
@@ -200,7 +197,6 @@ class ModelFormat:
             written.before if written and "calls as text" not in self._with_tools.fixes else None,
             self.reasoning,
             self._output,
-            stops,
             "" if ending is None else self._tokenizer.spell([ending]).decode(errors="replace"),
         )
 

@@ -58,7 +58,7 @@ class OutputParser:
         self.new_id = new_id
         self._format, self._may_think = syntax.reasoning, may_think
         self._scanner = Scanner()
-        self.calls = toolset and CallReader(self._scanner, syntax.calls, toolset, self.stand_ins.restore)
+        self.calls = CallReader(self._scanner, syntax.calls, toolset, self.stand_ins.restore) if toolset else None
         self._call_starts = syntax.call_starts if toolset else ""
         self.parallel = bool(toolset and toolset.parallel)
         self._events: list[Event] = []

@@ -81,6 +81,6 @@ async def test_a_whole_reply_that_can_be_continued_is(monkeypatch, fields):
 async def test_starting_again_has_an_end(monkeypatch):
     engines = {str(i): Engine(constrained=YES, dies_at=4) for i in range(12)}
     async with catalog_of(monkeypatch, engines, {"replicas": [*map(replica, engines)]}) as catalog:
-        with pytest.raises(UnavailableError, match="no other could take over"):
+        with pytest.raises(UnavailableError, match="not tried again"):
             await chat(catalog, response_format=FORMAT)
-    assert sum(not engine.alive for engine in engines.values()) == 4
+    assert sum(not engine.alive for engine in engines.values()) == 2

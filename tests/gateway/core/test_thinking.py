@@ -42,10 +42,11 @@ def _parts(messages, choices, usage):
     }
     assert parts.pop("reasoning_content") == parts["reasoning"]
     calls = [each.function for message in messages for each in message.tool_calls or ()]
+    entries = [entry for choice in choices if choice.logprobs for entry in choice.logprobs.content]
     return parts | {
         "calls": [(function.name, json.loads(function.arguments)) for function in calls],
         "finish": choices[-1].finish_reason,
-        "scored": "".join(entry.token for choice in choices if choice.logprobs for entry in choice.logprobs.content),
+        "scored": "".join(entry.token for entry in entries),
         "tokens": usage.completion_tokens,
         "reasoning_tokens": usage.completion_tokens_details.reasoning_tokens,
     }
@@ -142,7 +143,7 @@ def test_with_thinking_off_the_constraint_holds_from_the_start(scripted):
 
 
 def test_a_forced_call_follows_the_block(scripted):
-    scripted.says("Hm.</think>", constrained='[{"name": "weather", "arguments": {"city": "Oslo"}}]')
+    scripted.says("Hm.</think>", constrained='{"city": "Oslo"}')
     parts = ask(scripted, "opens", tools=TOOLS, tool_choice="required")
     assert pick(parts, "reasoning", "content", "calls") == ("Hm.", "", [("weather", {"city": "Oslo"})])
 

@@ -32,7 +32,8 @@ def send(scripted, **body):
     reply = scripted.http.post(f"{PATH}?beta=true", json=body)
     assert reply.status_code == 200, reply.text
     whole = strictly(Message, reply.json())
-    order = " ".join(strictly(RawMessageStreamEvent, event).type for event in scripted.events(PATH, **body))
+    events = [event for event in scripted.events(PATH, **body) if event != {"type": "ping"}]
+    order = " ".join(strictly(RawMessageStreamEvent, event).type for event in events)
     block = "content_block_start (content_block_delta )+content_block_stop "
     assert re.fullmatch(f"message_start ({block})*message_delta message_stop", order)
     with scripted.anthropic.messages.stream(**BODY, extra_body=body) as stream:
@@ -129,8 +130,8 @@ def test_a_final_assistant_message_is_continued(scripted, prefill):
     ("choice", "script", "cities"),
     [
         ({"type": "auto", "disable_parallel_tool_use": True}, "", ["Oslo"]),
-        ({"type": "any"}, '[{"name": "weather", "arguments": {"city": "Bern"}}]', ["Bern"]),
-        ({"type": "tool", "name": "weather"}, '{"name": "weather", "arguments": {"city": "Bern"}}', ["Bern"]),
+        ({"type": "any"}, '{"city": "Bern"}', ["Bern"]),
+        ({"type": "tool", "name": "weather"}, '{"city": "Bern"}', ["Bern"]),
         ({"type": "none"}, "", []),
     ],
 )
@@ -234,14 +235,12 @@ REFUSALS = [
     ({"tools": [{"name": "weather"}]}, "tools[0].input_schema"),
     ({"tools": [TOOL], "tool_choice": {"type": "tool"}}, "tool_choice.name"),
     ({"container": "c"}, "container"),
-    ({"output_config": {"effort": "low"}}, "output_config.effort"),
 ]
 ONLY_IN_GENERATION = [
     ({"max_tokens": None}, "max_tokens"),
     ({"thinking": {"type": "enabled"}}, "thinking.budget_tokens"),
-    ({"output_config": FORMAT, "stop_sequences": ["}"]}, "stop_sequences"),
     (
-        {"output_config": {"format": {"type": "json_schema", "schema": {"not": {"type": "null"}}}}},
+        {"output_config": {"format": {"type": "json_schema", "schema": {"type": "colour"}}}},
         "output_config.format",
     ),
 ]

@@ -164,17 +164,16 @@ def test_output_items_can_be_sent_back(scripted):
 
 
 @pytest.mark.parametrize(
-    ("choice", "answer"),
+    "choice",
     [
-        ({"type": "function", "name": "weather"}, "%s"),
-        ({"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "weather"}]}, "[%s]"),
+        {"type": "function", "name": "weather"},
+        {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "weather"}]},
     ],
 )
-def test_a_chosen_function_is_the_only_one_in_the_grammar(scripted, choice, answer):
-    scripted.says(constrained=answer % '{"name": "weather", "arguments": {"city": "Oslo"}}')
-    reply = respond(scripted, tools=[TOOL, {**TOOL, "name": "other"}], tool_choice=choice)
+def test_a_chosen_function_is_the_only_one_that_can_be_called(scripted, choice):
+    scripted.says(constrained='{"city": "Oslo"}')
+    reply = respond(scripted, tools=[{**TOOL, "name": "other"}, TOOL], tool_choice=choice)
     assert [item.name for item in reply.output] == ["weather"]
-    assert "other" not in scripted.requests[-1]["constraint"]["source"]
 
 
 def test_a_custom_tool_is_a_function_of_one_string_to_the_model(scripted):
@@ -256,9 +255,8 @@ REFUSALS = [
     ({"tools": [{"type": "function", "function": {"name": "as_in_chat"}}]}, "tools[0].name"),
     ({"tools": [TOOL], "tool_choice": {"type": "file_search"}}, "tool_choice.type"),
     ({"tools": [TOOL], "tool_choice": {"type": "function", "name": "other"}}, "tool_choice"),
-    ({"text": {"format": {"type": "json_schema", "schema": {"type": "array", "uniqueItems": True}}}}, "text.format"),
+    ({"text": {"format": {"type": "json_schema", "schema": {"type": "colour"}}}}, "text.format"),
     ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
-    ({"reasoning": {"effort": "high"}}, "reasoning.effort"),
 ]
 
 

@@ -57,6 +57,7 @@ async def test_starting_over_kills_no_more_than_max_crashes(lab):
         for _ in range(5):
             with suppress(StartOverError):
                 [step async for step in sequence.extend(POISON)]
+            sequence.reset()
     assert len(healthy(pool)) == 3
 
 
