@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -41,7 +41,12 @@ Recipe = Callable[[int, str, Path], Launch]  # from a port, the upstream's URL a
 def tokenway(port: int, upstream: str, folder: Path, replicas: int = 1) -> Launch:
     replica = {"backend": "vllm", "url": upstream, "max_concurrency": MOST_STREAMS}
     model = {"name": MODEL, "replicas": [{"name": f"replica-{i}", **replica} for i in range(replicas)]}
-    config = {"version": 1, "models": [model], "keys": [{"name": "benchmark", "key": API_KEY}]}
+    return configured(port, folder, [model])
+
+
+def configured(port: int, folder: Path, models: Sequence[object], *other_keys: str) -> Launch:
+    keys = [{"name": f"key-{i}", "key": key} for i, key in enumerate([API_KEY, *other_keys])]
+    config = {"version": 1, "models": models, "keys": keys}
     return Launch([TOKENWAY, "serve", "--config", _write(folder, config), "--port", str(port)])
 
 

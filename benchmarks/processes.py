@@ -10,7 +10,7 @@ import psutil
 
 class ProcessTree:
     def __init__(self, pid: int) -> None:
-        self._root = psutil.Process(pid)
+        self.pid, self._root = pid, psutil.Process(pid)
 
     def cpu_seconds(self) -> float:
         """User and system time of every thread, from the scheduler's own nanosecond count."""

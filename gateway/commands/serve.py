@@ -9,12 +9,11 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from tokenway.gateway.commands.failures import reporting_failures
 from tokenway.gateway.commands.model_flags import MODEL_HELP, add_engine_flags, add_text_flags, model_options
 from tokenway.gateway.config import Config, ConfigFile, build_config
 from tokenway.gateway.edge.gateway import Gateway
+from tokenway.gateway.edge.last_good import LastGood
 from tokenway.gateway.edge.server import serve
 from tokenway.gateway.edge.sockets import bind
 from tokenway.gateway.edge.telemetry.exposition import shared_between_workers
@@ -78,16 +77,14 @@ def run(args: argparse.Namespace) -> int:
     if not config.keys and not ipaddress.ip_address(host).is_loopback:
         log.warning("serving on %s without keys: anyone who can reach it may use it. Set --api-key, or `keys`", host)
 
-    def current_config() -> Config:
-        """A worker that replaces another must not bring back the first config, whose keys may have been withdrawn."""
-        return replace(file.read(), server=settings) if file and file.changed() else config
+    last_good = LastGood() if file and settings.workers > 1 else None
 
     def work(listener: socket.socket, is_last_up: Callable[[], bool]) -> int:
         def announce(gateway: Gateway) -> None:
             if is_last_up():
                 print(_greeting(gateway, host, port), flush=True)
 
-        return reporting_failures(lambda: serve(current_config(), file, listener, metrics_listener, announce))
+        return reporting_failures(lambda: serve(config, file, listener, metrics_listener, announce, last_good))
 
     if settings.workers == 1:
         return work(listener, lambda: True)

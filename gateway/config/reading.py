@@ -96,6 +96,8 @@ class ConfigFile:
                 return os.environ[name].strip()
             case {"file": str(name)} if len(value) == 1:
                 return self._secret(self.path.parent / name, where)
+            case {"models": None} if where.startswith("keys["):
+                raise ConfigError(f"{where}.models: it is empty. Write [] for no model, or leave it out for all")
             case dict():  # an empty key, as left when its entries are commented out, has its default
                 return {
                     key: self._resolve(item, f"{where}.{key}".lstrip("."))

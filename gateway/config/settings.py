@@ -31,6 +31,7 @@ class ServerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
 class ClientSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_body_bytes: Annotated[int, Meta(ge=1024)] = 16 * 2**20
+    max_memory_per_key: Annotated[int, Meta(ge=1024)] = 2**30
     stall_timeout: Period = 60.0
     keep_alive_interval: Period = 10.0
     strict: bool = False

@@ -1,7 +1,7 @@
 """One choice: runs its sequence as the steering says, and gives its events."""
 
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, closing
 from functools import partial
 
@@ -11,6 +11,7 @@ from tokenway.gateway.core.draft import Draft
 from tokenway.gateway.core.model import ServedModel
 from tokenway.gateway.core.steering import Phase, Steering
 from tokenway.gateway.core.validation import ValidRequest
+from tokenway.gateway.core.work import Caller
 from tokenway.gateway.errors import renaming
 from tokenway.gateway.events import Content, Event, PromptScores, coalesce
 from tokenway.gateway.fleet import StartOverError, TokenSequence
@@ -19,9 +20,11 @@ SIGN_OF_LIFE_SECONDS = 1.0
 
 
 class Answer:
-    def __init__(self, index: int, request: ValidRequest, model: ServedModel, sequence: TokenSequence) -> None:
+    def __init__(
+        self, index: int, request: ValidRequest, model: ServedModel, sequence: TokenSequence, caller: Caller
+    ) -> None:
         self.index, self.sequence = index, sequence
-        self._request, self._model = request, model
+        self._request, self._model, self._caller = request, model, caller
         self._signalled_at = 0.0
         self._begin()
 
@@ -38,7 +41,7 @@ class Answer:
                             yield PromptScores(index=self.index, scores=step.prompt_scores)
                         ready = self._steer(step) if self._steering else draft.reader.read(step)
                         if request.tool_forms:
-                            await check_calls(request, ready)
+                            await check_calls(request, ready, self._caller)
                         if draft.reader.finish:
                             break
                         if request.toolset and self._owes_sign_of_life(step):
@@ -51,11 +54,16 @@ class Answer:
         for event in ready:  # with the slot already free, however slowly the client reads
             yield event
 
-    async def whole(self) -> list[Event]:
+    async def whole(self, grow: Callable[[int], None]) -> list[Event]:
+        """`grow` is told how many tokens each event adds."""
         while True:
             try:
+                gathered = []
                 async with aclosing(self.events()) as events:
-                    return coalesce([event async for event in events])
+                    async for event in events:
+                        gathered.append(event)
+                        grow(len(event.ids))
+                return coalesce(gathered)
             except StartOverError:
                 self.sequence.reset()
                 self._begin()
@@ -83,7 +91,7 @@ class Answer:
         if start is None or request.form is None:
             raise misfit("the model ended its turn without the answer or the call that was asked for")
         ids = (token for token in self.sequence.ids[start : reader.tokens] if token not in request.stop_ids)
-        await check_answer(request.form, self._model.tokenizer.spell(ids).decode(errors="replace"))
+        await check_answer(request.form, self._model.tokenizer.spell(ids).decode(errors="replace"), self._caller)
 
     def _steer(self, step: Step) -> list[Event]:
         """Read `step` up to the token after which the phase changes."""

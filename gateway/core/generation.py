@@ -1,12 +1,12 @@
 """A request to its events. Streams and whole replies, in every dialect and through every door, come this way."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 
 from tokenway.backends import TokenRequest
 from tokenway.gateway.core.answer import Answer
 from tokenway.gateway.core.merging import gather, merge
 from tokenway.gateway.core.model import ServedModel
+from tokenway.gateway.core.prompts import check_entries
 from tokenway.gateway.core.sampling import seeded
 from tokenway.gateway.core.validation import ValidRequest, compiles_grammar, validate
 from tokenway.gateway.core.work import Caller, Work
@@ -16,23 +16,25 @@ from tokenway.gateway.fleet import TokenSequence
 from tokenway.gateway.fleet.watchdog import longest_step
 from tokenway.gateway.schema import Request, Usage
 
+_ENTRIES_PER_REPORT = 4096
 UNBOUNDED = 2**31  # an open-ended answer is clipped to its replica's context
 
 
 async def generate(model: ServedModel, request: Request, caller: Caller) -> "Generation":
     """Check the request. No engine is asked until the events are read."""
     with renaming(request.field_names):
-        valid = await (asyncio.to_thread if compiles_grammar(request) else caller.compute)(validate, request, model)
+        valid = await (caller.offload if compiles_grammar(request) else caller.compute)(validate, request, model)
     return Generation(model, request, valid, caller)
 
 
 class Generation(Work):
     def __init__(self, model: ServedModel, request: Request, valid: ValidRequest, caller: Caller) -> None:
-        super().__init__(sum(len(prompt.ids) for prompt in valid.prompts))
+        super().__init__(sum(len(prompt.ids) for prompt in valid.prompts), valid.prompt_entries)
         self.request, self.prompts = request, valid.prompts
         self._model, self._valid, self._caller = model, valid, caller
         self._count = len(valid.prompts) * request.n
         self._answers: list[Answer] = []
+        self._entries_told = self.entries
 
     def events(self) -> AsyncGenerator[Event, None]:
         """Those of all the choices, as they come."""
@@ -41,7 +43,7 @@ class Generation(Work):
 
     async def whole(self) -> list[list[Event]]:
         """Each choice's events. Since none is seen before the last, a choice may be started again."""
-        return await gather(lambda index: self._answer(index, whole=True).whole(), self._count)
+        return await gather(lambda index: self._answer(index, whole=True).whole(self._grow), self._count)
 
     @property
     def usage(self) -> Usage:
@@ -52,7 +54,15 @@ class Generation(Work):
             usage.reasoning_tokens += reader.reasoning_tokens
             if answer.index % self.request.n == 0:  # a prompt counts once, however many choices it has
                 usage.cached_tokens += answer.sequence.cached_tokens
-        return usage if self.first_token_at or self.finishes else Usage()
+        return usage if self.finishes or any(answer.sequence.has_run for answer in self._answers) else Usage()
+
+    @property
+    def charged_tokens(self) -> int:
+        """With those that were taken back."""
+        usage, made = self.usage, sum(answer.sequence.engine_tokens for answer in self._answers)
+        return usage.prompt_tokens + (
+            max(made, usage.completion_tokens) if self._valid.is_steered else usage.completion_tokens
+        )
 
     @property
     def first_token_at(self) -> float | None:
@@ -61,6 +71,15 @@ class Generation(Work):
     @property
     def finishes(self) -> list[FinishReason]:
         return [finish for answer in self._answers if (finish := answer.draft.reader.finish)]
+
+    def _grow(self, tokens: int) -> None:
+        self.entries += tokens * (1 + (self.request.top_logprobs or 0))
+        if (untold := self.entries - self._entries_told) > _ENTRIES_PER_REPORT:
+            self._entries_told = self.entries
+            param = self.request.field_names.get("max_tokens", "max_tokens")
+            check_entries(self.entries, param, "ask for a stream, or for fewer tokens, choices or alternatives")
+            if self.on_growth:
+                self.on_growth(untold)
 
     def _answer(self, index: int, *, whole: bool) -> Answer:
         request, valid, fleet = self.request, self._valid, self._model.fleet
@@ -86,5 +105,5 @@ class Generation(Work):
             fleet, asked, self._caller.tenant, prompt.affinity, open_ended=valid.open_ended, restartable=whole
         )
         self._leases.append(sequence.lease)
-        self._answers.append(Answer(index, valid, self._model, sequence))
+        self._answers.append(Answer(index, valid, self._model, sequence, self._caller))
         return self._answers[-1]

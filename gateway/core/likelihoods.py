@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tokenway.backends import TokenRequest
 from tokenway.gateway.core.merging import gather
 from tokenway.gateway.core.model import ServedModel
-from tokenway.gateway.core.prompts import check_room, check_text_length
+from tokenway.gateway.core.prompts import check_entries, check_room, check_text_length
 from tokenway.gateway.core.work import Caller, Work
 from tokenway.gateway.errors import bad_field, renaming
 from tokenway.gateway.fleet import TokenSequence, generate
@@ -21,19 +21,22 @@ class Scoring(Work):
         ending = [model.format.end_of_turn] if end_of_turn and model.format.end_of_turn is not None else []
         if end_of_turn and not ending:
             raise bad_field("end_of_turn", "this model has no end-of-turn token: set it to false")
-        self._candidates = [self._tokenize(text, ending, f"candidates[{i}]") for i, text in enumerate(texts)]
-        self._done = False
-        super().__init__(len(prompt.ids) + sum(map(len, self._candidates)))
+        self._candidates: list[list[int]] = []
+        self._sequences: list[TokenSequence] = []
+        tokens = 0
+        for i, text in enumerate(texts):
+            self._candidates.append(self._tokenize(text, ending, f"candidates[{i}]"))
+            check_entries(tokens := tokens + len(self._candidates[-1]), "candidates", "give fewer or shorter ones")
+        super().__init__(len(prompt.ids) + tokens, tokens)
 
     @property
     def usage(self) -> Usage:
-        return Usage(len(self._prompt), 0, self.known_tokens - len(self._prompt)) if self._done else Usage()
+        scored = [len(it.request.prompt) - len(self._prompt) for it in self._sequences if it.has_run]
+        return Usage(len(self._prompt), 0, sum(scored)) if scored else Usage()
 
     async def run(self) -> list[ScoredCandidate]:
         with renaming({"prompt_logprobs": "model"}):
-            scored = await gather(self._score, len(self._candidates))
-        self._done = True
-        return scored
+            return await gather(self._score, len(self._candidates))
 
     def _tokenize(self, text: str, ending: list[int], param: str) -> list[int]:
         check_text_length(self._model, text, param)
@@ -49,5 +52,6 @@ class Scoring(Work):
         )
         # The affinity sends all candidates to one replica, which computes the shared prompt once.
         sequence = TokenSequence(self._model.fleet, request, caller.tenant, affinity=start)
+        self._sequences.append(sequence)
         self._leases.append(sequence.lease)
         return ScoredCandidate(ids, [score async for step in generate(sequence) for score in step.prompt_scores or ()])

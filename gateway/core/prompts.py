@@ -1,14 +1,16 @@
 """Chats, text and ids to the prompts that a model is given."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tokenway.gateway.core.model import ServedModel
 from tokenway.gateway.errors import ContextLengthError, bad_field
-from tokenway.gateway.limits import MAX_COUNTED_CHARACTERS
+from tokenway.gateway.limits import MAX_COUNTED_TOKENS, MAX_ENTRIES, MAX_REQUEST_TOKENS, MAX_TEXT_CHARACTERS
 from tokenway.gateway.schema import Chat, Prompt
 from tokenway.gateway.text.tokens.detokenizer import Detokenizer
 
 Input = Chat | str | Sequence[int]
+_PIECE_CHARACTERS = 64 * 1024
+_TOKENS_PER_CUT = 64  # cutting a text in two adds far fewer tokens than this
 
 
 def make_prompt(
@@ -26,8 +28,7 @@ def make_prompt(
         rendered = model.format.render(given)
         given, opening, param, add_special_tokens = rendered.text, rendered.opening, "messages", False
     if isinstance(given, str):
-        if not (counting or last) or len(given) > MAX_COUNTED_CHARACTERS:
-            check_text_length(model, given, param)
+        check_text_length(model, given, param, may_overflow=counting or bool(last))
         ids: Sequence[int] = model.tokenizer.encode(given, add_special_tokens=add_special_tokens)
         text = model.tokenizer.controls.unmask(given)
     else:
@@ -57,11 +58,43 @@ def check_room(model: ServedModel, prompt_tokens: int, answer_tokens: int, param
         raise _overflow(param, limit, prompt_tokens + answer_tokens, parts)
 
 
-def check_text_length(model: ServedModel, text: str, param: str) -> None:
-    """Tokenizing megabytes takes seconds, which is wasted if even the longest tokens would not fit."""
-    limit = model.fleet.context_length
-    if limit and len(text) > 8 * limit and (fewest := len(text) // model.tokenizer.longest_token) > limit:
+def check_text_length(model: ServedModel, text: str, param: str, *, may_overflow: bool = False) -> None:
+    """Tokenizing takes seconds for a few megabytes, and 150 bytes for each token. Refuse first what is hopeless."""
+    limit = model.fleet.context_length or 0
+    is_vast = len(text) > max(MAX_TEXT_CHARACTERS, 8 * limit)
+    has_to_fit = limit and (is_vast or not may_overflow)
+    if has_to_fit and len(text) > 8 * limit and (fewest := len(text) // model.tokenizer.longest_token) > limit:
         raise _overflow(param, limit, fewest, "at least {}")
+    most = max(MAX_COUNTED_TOKENS, limit)
+    if 4 * len(text) > most and len(text.encode()) > most and (fewest := _count_up_to(model, text, most)) > most:
+        raise _overflow(param, limit or most, fewest, "at least {}")
+    if is_vast:
+        cause = f"has {len(text)} characters, and the limit is {max(MAX_TEXT_CHARACTERS, 8 * limit)}"
+        raise bad_field(param, cause, code="context_length_exceeded")
+
+
+def make_batch(prompts: Iterable[Prompt], param: str) -> list[Prompt]:
+    batch, tokens = [], 0
+    for prompt in prompts:
+        batch.append(prompt)
+        if (tokens := tokens + len(prompt.ids)) > MAX_REQUEST_TOKENS:
+            raise bad_field(param, f"the batch has more than {MAX_REQUEST_TOKENS} tokens in all: split it")
+    return batch
+
+
+def check_entries(entries: int, param: str, remedy: str) -> None:
+    if entries > MAX_ENTRIES:
+        raise bad_field(param, f"the reply would hold more than {MAX_ENTRIES} tokens and alternatives: {remedy}")
+
+
+def _count_up_to(model: ServedModel, text: str, most: int) -> int:
+    """No more than the tokens of `text`, counted in pieces until they exceed `most`."""
+    count = 0
+    for start in range(0, len(text), _PIECE_CHARACTERS):
+        count += len(model.tokenizer.encode_continuation(text[start : start + _PIECE_CHARACTERS])) - _TOKENS_PER_CUT
+        if count > most:
+            break
+    return count
 
 
 def _spelled(model: ServedModel, ids: Sequence[int], text: str | None) -> tuple[str, list[int]]:

@@ -1,6 +1,6 @@
 """Checks a request against its model and turns it into tokens, before any engine is asked."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -8,7 +8,7 @@ from tokenway.backends import Constraint, Sampling
 from tokenway.gateway.adjustments import adjust
 from tokenway.gateway.core.infilling import infilling_end_ids, with_suffix
 from tokenway.gateway.core.model import ServedModel
-from tokenway.gateway.core.prompts import Input, check_ids, check_room, make_prompt
+from tokenway.gateway.core.prompts import Input, check_entries, check_ids, check_room, make_batch, make_prompt
 from tokenway.gateway.core.sampling import settle
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.limits import MAX_PROMPTS
@@ -20,6 +20,7 @@ LEAST_ROOM = 1024  # with less, a client that asks for more had better hear that
 
 class ValidRequest(Struct, frozen=True, kw_only=True):
     prompts: Sequence[Prompt]
+    prompt_entries: int = 0  # tokens and alternatives that the reply repeats or scores
     sampling: Sampling
     stop_ids: frozenset[int]
     stop_strings: Sequence[str]
@@ -86,6 +87,7 @@ def validate(request: Request, model: ServedModel) -> ValidRequest:
     must_close = thinking and chat is not None and chat.reasoning_effort == "none"
     return ValidRequest(
         prompts=prompts,
+        prompt_entries=_prompt_entries(request, prompts),
         sampling=settle(request, model.defaults),
         stop_ids=stop_ids,
         stop_strings=[] if constrained else [stop for stop in request.stop if stop],
@@ -118,16 +120,26 @@ def _stop_ids(request: Request, end_ids: frozenset[int], *, constrained: bool) -
 
 
 def _prompts(request: Request, model: ServedModel) -> list[Prompt]:
-    inputs: Sequence[Input] = [request.input] if isinstance(request.input, Chat) else request.input
-    if (choices := len(inputs) * request.n) > MAX_PROMPTS:
+    given = [request.input] if isinstance(request.input, Chat) else request.input
+    if (choices := len(given) * request.n) > MAX_PROMPTS:
         raise bad_field("n", f"{choices} choices over all the prompts, and the most is {MAX_PROMPTS}")
-    if request.suffix:
-        inputs = [with_suffix(model, given, request.suffix) for given in inputs]
+    suffix = request.suffix
+    inputs: Iterable[Input] = (with_suffix(model, each, suffix) for each in given) if suffix else given
     limit, context = request.prompt_limit, model.fleet.context_length
     if limit == -1:
         limit = context and max(1, context - (request.max_tokens or 1))
     special, echo = request.add_special_tokens, request.echo
-    return [make_prompt(model, given, add_special_tokens=special, echo=echo, last=limit) for given in inputs]
+    prompts = (make_prompt(model, each, add_special_tokens=special, echo=echo, last=limit) for each in inputs)
+    return make_batch(prompts, "prompt")
+
+
+def _prompt_entries(request: Request, prompts: Sequence[Prompt]) -> int:
+    if not request.echo and request.prompt_logprobs is None:
+        return 0
+    alternatives = max(request.top_logprobs or 0, request.prompt_logprobs or 0)
+    entries = sum(len(prompt.ids) for prompt in prompts) * request.n * (1 + alternatives)
+    check_entries(entries, "prompt_logprobs", "ask for fewer prompts, choices or alternatives")
+    return entries
 
 
 def _is_open_ended(request: Request, model: ServedModel, prompt_tokens: int) -> bool:

@@ -1,18 +1,20 @@
 """What all work on a model's engines has in common: who asks for it, and what it has cost."""
 
-import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import ParamSpec, TypeVar
 
 from msgspec import Struct
 
+from tokenway.gateway.core.threads import on_thread
 from tokenway.gateway.fleet import Lease, Placement
 from tokenway.gateway.schema import Usage
 
 P = ParamSpec("P")
 T = TypeVar("T")
 INLINE_BYTES = 8 * 1024  # a larger request is prepared on a worker thread, so that other streams keep flowing
+INLINE_ENTRIES = 4096  # likewise a reply with more tokens and alternatives
 
 
 class Caller(Struct, frozen=True):
@@ -23,21 +25,32 @@ class Caller(Struct, frozen=True):
     async def compute(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Call a function whose cost grows with the request."""
         if self.request_bytes > INLINE_BYTES:
-            return await asyncio.to_thread(function, *args, **kwargs)
+            return await self.offload(function, *args, **kwargs)
         return function(*args, **kwargs)
+
+    async def offload(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call it on one of the tenant's worker threads."""
+        return await on_thread(self.tenant, partial(function, *args, **kwargs))
 
 
 class Work(ABC):
     """A checked request for a model's engines. However it ends, it then tells what it has cost."""
 
-    def __init__(self, known_tokens: int) -> None:
+    def __init__(self, known_tokens: int, entries: int = 0) -> None:
         self.known_tokens = known_tokens  # what it is sure to cost if it runs
+        self.entries = entries  # tokens and alternatives that its reply is sure to hold, so far
+        self.on_growth: Callable[[int], None] | None = None  # is told of further entries, and may refuse them
         self._leases: list[Lease] = []
 
     @property
     @abstractmethod
     def usage(self) -> Usage:
-        """Nothing, unless an engine has served it."""
+        """Nothing, unless an engine has worked on it."""
+
+    @property
+    def charged_tokens(self) -> int:
+        usage = self.usage
+        return usage.prompt_tokens + usage.completion_tokens
 
     @property
     def placement(self) -> Placement:

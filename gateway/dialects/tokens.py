@@ -1,11 +1,13 @@
 """/tokenize, /detokenize and /tokenizer_info, in vLLM's shapes."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from tokenway.gateway.dialects.shared.conversation import MessagesOrPrompt
 from tokenway.gateway.dialects.shared.logprobs import Translator
+from tokenway.gateway.limits import MAX_COUNTED_TOKENS
 from tokenway.gateway.schema import Spellings
 
 
@@ -33,7 +35,7 @@ class TokenizeBody(MessagesOrPrompt, kw_only=True):
 
 class DetokenizeBody(Struct, kw_only=True):
     model: str | None = None
-    tokens: list[int]
+    tokens: Annotated[list[int], Meta(max_length=MAX_COUNTED_TOKENS)]
 
 
 class DetokenizeReply(Struct):

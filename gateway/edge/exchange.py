@@ -1,12 +1,15 @@
 """One HTTP exchange on plain ASGI: the body in, a reply or a stream out, and a client that leaves or stalls."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from starlette.types import Receive, Scope, Send
 
 from tokenway.gateway.config.settings import ClientSettings
+from tokenway.gateway.core.threads import on_thread
 from tokenway.gateway.dialects.shared.errors import HttpError
+from tokenway.gateway.edge.access.memory import BYTES_PER_BODY_BYTE, Holding
 from tokenway.gateway.edge.compression import decompress
 
 _JSON = [(b"content-type", b"application/json")]
@@ -30,6 +33,7 @@ class Exchange:
         self.late_headers: Callable[[], Mapping[str, str]] = dict  # asked for at the moment that a success begins
         self.streams = False
         self.started = False  # the headers of a stream have gone out
+        self.replied = False  # those of a whole reply have, and no error can follow
         self.gone = False
         task = asyncio.current_task()
         assert task is not None
@@ -42,7 +46,7 @@ class Exchange:
     def header(self, name: bytes) -> str:
         return self.request_headers.get(name, b"").decode("latin-1")
 
-    async def body(self) -> bytes:
+    async def body(self, key: str, holding: Holding) -> bytes:
         """Unpacked. Also starts to watch for the client's leaving."""
         limit = self._settings.max_body_bytes
         size, parts, more = 0, [], True
@@ -58,24 +62,29 @@ class Exchange:
                 raise ClientGoneError
             parts.append(message["body"])
             size += len(message["body"])
+            holding.add(len(message["body"]) * BYTES_PER_BODY_BYTE)
             more = message.get("more_body", False)
         if max(size, declared) > limit:
             raise _too_large("the body", limit)
         self._helpers.append(asyncio.create_task(self._watch_for_leaving()))
         body = b"".join(parts)
         if (encoding := self.header(b"content-encoding").strip().lower()) not in ("", "identity"):
-            body = await asyncio.to_thread(decompress, body, encoding, limit + 1)
+            body = await on_thread(key, partial(decompress, body, encoding, limit + 1))
             if len(body) > limit:
                 raise _too_large("the unpacked body", limit)
+            holding.add(len(body) * BYTES_PER_BODY_BYTE)
         return body
 
-    async def reply(self, body: bytes, status: int = 200) -> None:
+    async def reply(self, pieces: Sequence[bytes], status: int = 200) -> None:
+        """Returns once the client has read all but the last piece."""
         self.close()
         if status == 200:
             self.headers |= self.late_headers()
-        headers = [*_JSON, (b"content-length", b"%d" % len(body)), *_raw(self.headers)]
+        headers = [*_JSON, (b"content-length", b"%d" % sum(map(len, pieces))), *_raw(self.headers)]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
-        await self._send({"type": "http.response.body", "body": body})
+        self.replied = True
+        for number, piece in enumerate(pieces, 1):
+            await self._send({"type": "http.response.body", "body": piece, "more_body": number < len(pieces)})
 
     def keep_alive(self) -> None:
         """The reply is a stream. From now on a quiet one gets comments, and one that is not read is cut off."""

@@ -5,7 +5,8 @@ from contextlib import suppress
 
 from tokenway.gateway.config import Config
 from tokenway.gateway.core import Catalog
-from tokenway.gateway.edge.access import Keyring, Limiter
+from tokenway.gateway.edge.access import Keyring, Limiter, MemoryAccounts
+from tokenway.gateway.edge.heap import Heap
 from tokenway.gateway.edge.telemetry.logs import Logs, log
 from tokenway.gateway.edge.telemetry.metrics import Metrics
 from tokenway.gateway.edge.telemetry.record import Record
@@ -23,6 +24,8 @@ class Gateway:
         self.spans = start_tracing()
         self.keyring = Keyring(config.keys)
         self.limiter = Limiter(config.server.redis_url)
+        self.memory = MemoryAccounts()
+        self.heap = Heap()
         self.store = open_store(config.server.stored_responses, config.server.redis_url)
         self.catalog: Catalog = Catalog(self.metrics)
         self.draining = False

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from tokenway.gateway.config import ConfigFile, check_models
 from tokenway.gateway.edge.gateway import Gateway
+from tokenway.gateway.edge.last_good import InForce, LastGood
 from tokenway.gateway.edge.telemetry.logs import log
 from tokenway.gateway.errors import ConfigError
 
@@ -13,8 +14,14 @@ POLL_SECONDS = 1.0
 SETTLE_SECONDS = 0.2
 
 
-async def follow(file: ConfigFile, gateway: Gateway) -> None:
+async def follow(file: ConfigFile, gateway: Gateway, last_good: LastGood | None, *, at_once: bool) -> None:
+    def remember() -> None:
+        if last_good:
+            last_good.save(InForce(gateway.config, [model.settings for model in gateway.catalog.models.values()]))
+
     asked = asyncio.Event()
+    if at_once:
+        asked.set()
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, asked.set)
     updating: asyncio.Task[None] | None = None
     while True:
@@ -23,10 +30,12 @@ async def follow(file: ConfigFile, gateway: Gateway) -> None:
         if asked.is_set() or file.changed():
             asked.clear()
             if await _apply(file, gateway):
+                remember()
                 if updating:
                     updating.cancel()
                 # A model may take an hour to download, and the next edit may withdraw a key.
                 updating = asyncio.create_task(_update_models(file, gateway))
+                updating.add_done_callback(lambda _: remember())
 
 
 async def _apply(file: ConfigFile, gateway: Gateway) -> bool:

@@ -5,6 +5,7 @@ import re
 import secrets
 import time
 from contextlib import aclosing
+from typing import Any
 from urllib.parse import parse_qsl
 
 from starlette.types import Scope
@@ -12,11 +13,13 @@ from starlette.types import Scope
 from tokenway.gateway.adjustments import Adjustment, recording, summarize
 from tokenway.gateway.config import KeySettings
 from tokenway.gateway.core import Caller
+from tokenway.gateway.core.work import INLINE_BYTES, INLINE_ENTRIES
 from tokenway.gateway.dialects.responses import ResponsesBody, overflow_stream
 from tokenway.gateway.dialects.shared.decoding import decode
 from tokenway.gateway.dialects.shared.errors import HttpError, as_http
+from tokenway.gateway.dialects.shared.pieces import PIECE_VALUES, encode_in_pieces, estimate_values
 from tokenway.gateway.dialects.shared.writer import encode
-from tokenway.gateway.edge.access import Grant
+from tokenway.gateway.edge.access import Grant, Holding
 from tokenway.gateway.edge.exchange import ClientGoneError, Exchange
 from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.listings import Lookup
@@ -24,7 +27,8 @@ from tokenway.gateway.edge.routes import GetRoute, PostRoute
 from tokenway.gateway.edge.telemetry.logs import log
 from tokenway.gateway.edge.telemetry.record import Record
 from tokenway.gateway.errors import ApiError
-from tokenway.gateway.operations import Prepared
+from tokenway.gateway.events import PromptScores
+from tokenway.gateway.operations import Prepared, Stream
 from tokenway.gateway.storage import ResponseStore
 
 _PLAIN_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
@@ -68,42 +72,64 @@ class Responder:
         if isinstance(route, GetRoute):  # looking things up is free
             parameters = dict(parse_qsl(self._scope["query_string"].decode("latin-1"))) | self._scope["path_params"]
             lookup = Lookup(gateway.catalog, key, ResponseStore(gateway.store, key.name), parameters)
-            await exchange.reply(encode(await route.listing(lookup)))
+            await exchange.reply([encode(await route.listing(lookup))])
             return
         grant = await gateway.limiter.admit(key)
+        holding, charged = Holding(gateway.memory, key.name, gateway.config.clients.max_memory_per_key), 0
         try:
-            with recording(strict=gateway.config.clients.strict) as self._adjustments:
-                ending = await self._run(route, key, grant)
-        finally:  # before the reply ends, so that the client's next request finds the key's slot free
-            if self._prepared and self._prepared.work:
-                record.note(self._prepared.work)
-            await grant.release(record.usage.prompt_tokens + record.usage.completion_tokens)
-        await (exchange.write(ending, last=True) if exchange.streams else exchange.reply(ending))
+            try:
+                with recording(strict=gateway.config.clients.strict) as self._adjustments:
+                    ending = await self._run(route, key, grant, holding)
+            finally:  # before the reply ends, so that the client's next request finds the key's slot free
+                if self._prepared and (work := self._prepared.work):
+                    record.note(work)
+                    charged = work.charged_tokens
+                await grant.release(charged)
+            if exchange.streams:
+                await exchange.write(ending[0], last=True)
+            else:
+                await exchange.reply(ending)
+        finally:
+            gateway.heap.freed(holding.size)
+            holding.resize(0)
 
-    async def _run(self, route: PostRoute, key: KeySettings, grant: Grant) -> bytes:
-        """Returns the whole reply, or the end of its stream."""
+    async def _run(self, route: PostRoute, key: KeySettings, grant: Grant, holding: Holding) -> list[bytes]:
+        """Returns the whole reply in pieces, or the end of its stream."""
         exchange = self._exchange
         exchange.headers |= grant.headers
-        raw = await exchange.body()
-        body = self._body = decode(raw, route.body)
+        raw = await exchange.body(key.name, holding)
+        caller = Caller(key.name, self._engine_headers, len(raw))
+        body: Any = await caller.compute(decode, raw, route.body)
+        self._body = body
         model = self._gateway.catalog.find(body.model or None, key.models)
         self._record.model = model.name
         with model.fleet.in_use():
-            caller = Caller(key.name, self._engine_headers, len(raw))
             store = [ResponseStore(self._gateway.store, key.name)] if route.stores else []
             prepared = self._prepared = await route.operation(body, model, caller, *store)
-            if prepared.work:
-                await grant.reserve(prepared.work.known_tokens)
+            if work := prepared.work:
+                await holding.cover(work, model.fleet.settings.queue.timeout)
+                await grant.reserve(work.known_tokens)
                 exchange.headers |= grant.headers
-            if prepared.stream is None:
-                return encode(await prepared.reply())
-            generation, writer = prepared.stream.generation, prepared.stream.writer
-            exchange.keep_alive()
-            async with aclosing(generation.events()) as events:
-                async for event in events:
-                    if data := writer.stream(event):
-                        await exchange.write(data)
-            return await prepared.stream.closing()
+            if prepared.stream:
+                return [await self._stream(prepared.stream, caller)]
+            reply = await prepared.reply()
+        if len(raw) > INLINE_BYTES or (work and work.entries > INLINE_ENTRIES):
+            pieces = await _encode_large(reply, caller)
+            holding.resize(max(holding.size, sum(map(len, pieces))))
+            return pieces
+        return [encode(reply)]
+
+    async def _stream(self, stream: Stream, caller: Caller) -> bytes:
+        """Returns its end."""
+        exchange, generation, write = self._exchange, stream.generation, stream.writer.stream
+        scores_much = generation.entries > INLINE_ENTRIES
+        exchange.keep_alive()
+        async with aclosing(generation.events()) as events:
+            async for event in events:
+                is_large = scores_much and type(event) is PromptScores
+                if data := await caller.offload(write, event) if is_large else write(event):
+                    await exchange.write(data)
+        return await stream.closing()
 
     def _adjusted(self) -> list[Adjustment]:
         if not self._adjustments:
@@ -122,7 +148,7 @@ class Responder:
             await self._exchange.write(overflow_stream(body, self._record.model or "", error), last=True)
         else:
             self._exchange.headers |= error.headers
-            await self._exchange.reply(encode(self._route.error(error)), error.status)
+            await self._exchange.reply([encode(self._route.error(error))], error.status)
 
     def _streaming_codex_body(self) -> ResponsesBody | None:
         client = self._exchange.header(b"originator") + self._exchange.header(b"user-agent")
@@ -130,7 +156,7 @@ class Responder:
         return body if isinstance(body, ResponsesBody) and body.stream and "codex" in client.lower() else None
 
     def _as_http(self, error: BaseException) -> HttpError:
-        if self._exchange.gone:
+        if self._exchange.gone or self._exchange.replied:
             raise ClientGoneError
         if isinstance(error, ApiError):
             return as_http(error)
@@ -142,3 +168,9 @@ class Responder:
     def _presented_key(self) -> str:
         scheme, _, key = self._exchange.header(b"authorization").partition(" ")
         return (key.strip() if scheme.lower() == "bearer" else "") or self._exchange.header(b"x-api-key")
+
+
+async def _encode_large(reply: object, caller: Caller) -> list[bytes]:
+    if estimate_values(reply) <= PIECE_VALUES:
+        return [encode(reply)]
+    return await caller.offload(list, encode_in_pieces(reply))

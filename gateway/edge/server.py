@@ -4,22 +4,28 @@ import asyncio
 import gc
 import signal
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import aclosing, contextmanager
 
 import uvicorn
 import uvloop
+from msgspec.structs import replace
 from starlette.applications import Starlette
 from starlette.types import ASGIApp
 
 from tokenway.gateway.config import Config, ConfigFile
 from tokenway.gateway.edge.app import create_app
+from tokenway.gateway.edge.connections import Connection
 from tokenway.gateway.edge.gateway import Gateway
+from tokenway.gateway.edge.last_good import InForce, LastGood
 from tokenway.gateway.edge.reloading import follow
 from tokenway.gateway.edge.sockets import allow_many_connections, drop_stalled_peers, listen
 from tokenway.gateway.edge.telemetry.exposition import metrics_route
 
 Announce = Callable[[Gateway], None]
+# The event loop takes the GIL anew for each socket, and each time waits this long for a busy worker thread.
+SWITCH_SECONDS = 0.0002
 
 
 class _Server(uvicorn.Server):
@@ -64,7 +70,7 @@ class _MetricsServer(uvicorn.Server):
 def _uvicorn_config(app: ASGIApp, gateway: Gateway) -> uvicorn.Config:
     return uvicorn.Config(
         app,
-        http="httptools",
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -82,18 +88,25 @@ def serve(
     listener: socket.socket,
     metrics_listener: socket.socket | None,
     announce: Announce,
+    last_good: LastGood | None,  # with several workers
 ) -> None:
+    inherited = last_good and last_good.load()
+    start = inherited or InForce(config, config.models)
+
     async def main() -> None:
-        async with aclosing(Gateway(config)) as gateway:
-            await gateway.catalog.open(config.models)
+        async with aclosing(Gateway(replace(start.config, server=config.server))) as gateway:
+            await gateway.catalog.open(start.models)
             gc.freeze()  # what start-up made lives for good, and need not be scanned again
             listen(listener, "--port")
-            chores = [asyncio.create_task(gateway.metrics.keep_sampling())]
+            chores = [
+                asyncio.create_task(gateway.metrics.keep_sampling()),
+                asyncio.create_task(gateway.heap.keep_trimming()),
+            ]
             if metrics_listener:
                 listen(metrics_listener, "--metrics-port")
                 chores.append(asyncio.create_task(_MetricsServer(gateway).serve([metrics_listener])))
             if file:
-                chores.append(asyncio.create_task(follow(file, gateway)))
+                chores.append(asyncio.create_task(follow(file, gateway, last_good, at_once=bool(inherited))))
             try:
                 await _Server(gateway, announce).serve([listener])
             finally:
@@ -102,6 +115,7 @@ def serve(
 
     if file:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
+    sys.setswitchinterval(SWITCH_SECONDS)
     allow_many_connections()
     drop_stalled_peers(listener, config.clients.stall_timeout)
     uvloop.run(main())

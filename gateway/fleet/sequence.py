@@ -38,6 +38,8 @@ class TokenSequence:
         self.request = request
         self.ids: list[int] = []
         self.cached_tokens = 0
+        self.engine_tokens = 0  # all that engines made for it, whether or not they were kept
+        self.has_run = False  # an engine has given it a step, or was at work on it when it was abandoned
         self.first_step_at: float | None = None
         prefix_hash = fleet.prefixes.hash_of(request.prompt, affinity) if fleet.routes_by_prefix else None
         self.lease = Lease(fleet, tenant, prefix_hash)
@@ -57,6 +59,7 @@ class TokenSequence:
         while not finish:
             replica = await self._acquire(request)
             asked, before, advanced = self._remainder(request, replica), len(self.ids), False
+            self.has_run = True
             try:
                 async with aclosing(replica.backend.generate(asked)) as steps:
                     with replica.watchdog.watch_generation(asked) as watch:
@@ -69,12 +72,14 @@ class TokenSequence:
                                     advanced = True
                                     self._began_on(replica, request)
                                 self.ids += step.ids
+                                self.engine_tokens += len(step.ids)
                                 yield step
                                 if step.finish:
                                     return
                             watch.listen()
                 raise EngineError("the stream ended without a finish")
             except Exception as error:
+                self.has_run = self.first_step_at is not None
                 produced = len(self.ids) - before if advanced else None
                 if not (finish := self._lost_finish(asked, produced)):
                     if hidden and request.constraint:
@@ -149,7 +154,7 @@ class TokenSequence:
         )
         scores = [score async for step in twin.extend(twin.request) for score in step.prompt_scores or ()]
         self.ids += ids
-        self._checkpoint, self.first_step_at = twin._checkpoint, twin.first_step_at
+        self._checkpoint, self.first_step_at, self.has_run = twin._checkpoint, twin.first_step_at, True
         self._prompt_scored |= owed is not None
         return Step(ids, scores[-len(ids) :], prompt_scores=scores[: len(request.prompt) - owed] if owed else None)
 

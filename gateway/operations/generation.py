@@ -1,6 +1,5 @@
 """Generating and scoring."""
 
-import asyncio
 import secrets
 import time
 
@@ -9,14 +8,13 @@ from msgspec.structs import replace
 from tokenway.gateway import core
 from tokenway.gateway.adjustments import adjust
 from tokenway.gateway.core import Caller, Scoring, ServedModel, make_prompt
+from tokenway.gateway.core.work import INLINE_ENTRIES
 from tokenway.gateway.dialects.likelihoods import LikelihoodsBody
 from tokenway.gateway.dialects.responses import ResolvedBody, ResponsesBody
 from tokenway.gateway.dialects.shared.writer import Envelope, GenerationBody
 from tokenway.gateway.operations.prepared import OnFinish, Prepared, Stream, check_kind
-from tokenway.gateway.schema import Request, Usage
+from tokenway.gateway.schema import Usage
 from tokenway.gateway.storage import ResponseStore
-
-INLINE_TOKENS = 1000  # a longer reply is built on a worker thread, so that other streams keep flowing
 
 
 async def generate(
@@ -34,8 +32,8 @@ async def generate(
     async def reply() -> object:
         choices = await generation.whole()
         usage = generation.usage
-        if _scored_tokens(request, usage) > INLINE_TOKENS:
-            whole = await asyncio.to_thread(writer.whole, choices, usage)
+        if generation.entries > INLINE_ENTRIES:
+            whole = await caller.offload(writer.whole, choices, usage)
         else:
             whole = writer.whole(choices, usage)
         if on_finish:
@@ -72,13 +70,8 @@ async def likelihoods(body: LikelihoodsBody, model: ServedModel, caller: Caller)
         return Scoring(model, prompt, body.candidates, body.scores_end_of_turn, caller)
 
     async def reply() -> object:
-        return body.reply(model.name, model.tokenizer.spellings, await scoring.run(), scoring.usage)
+        scored = await scoring.run()
+        return await caller.compute(body.reply, model.name, model.tokenizer.spellings, scored, scoring.usage)
 
     scoring = await caller.compute(prepare)
     return Prepared(reply, scoring)
-
-
-def _scored_tokens(request: Request, usage: Usage) -> int:
-    in_answer = request.top_logprobs is not None
-    in_prompt = (in_answer and request.echo) or request.prompt_logprobs is not None
-    return usage.completion_tokens * in_answer + usage.prompt_tokens * request.n * in_prompt

@@ -3,8 +3,11 @@
 from tokenway.gateway.core import Caller, ServedModel, check_ids, make_prompt
 from tokenway.gateway.dialects.anthropic import CountTokensBody, TokenCountReply
 from tokenway.gateway.dialects.tokens import DetokenizeBody, DetokenizeReply, TokenizeBody
-from tokenway.gateway.errors import renaming
+from tokenway.gateway.errors import bad_field, renaming
+from tokenway.gateway.limits import MAX_SPELLED_BYTES
 from tokenway.gateway.operations.prepared import Prepared, check_kind
+
+_IDS_AT_ONCE = 16_384  # spelling holds the GIL
 
 
 async def tokenize(body: TokenizeBody, model: ServedModel, caller: Caller) -> Prepared:
@@ -28,6 +31,11 @@ async def count_tokens(body: CountTokensBody, model: ServedModel, caller: Caller
 async def detokenize(body: DetokenizeBody, model: ServedModel, caller: Caller) -> Prepared:
     def reply() -> object:
         check_ids(model, body.tokens, "tokens")
-        return DetokenizeReply(model.tokenizer.spell(body.tokens).decode(errors="replace"))
+        text = bytearray()
+        for start in range(0, len(body.tokens), _IDS_AT_ONCE):
+            text += model.tokenizer.spell(body.tokens[start : start + _IDS_AT_ONCE])
+            if len(text) > MAX_SPELLED_BYTES:
+                raise bad_field("tokens", f"they spell more than {MAX_SPELLED_BYTES} bytes")
+        return DetokenizeReply(text.decode(errors="replace"))
 
     return Prepared(lambda: caller.compute(reply))

@@ -10,16 +10,19 @@ from msgspec import Struct
 
 from tokenway.gateway.adjustments import adjust
 from tokenway.gateway.errors import InvalidRequestError, bad_field
-from tokenway.gateway.limits import MAX_NESTING
+from tokenway.gateway.limits import MAX_CONTAINERS, MAX_NESTING, MAX_STRINGS, MAX_VALUES
 
 T = TypeVar("T")
 _LOCATED = re.compile(r"(?P<cause>.*) - at (?:`key` in )?`\$\.(?P<path>.*)`", re.DOTALL)
+_PIECE_BYTES = 64 * 1024
 _MISSING = re.compile(r"Object missing required field `(.*)`")
 _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _HALF_PAIR = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 
 
 def decode(raw: bytes, body_type: type[T]) -> T:
+    if len(raw) > MAX_CONTAINERS:
+        _count_values(raw)
     try:
         return _parse(raw.removeprefix(BOM_UTF8), body_type)
     except msgspec.ValidationError as error:
@@ -51,6 +54,29 @@ def mend_surrogates(raw: bytes, replacement: bytes = rb"\\ufffd") -> bytes | Non
     # With escaped backslashes spelled another way, every backslash that is left starts an escape.
     mended, count = _HALF_PAIR.subn(replacement, raw.replace(b"\\\\", rb"\u005c"))
     return mended if count else None
+
+
+def _count_values(raw: bytes) -> None:
+    """Parsing holds the GIL, and takes time and memory for each value, however few bytes it has."""
+    values = strings = containers = 0
+    in_string, start = False, 0
+    while start < len(raw):
+        piece = raw[start : start + _PIECE_BYTES].replace(b"\\\\", b"")
+        start += _PIECE_BYTES + piece.endswith(b"\\")  # past the character that it escapes
+        parts = piece.replace(b'\\"', b"").split(b'"')
+        syntax = b"".join(parts[in_string::2])
+        values += syntax.count(b",")
+        strings += (len(parts) - in_string) // 2
+        containers += syntax.count(b"[") + syntax.count(b"{")
+        in_string ^= len(parts) % 2 == 0
+        counts = (
+            (values, MAX_VALUES, "values"),
+            (strings, MAX_STRINGS, "strings"),
+            (containers, MAX_CONTAINERS, "arrays and objects"),
+        )
+        for count, most, what in counts:
+            if count > most:
+                raise InvalidRequestError(f"the body holds more than {most} {what}", code="body_too_large")
 
 
 def _parse(raw: bytes, body_type: type[T], *, strict: bool = True) -> T:

@@ -24,9 +24,8 @@ class Metrics(Observer):
         self._model = cache(partial(ModelSeries, of))
         self._route = cache(partial(RouteSeries, of))
         self._key = cache(partial(KeySeries, of))
-        self._replica = cache(partial(ReplicaSeries, of))
+        self._replicas: dict[tuple[str, str], ReplicaSeries] = {}
         self._shown_models: set[str] = set()
-        self._shown_replicas: set[tuple[str, str]] = set()
         self._cpu_seconds = 0.0
         self._reloads = {True: of.reloads.labels("ok"), False: of.reloads.labels("rejected")}
         of.config_valid.set(1)
@@ -58,6 +57,11 @@ class Metrics(Observer):
                 tokens.unfinished_prompt.inc(usage.prompt_tokens)
                 tokens.unfinished_completion.inc(usage.completion_tokens)
 
+    def _replica(self, model: str, name: str) -> ReplicaSeries:
+        if (series := self._replicas.get((model, name))) is None:
+            series = self._replicas[model, name] = ReplicaSeries(self._instruments, model, name)
+        return series
+
     def _time(self, record: Record, series: ModelSeries) -> None:
         placement = record.placement
         if (
@@ -71,8 +75,8 @@ class Metrics(Observer):
         choices = len(record.finishes)
         if record.outcome != "ok" or not choices:
             return
-        # Only an answer that came from one replica says anything about it.
-        replica = self._replica(record.model, placement.replica) if choices == 1 and not placement.failovers else None
+        is_one = choices == 1 and not placement.failovers  # only an answer from one replica says anything about it
+        replica = self._replicas.get((record.model or "", placement.replica or "")) if is_one else None
         if replica:
             replica.first_token.observe(first_token - placement.queue_seconds)
         if (gaps := record.usage.completion_tokens / choices - 1) > 0:
@@ -116,8 +120,10 @@ class Metrics(Observer):
             series.up.set(fleet.ready if fleet else GONE)
             series.running.set(sum(status.running for status in fleet.status()) if fleet else 0)
             series.queued.set(fleet.queued if fleet else 0)
-        for labels in self._shown_replicas | replicas.keys():
-            self._replica(*labels).show(replicas.get(labels))
-        self._shown_models, self._shown_replicas = set(fleets), set(replicas)
+        for labels in self._replicas.keys() - replicas.keys():
+            self._replicas.pop(labels).remove()
+        for labels, status in replicas.items():
+            self._replica(*labels).show(status)
+        self._shown_models = set(fleets)
         counted, self._cpu_seconds = self._cpu_seconds, time.process_time()
         self._instruments.cpu.inc(self._cpu_seconds - counted)

@@ -3,6 +3,7 @@
 They start at zero as soon as their owner is known: Prometheus cannot see the step that creates a counter.
 """
 
+import warnings
 from typing import get_args
 
 from tokenway.gateway.edge.telemetry.instruments import Instruments
@@ -52,9 +53,19 @@ class ReplicaSeries:
         self.pace = of.replica_pace.labels(model, replica)
         gauges = (of.replica_up, of.replica_tier, of.replica_running, of.replica_capacity)
         self._gauges = [gauge.labels(model, replica) for gauge in gauges]
+        self._labels = model, replica
+        self._families = (*gauges, of.replica_requests, of.replica_failures, of.replica_first_token, of.replica_pace)
 
-    def show(self, status: ReplicaStatus | None) -> None:
-        """None is a replica that has gone. Its capacity of 0 keeps it off the page."""
-        figures = (status.healthy, status.tier, status.running, status.capacity) if status else (0, 0, 0, 0)
-        for gauge, figure in zip(self._gauges, figures, strict=True):
+    def show(self, status: ReplicaStatus) -> None:
+        for gauge, figure in zip(
+            self._gauges, (status.healthy, status.tier, status.running, status.capacity), strict=True
+        ):
             gauge.set(figure)
+
+    def remove(self) -> None:
+        """A worker's file keeps its series, and there a capacity of 0 keeps them off the page."""
+        for gauge in self._gauges:
+            gauge.set(0)
+        with warnings.catch_warnings(action="ignore"):  # the client warns of just that
+            for family in self._families:
+                family.remove(*self._labels)

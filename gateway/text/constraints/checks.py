@@ -5,6 +5,7 @@ All of this belongs on a worker thread. llguidance gives up the GIL while it com
 
 import json
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 
 import msgspec
@@ -19,6 +20,7 @@ MAX_REGEX_CHARACTERS = 2048
 MAX_NESTING = 64  # levels of JSON
 MAX_REFERENCE_DEPTH = 1500  # levels above each different `$ref`, summed. Several times this overflows a thread's stack
 MAX_SUBSCHEMAS = 5000
+MAX_LITERAL_PARTS = 5000  # arrays and objects in all of `enum` and `const`: each takes as long as a subschema
 MAX_PROPERTIES = 500  # of one object: the time to compile grows with its square
 MAX_PATTERN_PROPERTIES = 32  # these alone are compiled with the GIL held
 
@@ -138,7 +140,7 @@ def read_schema(source: str) -> Schema:
 def _check_keywords(document: Schema) -> None:
     """What llguidance would let pass. It names the keywords that it does not implement by itself."""
     draft = str(document.get("$schema"))
-    name_patterns = 0
+    name_patterns = literal_parts = 0
     for count, schema in enumerate(subschemas(document), 1):
         if count > MAX_SUBSCHEMAS:
             raise ValueError(f"the schema has more than {MAX_SUBSCHEMAS} subschemas")
@@ -153,8 +155,11 @@ def _check_keywords(document: Schema) -> None:
             if isinstance(names := schema.get(keyword), dict | list) and len(names) > MAX_PROPERTIES:
                 raise ValueError(f"{keyword} has {len(names)} names, and the limit is {MAX_PROPERTIES}")
         for keyword in "const", "enum":
-            if _has_inexact_integer(schema.get(keyword)):
-                raise ValueError(f"{keyword} has an integer beyond 2**53, which cannot be enforced exactly")
+            for value in _nested_values(schema.get(keyword)):
+                if isinstance(value, int) and abs(value) > _EXACT_INTEGERS:
+                    raise ValueError(f"{keyword} has an integer beyond 2**53, which cannot be enforced exactly")
+                if (literal_parts := literal_parts + isinstance(value, dict | list)) > MAX_LITERAL_PARTS:
+                    raise ValueError(f"enum and const hold more than {MAX_LITERAL_PARTS} arrays and objects")
         _check_regex(schema.get("pattern"))
         if isinstance(patterns := schema.get("patternProperties"), dict):
             name_patterns += len(patterns)
@@ -164,7 +169,8 @@ def _check_keywords(document: Schema) -> None:
         raise ValueError(f"patternProperties has {name_patterns} patterns, and the limit is {MAX_PATTERN_PROPERTIES}")
 
 
-def _has_inexact_integer(value: object) -> bool:
+def _nested_values(value: object) -> Iterator[object]:
+    yield value
     if isinstance(value, dict | list):
-        return any(map(_has_inexact_integer, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int) and abs(value) > _EXACT_INTEGERS
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _nested_values(member)

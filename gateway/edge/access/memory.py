@@ -1,0 +1,60 @@
+"""The memory that each key's requests hold in this process, by estimate."""
+
+import asyncio
+from collections import Counter
+
+from tokenway.gateway.core import Work
+from tokenway.gateway.dialects.shared.errors import HttpError
+
+BYTES_PER_BODY_BYTE = 2  # as it came, and decoded
+BYTES_PER_TOKEN = 40
+BYTES_PER_ENTRY = 250  # as the engine gave it, in the reply's shape, and as JSON
+_SHARE_FOR_WAITERS = 0.75  # the rest is for bodies, and for replies that grow
+
+
+class MemoryAccounts:
+    def __init__(self) -> None:
+        self.held: Counter[str] = Counter()  # by key
+        self.freed: dict[str, asyncio.Event] = {}  # by key, while a request waits
+
+
+class Holding:
+    """One request's part of its key's account. A key's only request always fits, since other limits bound it."""
+
+    def __init__(self, accounts: MemoryAccounts, key: str, limit: int) -> None:
+        self.size = 0
+        self._accounts, self._key, self._limit = accounts, key, limit
+
+    def add(self, size: int) -> None:
+        """Raises a 429 if there is no room."""
+        if not self._has_room(size, self._limit):
+            raise self._refusal()
+        self.resize(self.size + size)
+
+    async def cover(self, work: Work, patience: float) -> None:
+        """Hold its prompts and its reply. A reply that is sure to be large waits its turn, before any engine works."""
+        self.add(work.known_tokens * BYTES_PER_TOKEN)
+        work.on_growth = lambda entries: self.add(entries * BYTES_PER_ENTRY)
+        if size := work.entries * BYTES_PER_ENTRY:
+            try:
+                async with asyncio.timeout(patience):
+                    while not self._has_room(size, self._limit * _SHARE_FOR_WAITERS):
+                        await self._accounts.freed.setdefault(self._key, asyncio.Event()).wait()
+            except TimeoutError:
+                raise self._refusal() from None
+            self.resize(self.size + size)
+
+    def resize(self, size: int) -> None:
+        """Never refused. The request must end with a size of 0."""
+        self._accounts.held[self._key] += size - self.size
+        if size < self.size and (freed := self._accounts.freed.pop(self._key, None)):
+            freed.set()
+        self.size = size
+
+    def _has_room(self, more: int, limit: float) -> bool:
+        held = self._accounts.held[self._key]
+        return held == self.size or held + more <= limit
+
+    def _refusal(self) -> HttpError:
+        message = f"this key's requests and unread replies have reached its limit of {self._limit} bytes of memory"
+        return HttpError(message, 429, code="rate_limit_exceeded", retry_after=1)
