@@ -14,7 +14,7 @@ You can call these functions:
 
 To call one, write its name and arguments like this:
 {example}
-Its result comes back between <tool_response> tags."""
+You are then given its result."""
 
 _EXAMPLE = ToolCall("function_name", '{"argument_name": "its value"}', "abcdefghi")
 

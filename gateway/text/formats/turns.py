@@ -9,6 +9,8 @@ from tokenway.gateway.schema import Message, ToolCall
 
 Turns = list[Message]
 WriteCalls = Callable[[Sequence[ToolCall]], str]
+# A small model repeats a result that stands between tags, and calls again unless it is told that it may answer.
+_RESULT, _AFTER_RESULTS = "The function returned:\n", "If that is all you need, answer me in plain words."
 
 
 def name_results(turns: Turns) -> Turns:
@@ -74,8 +76,8 @@ def results_as_user(turns: Turns) -> Turns:
     for is_user_side, group in groupby(turns, lambda turn: turn.role in ("tool", "user")):
         run = list(group)
         if is_user_side and any(turn.role == "tool" for turn in run):
-            texts = (_as_result(it.content) if it.role == "tool" else f"\n{it.content}" for it in run)
-            run = [Message("user", "\n".join(texts).lstrip("\n"))]
+            texts = [_RESULT + it.content if it.role == "tool" else it.content for it in run]
+            run = [Message("user", _joined(*texts, _AFTER_RESULTS if run[-1].role == "tool" else None))]
         fitted += run
     return fitted
 
@@ -119,10 +121,6 @@ def user_first(turns: Turns) -> Turns:
 def join_neighbours(turns: Turns, role: str) -> Turns:
     runs = (list(group) for _, group in groupby(turns, lambda turn: turn.role))
     return [turn for run in runs for turn in ([_merged(run)] if run[0].role == role and len(run) > 1 else run)]
-
-
-def _as_result(text: str) -> str:
-    return f"<tool_response>\n{text}\n</tool_response>"
 
 
 def _speaks_and_calls(turn: Message) -> bool:

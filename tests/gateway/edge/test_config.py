@@ -28,6 +28,7 @@ def read(folder, content, **overrides):
         (MINIMAL + "server: {port: many}\n", "server.port: Expected `int`"),
         (MINIMAL + "  - name: n\n    aliases: [m]\n", "'m' is used twice"),
         (MINIMAL + "models: []\n", "line 4: the key `models` is given twice"),
+        (MINIMAL + "keys:\n  - name: a\n    key: k\n    models:\n      # - m\n", "keys[0].models: it is empty"),
         (MINIMAL + "keys:\n", "keys: Expected `array`"),
         (MINIMAL + "keys: [{name: a, key: k, models: [x]}]\n", "keys[0].models: there is no model named 'x'"),
         (MINIMAL + "keys: [{name: a, key: {env: UNSET_BY_TEST}}]\n", "keys[0].key: the environment variable UNSET"),

@@ -6,7 +6,7 @@ import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -189,6 +189,28 @@ def test_a_worker_that_dies_is_replaced(fake_engine):
         os.kill(int(victim), signal.SIGKILL)
         wait_for(lambda: len(workers() - {victim}) == 2)
         assert running.http.post(COMPLETIONS, json=ASK).status_code == 200
+
+
+def test_a_worker_that_replaces_one_takes_the_last_good_config(fake_engine):
+    def workers():
+        pid = running.process.pid
+        return set(Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
+
+    def status(key):
+        with suppress(httpx.TransportError):
+            return httpx.post(
+                running.url + COMPLETIONS, json=ASK, headers={"x-api-key": key}, trust_env=False
+            ).status_code
+
+    models = [model_on(fake_engine.url)]
+    with gateway("--workers", 2, config={"models": models, "keys": [{"name": "a", "key": "old"}]}) as running:
+        running.rewrite({"models": models, "keys": [{"name": "a", "key": "new"}]})
+        wait_for(lambda: running.output.count("reloaded") == 2)
+        running.rewrite("version: [")
+        for victim in workers():
+            os.kill(int(victim), signal.SIGKILL)
+        wait_for(lambda: running.output.count("being replaced") == 2 and status("new") == 200)
+        assert status("old") == 401
 
 
 def test_keys_gate_models_and_limits(fake_engine):

@@ -26,6 +26,19 @@ def record(**fields):
     return Record(**{"request_id": "r", "route": "/r", "started": 10.0, "ended": 13.0, "model": "m", **fields})
 
 
+def test_the_series_of_a_replica_that_has_gone_are_freed():
+    def samples():
+        return [
+            sample for family in metrics.registry.collect() for sample in family.samples if "replica" in sample.labels
+        ]
+
+    (metrics := Metrics(list)).routed("m", "pod-1", True)
+    assert samples()
+    metrics.sample()
+    metrics.finished(record(placement=Placement("pod-1"), first_token=11.0, finishes=["stop"]))
+    assert not samples()
+
+
 @pytest.mark.parametrize(
     ("status", "code", "outcome"),
     [
