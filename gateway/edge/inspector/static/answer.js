@@ -1,10 +1,9 @@
-// One model's answer: how it is generated, or branched from another, and what was measured meanwhile.
+// One model's answer: how it is generated, branched and continued, and what was measured meanwhile.
 
 import { stream } from "./api.js";
+import { Reasoning } from "./reasoning.js";
 import { Strip } from "./strip.js";
-import { endOfTurn, generation, tokenize, tokensOf } from "./wire.js";
-
-const END_OF_THOUGHT = "</think>";
+import { endOfTurn, generation, identify, tokensOf } from "./wire.js";
 
 /** It sends a "change" event whenever there is more to show. */
 export class Answer extends EventTarget {
@@ -15,8 +14,9 @@ export class Answer extends EventTarget {
   timeToFirstToken = null;
   tokensPerSecond = null;
   #promptIds = null;
-  #thinking = false;
-  #answerStart = 0; // where the reasoning ends in the text
+  #endOfTurn; // its id, once it has been looked up
+  #reasoning = new Reasoning();
+  #chatContent = null; // the text without the model's markers, which only a chat stream gives
 
   /** `input` is { messages } or { prompt }. `choose(answer, position, alternative)` is called to branch. */
   constructor(model, input, choose) {
@@ -31,39 +31,61 @@ export class Answer extends EventTarget {
 
   /** What later turns are told that the model said. */
   get content() {
-    if (this.#thinking) return "";
-    return this.#answerStart ? this.strip.text.slice(this.#answerStart).trimStart() : this.strip.text;
+    if (this.state === "stop" && this.#chatContent !== null) return this.#chatContent;
+    const { open, answerStart } = this.#reasoning;
+    if (open) return "";
+    const text = this.strip.text.slice(answerStart, this.#closed ? -this.strip.tokens.at(-1).name.length : undefined);
+    return answerStart ? text.trimStart() : text;
+  }
+
+  /** Whether the user chose the end of turn as the last token. */
+  get #closed() {
+    return this.#endOfTurn !== undefined && this.strip.tokens.at(-1)?.id === this.#endOfTurn;
   }
 
   generate(settings, signal) {
     return this.#attempt(signal, () => this.#read(generation(this.model, this.input, settings), signal));
   }
 
-  /** Keep `parent`'s first tokens, add `alternative` if there is one, and go on. Ids are sent, never text. */
-  branch(parent, position, alternative, settings, signal) {
+  /** Takes `parent`'s tokens before `position`, and then `alternative`. No request is made, so none can fail. */
+  branchFrom(parent, position, alternative) {
     this.#promptIds = parent.#promptIds;
-    const replaced = parent.strip.tokens[position];
-    for (const token of parent.strip.tokens.slice(0, position)) this.#add(token, token.thought);
+    this.#endOfTurn = parent.#endOfTurn;
+    this.#reasoning = parent.#reasoning.fresh();
+    const { alternatives, thought } = parent.strip.tokens[position];
+    const chosen = { ...alternative, alternatives, thought, chosen: true };
+    for (const token of [...parent.strip.tokens.slice(0, position), chosen]) {
+      if (token.thought) this.#reasoning.begin();
+      this.#add(token);
+    }
+  }
+
+  /** Goes on from the last token. Ids are sent, never text. */
+  carryOn(settings, signal) {
     return this.#attempt(signal, async () => {
-      const end = this.input.messages && (await endOfTurn(this.model, signal));
-      if (alternative) {
-        if (alternative.id === end) return "stop";
-        const [token] = await tokenize(this.model, { prompt: [alternative.id] }, signal);
-        this.#add({ ...token, logprob: alternative.logprob, alternatives: replaced.alternatives, chosen: true });
-      }
+      if (this.input.messages) this.#endOfTurn ??= await endOfTurn(this.model, signal);
+      if (this.#closed) return "stop";
       const prompt = [...this.#promptIds, ...this.strip.tokens.map((token) => token.id)];
-      const input = { prompt, ...(end !== undefined && { stop_token_ids: [end] }) };
+      const input = { prompt, ...(this.#endOfTurn !== undefined && { stop_token_ids: [this.#endOfTurn] }) };
       return this.#read(generation(this.model, input, settings), signal);
     });
   }
 
   async #attempt(signal, work) {
+    this.error = this.timeToFirstToken = this.tokensPerSecond = null;
+    this.#enter("waiting");
     try {
-      this.state = await work();
+      this.#enter(await work());
     } catch (error) {
-      this.state = signal.aborted ? "stopped" : "failed";
       if (!signal.aborted) this.error = error;
+      this.#enter(signal.aborted ? "stopped" : "failed");
     }
+    // Only now, as a key may be held to one request at a time. Without it, the answer lacks only its boxes.
+    identify(this.model, this.strip.tokens).then(() => this.strip.markControls(), console.warn);
+  }
+
+  #enter(state) {
+    this.state = state;
     this.dispatchEvent(new Event("change"));
   }
 
@@ -76,28 +98,23 @@ export class Answer extends EventTarget {
       const [choice] = chunk.choices;
       this.#promptIds ??= chunk.prompt_token_ids ?? choice.prompt_token_ids;
       finish ??= choice.finish_reason;
+      this.#chatContent = choice.delta ? (this.#chatContent ?? "") + (choice.delta.content ?? "") : null;
       const tokens = tokensOf(choice);
+      this.#reasoning.read(choice.delta ?? {}, this.strip, () => tokens.forEach((token) => this.#add(token)));
       if (!tokens.length) continue;
-      for (const token of tokens) this.#add(token, Boolean(choice.delta?.reasoning_content));
       const now = { time: performance.now(), count: this.strip.tokens.length };
       first ??= now;
       this.timeToFirstToken = first.time - sent;
       if (now.time > first.time) this.tokensPerSecond = (1000 * (now.count - first.count)) / (now.time - first.time);
-      this.state = "streaming";
-      this.dispatchEvent(new Event("change"));
+      this.#enter("streaming");
     }
     return finish;
   }
 
-  #add(token, thought = false) {
-    this.#thinking ||= thought && !this.#answerStart;
-    const searched = Math.max(0, this.strip.text.length - END_OF_THOUGHT.length);
-    this.strip.append({ ...token, thought: this.#thinking });
+  #add(token) {
+    const from = this.strip.text.length;
+    this.strip.append({ ...token, thought: this.#reasoning.open });
     this.totalLogprob += token.logprob;
-    const end = this.#thinking ? this.strip.text.indexOf(END_OF_THOUGHT, searched) : -1;
-    if (end >= 0) {
-      this.#thinking = false;
-      this.#answerStart = end + END_OF_THOUGHT.length;
-    }
+    this.#reasoning.lookForCloser(this.strip.text, from);
   }
 }

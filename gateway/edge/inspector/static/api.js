@@ -1,9 +1,10 @@
 // The gateway's public API. Paths are relative, so the page works behind a path prefix.
 
 export class ApiError extends Error {
-  constructor({ message, param }, status) {
+  /** `retryAfter` is in seconds, where waiting will help. */
+  constructor({ message, code }, status, retryAfter) {
     super(message);
-    Object.assign(this, { param, status });
+    Object.assign(this, { code, status, retryAfter });
   }
 }
 
@@ -49,5 +50,6 @@ async function send(path, body, signal) {
   if (response.ok) return response;
   const reply = await response.json().catch(() => null); // a proxy's error page is not JSON
   const error = reply?.error?.message ? reply.error : { message: `the server answered HTTP ${response.status}` };
-  throw new ApiError(error, response.status);
+  const inVain = response.headers.get("x-should-retry") === "false";
+  throw new ApiError(error, response.status, inVain ? null : Number(response.headers.get("retry-after")));
 }

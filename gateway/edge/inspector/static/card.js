@@ -9,6 +9,9 @@ let anchor = null;
 let held = false;
 
 export const card = {
+  get open() {
+    return anchor !== null;
+  },
   get held() {
     return held;
   },
@@ -37,7 +40,7 @@ function show({ span, token, choose }, hold) {
   const facts = [`token ${Number(span.dataset.position) + 1}`, `id ${token.id}`];
   if (scored) facts.push(`logprob ${token.logprob.toFixed(4)}`);
   if (token.control) facts.push("control");
-  const rows = (token.alternatives ?? []).map((other) => row(other, other.name === token.name, choose));
+  const rows = (token.alternatives ?? []).map((other) => row(other, isSame(other, token), choose));
   const hint = hold ? "Choose one to go on from there." : "Click the token to choose another.";
   element.replaceChildren(
     make("header", {}, make("code", {}, visible(token.name)), scored && percent(token.logprob)),
@@ -48,6 +51,9 @@ function show({ span, token, choose }, hold) {
   element.hidden = false;
   place();
 }
+
+/** Two tokens can be spelled alike. A prompt's alternatives have no ids, so there the name has to do. */
+const isSame = (other, token) => (other.id == null ? other.name === token.name : other.id === token.id);
 
 function row(alternative, current, choose) {
   const bar = make("span");
@@ -67,14 +73,23 @@ function row(alternative, current, choose) {
 
 /** Under the token, or over it where there is more room and too little below. */
 function place() {
-  if (!anchor) return;
-  const { left, top, bottom } = anchor.getClientRects()[0] ?? anchor.getBoundingClientRect();
+  const { top, bottom } = anchor.getBoundingClientRect();
+  // A token's leading space may be left on the line before its word.
+  const { left } = [...anchor.getClientRects()].reduce((a, b) => (a.width > b.width + 1 ? a : b));
   const below = innerHeight - bottom - 2 * MARGIN;
   const above = top - 2 * MARGIN;
   const under = element.scrollHeight <= below || below >= above;
   element.style.maxHeight = `${under ? below : above}px`;
   element.style.top = `${under ? bottom + MARGIN : top - MARGIN - element.offsetHeight}px`;
   element.style.left = `${Math.max(MARGIN, Math.min(left, innerWidth - element.offsetWidth - MARGIN))}px`;
+}
+
+/** The card goes where its token goes, and closes when that leaves the view. */
+function keepUp() {
+  if (!anchor) return;
+  const [token, view] = [anchor, byId("scroller")].map((each) => each.getBoundingClientRect());
+  if (token.bottom <= view.top || token.top >= view.bottom) card.close();
+  else place();
 }
 
 element.addEventListener("keydown", (event) => {
@@ -94,5 +109,6 @@ for (const type of ["pointerdown", "focusin"]) {
     if (held && target !== anchor && !element.contains(target) && !target.closest(".token")) card.close();
   });
 }
-byId("scroller").addEventListener("scroll", place);
-addEventListener("resize", place);
+byId("scroller").addEventListener("scroll", keepUp);
+const resizes = new ResizeObserver(keepUp);
+for (const id of ["scroller", "chat", "prompt"]) resizes.observe(byId(id));

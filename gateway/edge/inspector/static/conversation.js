@@ -1,13 +1,11 @@
-// The conversation, as a tree: a branch or a retry adds a version to its turn, and each version has its own sequel.
+// The conversation, as a tree: a branch, a retry or an edit adds a version to its turn, and each has its own sequel.
 
 export class Conversation {
   #start = { next: null };
 
-  /** The turns on the chosen path. A turn is { text, versions, version }; a version is { answers, next }. */
+  /** The turns on the chosen path. A turn is { versions, version }; a version is { text, answers, next }. */
   get turns() {
-    const turns = [];
-    for (let turn = this.#start.next; turn; turn = turn.version.next) turns.push(turn);
-    return turns;
+    return turnsAfter(this.#start);
   }
 
   clear() {
@@ -15,26 +13,42 @@ export class Conversation {
   }
 
   addTurn(text, answers) {
-    const turn = { text, versions: [] };
-    this.addVersion(turn, answers);
+    const turn = { versions: [] };
+    this.addVersion(turn, text, answers);
     (this.turns.at(-1)?.version ?? this.#start).next = turn;
   }
 
-  addVersion(turn, answers) {
-    turn.version = { answers, next: null };
-    turn.versions.push(turn.version);
+  /** An earlier try at the same text that came to nothing makes way for it. */
+  addVersion(turn, text, answers) {
+    const worthKeeping = (old) => old.text !== text || old.next || old.answers.some(({ strip }) => strip.tokens.length);
+    turn.version = { text, answers, next: null };
+    turn.versions = [...turn.versions.filter(worthKeeping), turn.version];
   }
 
-  /** What the model on one side is given for `text`, after all the turns or those before `turn`. */
-  input(text, side, { raw, system }, turn) {
-    if (raw) return { prompt: text };
-    const messages = system ? [{ role: "system", content: system }] : [];
-    for (const earlier of this.turns) {
-      if (earlier === turn) break;
-      const { input, content } = earlier.version.answers[side] ?? earlier.version.answers[0];
-      // Many templates refuse turns that do not alternate, so a message that got no answer is left out.
-      if (input.messages && content) messages.push({ role: "user", content: earlier.text }, { role: "assistant", content });
-    }
-    return { messages: [...messages, { role: "user", content: text }] };
+  /** A { model, input } for each model: what it is given for `text`, after all the turns or those before `turn`. */
+  prompts(text, { models, raw, system }, turn) {
+    const earlier = turn ? this.turns.slice(0, this.turns.indexOf(turn)) : this.turns;
+    return models.map((model, side) => {
+      const messages = [
+        ...(system ? [{ role: "system", content: system }] : []),
+        ...earlier.flatMap(({ version }) => exchange(version, model, side)),
+        { role: "user", content: text },
+      ];
+      return { model, input: raw ? { prompt: text } : { messages } };
+    });
   }
+}
+
+export function turnsAfter(version) {
+  const turns = [];
+  for (let turn = version.next; turn; turn = turn.version.next) turns.push(turn);
+  return turns;
+}
+
+/** A model is told its own answer. One that joined later takes over the answer on its side. */
+function exchange({ text, answers }, model, side) {
+  const onItsSide = answers[side] ?? answers[0];
+  const { input, content } = [onItsSide, ...answers].find((answer) => answer.model === model) ?? onItsSide;
+  // Many templates refuse turns that do not alternate, so a message that got no answer is left out.
+  return input.messages && content ? [{ role: "user", content: text }, { role: "assistant", content }] : [];
 }

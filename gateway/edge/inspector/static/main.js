@@ -3,40 +3,46 @@
 import { card } from "./card.js";
 import { Chat } from "./chat.js";
 import { Conversation } from "./conversation.js";
-import { byId } from "./dom.js";
+import { afterTyping, byId, submitOnEnter } from "./dom.js";
 import { showPrompts } from "./prompt.js";
-import { follow } from "./scrolling.js";
-import { checkedSettings, hasModel, startSettings } from "./settings.js";
-
-const TYPING_PAUSE_MS = 500; // scoring a prompt is an engine's work, so it waits for a pause
+import { follow, forgetPlace } from "./scrolling.js";
+import { currentSettings, hasModel, startSettings } from "./settings.js";
 
 const conversation = new Conversation();
 const chat = new Chat(conversation);
 const composer = byId("composer");
 const { message, send, stop } = composer.elements;
-let typing;
+const updatePromptSoon = afterTyping(updatePrompt); // scoring a prompt is an engine's work
 
 function showView(shown) {
+  if (!byId(shown).hidden) return;
   card.close();
   for (const view of ["chat", "prompt"]) {
     byId(view).hidden = view !== shown;
     byId(`show-${view}`).ariaPressed = String(view === shown);
   }
-  if (shown === "chat") follow();
   updatePrompt();
+  forgetPlace();
+  follow(byId(shown));
 }
 
 function updatePrompt() {
   if (byId("prompt").hidden) return;
-  const settings = hasModel() && checkedSettings();
-  if (!settings) return showPrompts([]);
-  if (message.value) {
-    const subjects = settings.models.map((model, side) => ({ model, input: conversation.input(message.value, side, settings) }));
-    showPrompts(subjects, "What would be sent for the message that you are typing.", settings.alternatives);
-  } else {
-    const answers = conversation.turns.at(-1)?.version.answers ?? [];
-    showPrompts(answers, "What was sent for your last message.", settings.alternatives);
+  const settings = currentSettings();
+  const [prompts, caption] = promptsToShow(settings);
+  showPrompts(prompts, caption, settings.alternatives);
+}
+
+function promptsToShow(settings) {
+  const last = conversation.turns.at(-1);
+  if (message.value || !last) {
+    const begun = message.value || (settings.system && !settings.raw);
+    return [begun ? conversation.prompts(message.value, settings) : [], "What would be sent for your message."];
   }
+  const prompts = conversation.prompts(last.version.text, settings, last);
+  const sent = last.version.answers.map(({ model, input }) => ({ model, input }));
+  const same = JSON.stringify(prompts) === JSON.stringify(sent);
+  return [prompts, same ? "What was sent for your last message." : "What Retry would now send for your last message."];
 }
 
 function updateComposer() {
@@ -46,21 +52,21 @@ function updateComposer() {
   send.disabled = !hasModel();
 }
 
+/** The first click changes what is under the pointer, as from Send to Stop. Only version arrows count each click. */
+function ignoreSecondClick(event) {
+  if (event.detail < 2 || !event.target.closest("button") || event.target.closest(".versions")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
 composer.onsubmit = (event) => {
   event.preventDefault();
   if (!message.value || !chat.send(message.value)) return;
   message.value = "";
   showView("chat");
 };
-message.onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  composer.requestSubmit();
-};
-message.oninput = () => {
-  clearTimeout(typing);
-  typing = setTimeout(updatePrompt, TYPING_PAUSE_MS);
-};
+submitOnEnter(message);
+message.oninput = updatePromptSoon;
 stop.onclick = () => chat.stop();
 chat.addEventListener("change", updateComposer);
 
@@ -71,13 +77,14 @@ byId("new-chat").onclick = () => {
   showView("chat");
   message.focus();
 };
+for (const type of ["mousedown", "click"]) document.addEventListener(type, ignoreSecondClick, { capture: true });
 document.onkeydown = (event) => {
   if (event.key !== "Escape" || event.isComposing || byId("snippet").open) return;
-  if (!card.held) chat.stop();
-  card.close();
+  if (card.open) card.close();
+  else chat.stop();
 };
 
 startSettings(() => {
   updateComposer();
-  updatePrompt();
+  updatePromptSoon();
 });

@@ -1,9 +1,10 @@
 // The box around an answer: its model, state, figures and buttons.
 
+import { advice } from "./advice.js";
 import { copy } from "./clipboard.js";
 import { errorBox, make, smallButton } from "./dom.js";
 import { counted, duration, figure, perplexity } from "./format.js";
-import { asCurl, asPython } from "./snippets.js";
+import { asCurl, asPython, keyNote } from "./snippets.js";
 
 const STATES = {
   waiting: "waiting for the first token",
@@ -14,28 +15,35 @@ const STATES = {
   failed: "failed",
 };
 
-export function pane(model, status, strip, ...footer) {
-  const heading = make("header", {}, make("h2", { title: model }, model), status);
-  return make("article.pane", { tabIndex: -1 }, heading, strip.element, make("footer", {}, ...footer));
-}
-
 /** `carryOn()` continues an answer that was cut short. */
 export function answerPane(answer, carryOn) {
   const status = make("span.status", { role: "status" });
+  const remarks = make("div.remarks");
   const figures = make("span.figures");
+  const copyNote = make("p.note", { ariaLive: "polite" });
   const more = smallButton("Continue", carryOn);
   const copiers = Object.entries({ curl: asCurl, Python: asPython }).map(([language, write]) =>
-    smallButton(`Copy as ${language}`, (event) => copy(write(answer.request), event.target)),
+    smallButton(`Copy as ${language}`, (event) => {
+      copyNote.textContent = keyNote();
+      copy(write(answer.request), event.target, keyNote());
+    }),
   );
-  const element = pane(answer.model, status, answer.strip, figures, make("span.actions", {}, more, ...copiers));
+  const element = make(
+    "article.pane",
+    { tabIndex: -1 },
+    make("header", {}, make("h2", { title: answer.model }, answer.model), status),
+    answer.strip.element,
+    remarks,
+    make("footer", {}, figures, make("span.actions", {}, more, ...copiers), copyNote),
+  );
 
   function update() {
     element.ariaBusy = String(answer.busy);
     if (status.textContent !== STATES[answer.state]) status.textContent = STATES[answer.state];
+    remarks.replaceChildren(...(answer.busy ? [] : remarksOn(answer)));
     figures.replaceChildren(...figuresOf(answer));
     more.hidden = answer.busy || answer.state === "stop" || !answer.strip.tokens.length;
     for (const button of copiers) button.hidden = !answer.request;
-    if (answer.error) answer.strip.element.after(explain(answer));
   }
   answer.addEventListener("change", update);
   update();
@@ -52,9 +60,17 @@ function figuresOf({ strip, totalLogprob, timeToFirstToken, tokensPerSecond }) {
   ].filter(Boolean);
 }
 
-function explain({ error, timeToFirstToken }) {
-  if (error.message.includes("no chat template")) {
-    return errorBox("Tick “Raw prompt” in the settings to use this model.", error.message);
-  }
-  return errorBox(timeToFirstToken ? "The answer broke off:" : "The request failed:", error.message);
+function remarksOn(answer) {
+  const { error, timeToFirstToken, content, input } = answer;
+  const title = timeToFirstToken ? "The answer broke off:" : "The request failed:";
+  const leftOut = input.messages ? " Later turns leave this message out." : "";
+  return [
+    error && errorBox(title, error.message, advice(error)),
+    !content && make("p.note", {}, whyNoAnswer(answer), leftOut),
+  ].filter(Boolean);
+}
+
+function whyNoAnswer({ state, strip }) {
+  if (strip.tokens.some((token) => token.thought)) return "There is reasoning, but no answer.";
+  return state === "stop" ? "The model ended its turn without writing anything." : "There is no answer.";
 }

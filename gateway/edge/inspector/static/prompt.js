@@ -1,62 +1,108 @@
 // The prompt view: the tokens that each model is given, shaded by how well it would have predicted them.
 
+import { advice } from "./advice.js";
 import { card } from "./card.js";
-import { byId, emptyState, errorBox, make } from "./dom.js";
+import { byId, emptyState, errorBox, make, setChildren, smallButton } from "./dom.js";
 import { counted, figure, perplexity } from "./format.js";
-import { pane } from "./pane.js";
 import { Strip } from "./strip.js";
 import { score, tokenize } from "./wire.js";
 
-let loading = new AbortController();
+/** One side of the view. What it shows stays until there is something newer, so the reader keeps their place. */
+class PromptPane {
+  #name = make("h2");
+  #status = make("span.status", { role: "status" });
+  #remarks = make("div.remarks");
+  #strip = new Strip();
+  #figures = make("span.figures");
+  #loading = new AbortController();
+  #asked = null; // as JSON, unless it failed or was cancelled
+  element = make(
+    "article.pane",
+    { tabIndex: -1 },
+    make("header", {}, this.#name, this.#status, this.#remarks),
+    this.#strip.element,
+    make("footer", {}, this.#figures),
+  );
 
-/** `subjects` are { model, input }. `caption` says which prompt it is. */
-export function showPrompts(subjects, caption, alternatives) {
-  loading.abort();
-  loading = new AbortController();
-  card.close();
-  if (!subjects.length) {
-    const help = "Type a message below to see it in the model's template, token by token, before you send it.";
-    return byId("prompt").replaceChildren(emptyState("What the model is given", help));
+  async show(prompt, alternatives) {
+    const asked = JSON.stringify([prompt, alternatives]);
+    if (asked === this.#asked) return;
+    this.cancel();
+    const { signal } = (this.#loading = new AbortController());
+    this.#asked = asked;
+    this.#name.textContent = this.#name.title = prompt.model;
+    this.element.ariaBusy = "true";
+    let tokens = null;
+    try {
+      tokens = await this.#render(prompt, signal);
+      await this.#shade(prompt.model, tokens, alternatives, signal);
+      this.#remarks.replaceChildren();
+    } catch (error) {
+      if (signal.aborted) return;
+      this.#fail(error, Boolean(tokens), () => this.show(prompt, alternatives));
+    }
+    this.element.ariaBusy = "false";
   }
-  const panes = subjects.map((subject) => promptPane(subject, alternatives, loading.signal));
-  const turn = make("div.turn", {}, make("p.verdict", {}, caption), make("div.columns", {}, ...panes));
-  byId("prompt").replaceChildren(turn);
+
+  cancel() {
+    this.#loading.abort();
+    this.#asked = null;
+  }
+
+  async #render({ model, input }, signal) {
+    this.#status.textContent = "rendering";
+    const tokens = await tokenize(model, input, signal);
+    const controls = tokens.filter((token) => token.control);
+    this.#draw(tokens);
+    this.#figures.replaceChildren(counted(tokens.length, "token"), counted(controls.length, "control token"));
+    return tokens;
+  }
+
+  async #shade(model, tokens, alternatives, signal) {
+    this.#status.textContent = "scoring";
+    const scores = await score(model, tokens, alternatives, signal);
+    this.#draw(tokens.map((token, i) => ({ ...token, ...scores[i] })));
+    const total = scores.slice(1).reduce((sum, { logprob }) => sum + logprob, 0); // nothing predicts the first
+    if (tokens.length > 1) this.#figures.append(figure(perplexity(total, tokens.length - 1), "perplexity"));
+    this.#status.textContent = "scored";
+  }
+
+  #fail(error, rendered, again) {
+    this.#asked = null;
+    this.#status.textContent = rendered ? "not scored" : "failed";
+    if (!rendered) {
+      this.#draw([]);
+      this.#figures.replaceChildren();
+    }
+    const title = rendered ? "These tokens are not shaded:" : "The prompt cannot be rendered:";
+    const retry = smallButton("Try again", () => {
+      this.element.focus({ preventScroll: true });
+      again();
+    });
+    const cause = error.message.replace(/^echo: /, "");
+    this.#remarks.replaceChildren(errorBox(title, cause, advice(error), error.status !== 400 && retry));
+  }
+
+  #draw(tokens) {
+    const strip = new Strip();
+    for (const token of tokens) strip.append(token);
+    if (this.#strip.element.querySelector(".shown")) card.close();
+    this.#strip.element.replaceWith(strip.element);
+    this.#strip = strip;
+  }
 }
 
-function promptPane({ model, input }, alternatives, signal) {
-  const status = make("span.status", { role: "status" }, "rendering");
-  const figures = make("span.figures");
-  let strip = new Strip();
-  const element = pane(model, status, strip, figures);
+const HELP = "Type a message below to see it in the model's template, token by token, before you send it.";
+const panes = [];
+const heading = make("p.note");
+const columns = make("div.columns");
+const view = make("div.turn", {}, heading, columns);
 
-  function show(tokens) {
-    const earlier = strip.element;
-    strip = new Strip();
-    for (const token of tokens) strip.append(token);
-    card.close();
-    earlier.replaceWith(strip.element);
-  }
-
-  async function load() {
-    const tokens = await tokenize(model, input, signal);
-    show(tokens);
-    figures.append(counted(tokens.length, "token"), counted(tokens.filter((t) => t.control).length, "control token"));
-    status.textContent = "scoring";
-    const scores = await score(model, tokens, alternatives, signal);
-    show(tokens.map((token, i) => ({ ...token, ...scores[i] })));
-    const total = scores.slice(1).reduce((sum, { logprob }) => sum + logprob, 0); // nothing predicts the first
-    if (tokens.length > 1) figures.append(figure(perplexity(total, tokens.length - 1), "perplexity"));
-    status.textContent = "scored";
-  }
-
-  function fail(error) {
-    const rendered = strip.tokens.length > 0;
-    status.textContent = rendered ? "not scored" : "failed";
-    const cause = error.message.replace(/^echo: /, "");
-    strip.element.after(errorBox(rendered ? "These tokens are not shaded:" : "The prompt cannot be rendered:", cause));
-  }
-
-  element.ariaBusy = "true";
-  load().catch(fail).then(() => (element.ariaBusy = "false"));
-  return element;
+/** `prompts` are { model, input }. `caption` says which they are. */
+export function showPrompts(prompts, caption, alternatives) {
+  for (const pane of panes.splice(prompts.length)) pane.cancel();
+  prompts.forEach((prompt, side) => (panes[side] ??= new PromptPane()).show(prompt, alternatives));
+  heading.textContent = caption;
+  setChildren(columns, panes.map((pane) => pane.element));
+  setChildren(byId("prompt"), [panes.length ? view : emptyState("What the model is given", HELP)]);
 }

@@ -8,11 +8,14 @@ const EXTRA_FIELDS = ["top_k", "min_p", "stop_token_ids", "return_token_ids"]; /
 const absolute = (path) => new URL(path, location.origin + location.pathname).href;
 const shellQuoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
+/** What the user has to know before running a snippet. */
+export const keyNote = () => (apiKey.get() ? `Set ${KEY_VARIABLE} to your key before you run the snippet.` : "");
+
 export function asCurl({ path, body }) {
   const fields = Object.entries(body).map(([name, value]) => `  "${name}": ${JSON.stringify(value)}`);
   return [
     `curl --no-buffer ${shellQuoted(absolute(path))}`,
-    ...(apiKey.get() ? [`-H "authorization: Bearer $${KEY_VARIABLE}"`] : []),
+    ...(apiKey.get() ? [`-H "authorization: Bearer \${${KEY_VARIABLE}:?set it to your API key}"`] : []),
     "-H 'content-type: application/json'",
     `--data-raw ${shellQuoted(`{\n${fields.join(",\n")}\n}`)}`,
   ].join(" \\\n  ");

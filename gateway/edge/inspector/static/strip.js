@@ -5,14 +5,17 @@ import { make } from "./dom.js";
 
 const SHADE_FLOORS = [0.9, 0.6, 0.3, 0.1, 0.01, 0].map(Math.log);
 const LONGEST_LINE = 500; // in tokens
+const CHARACTERS = new Intl.Segmenter(); // as a reader counts them: a flag is one, and so is a letter with its accent
 
 export class Strip {
   tokens = [];
   text = "";
+  bytes = [];
   element = make("div.tokens", { role: "group", ariaLabel: "Tokens" });
   #spans = [];
-  #ends = []; // the length of `text` after each token
+  #ends = []; // the length of `bytes` after each token
   #decoder = new TextDecoder("utf-8", { ignoreBOM: true });
+  #lastCharacter = ""; // the next token may add to it
   #line = null;
   #tabStop = null;
 
@@ -38,8 +41,9 @@ export class Strip {
   /** A character split over tokens is shown whole, in the token that completes it. */
   append(token) {
     const text = this.#decoder.decode(Uint8Array.from(token.bytes), { stream: true });
-    const pieces = text.split(/(\n)/).map((piece) => (piece === "\n" ? make("span.break", {}, piece) : piece || null));
-    const span = make("span.token", { tabIndex: -1, role: "button" }, ...pieces);
+    const pieces = this.#completed(text).split(/(\n)/).filter(Boolean);
+    const nodes = pieces.map((piece) => (piece === "\n" ? make("span.break", {}, piece) : piece));
+    const span = make("span.token", { tabIndex: -1, role: "button" }, ...nodes);
     span.dataset.position = this.tokens.length;
     for (const mark of ["control", "chosen", "thought"]) span.classList.toggle(mark, Boolean(token[mark]));
     if (token.logprob != null) span.dataset.shade = SHADE_FLOORS.findIndex((floor) => token.logprob >= floor);
@@ -51,12 +55,13 @@ export class Strip {
     this.#line.append(span);
     if (text.endsWith("\n")) this.#line = null;
     this.text += text;
+    this.bytes.push(...token.bytes);
     this.tokens.push(token);
     this.#spans.push(span);
-    this.#ends.push(this.text.length);
+    this.#ends.push(this.bytes.length);
   }
 
-  /** The position of the token that holds this character of `text`, or -1. */
+  /** The position of the token that holds this byte, or -1. */
   positionAt(offset) {
     return this.#ends.findIndex((end) => end > offset);
   }
@@ -64,6 +69,30 @@ export class Strip {
   markDifference(position) {
     this.element.querySelector(".differs")?.classList.remove("differs");
     this.#spans[position]?.classList.add("differs");
+  }
+
+  /** For tokens that were found to be control tokens after they were appended. */
+  markControls() {
+    this.tokens.forEach((token, i) => token.control && this.#spans[i].classList.add("control"));
+  }
+
+  /** Without its card, which would cover the text that comes next. */
+  focusLast() {
+    this.#spans.at(-1).focus({ preventScroll: true });
+    card.close();
+  }
+
+  /** `text`, after the start of any character that it adds to, which is taken from the token that showed it. */
+  #completed(text) {
+    if (!text) return "";
+    const begun = this.#lastCharacter;
+    const characters = [...CHARACTERS.segment(begun + text)].map(({ segment }) => segment);
+    this.#lastCharacter = /[\r\n]$/.test(text) ? "" : characters.at(-1);
+    if (!begun || characters[0] === begun) return text;
+    const holder = this.#spans.findLast((span) => span.lastChild);
+    holder.lastChild.data = holder.lastChild.data.slice(0, -begun.length);
+    holder.normalize();
+    return begun + text;
   }
 
   #moveTabStop(span) {

@@ -3,6 +3,8 @@
 import { call } from "./api.js";
 
 const STREAMED = { stream: true, return_token_ids: true };
+const BETWEEN_SIGNS = /^[\p{P}\p{S}].+[\p{P}\p{S}]$/u; // as control tokens are: <|im_start|>, [INST], ◁think▷
+const NAMED_BY_ID = /^token_id:\d+$/; // an alternative that is spelled like a likelier one
 
 /** `input` is { messages } or { prompt }. */
 export function generation(model, input, { sampling, alternatives }) {
@@ -25,6 +27,17 @@ export async function tokenize(model, input, signal) {
   return reply.tokens.map((id, i) => ({ ...named(reply.token_strs[i], id), control: controls.has(id) }));
 }
 
+/** Fills in what a stream leaves out: which of `tokens` are control tokens, and how each alternative is spelled. */
+export async function identify(model, tokens) {
+  const doubtful = [
+    ...tokens.filter((token) => token.control === undefined && BETWEEN_SIGNS.test(token.name)),
+    ...tokens.flatMap((token) => token.alternatives ?? []).filter((other) => NAMED_BY_ID.test(other.name)),
+  ];
+  if (!doubtful.length) return;
+  const known = await tokenize(model, { prompt: doubtful.map((token) => token.id) });
+  doubtful.forEach((token, i) => Object.assign(token, known[i]));
+}
+
 /** Each token's { logprob, alternatives }, given those before it. */
 export async function score(model, tokens, alternatives, signal) {
   const prompt = tokens.map((token) => token.id);
@@ -36,10 +49,9 @@ export async function score(model, tokens, alternatives, signal) {
 /** The control token that the template puts after an answer. Chat stops there; a completion has to be told to. */
 export async function endOfTurn(model, signal) {
   const messages = [{ role: "user", content: "?" }, { role: "assistant", content: "!" }];
-  const [open, closed] = await Promise.all([
-    tokenize(model, { messages, continue_final_message: true }, signal),
-    tokenize(model, { messages, add_generation_prompt: false }, signal),
-  ]);
+  // In turn, as a key may be held to one request at a time.
+  const open = await tokenize(model, { messages, continue_final_message: true }, signal);
+  const closed = await tokenize(model, { messages, add_generation_prompt: false }, signal);
   return closed.slice(open.length).find((token) => token.control)?.id;
 }
 
@@ -49,7 +61,7 @@ function chatToken({ id, token, bytes, logprob, top_logprobs }) {
 
 function scoreAt({ token_logprobs, top_logprobs, top_token_ids }, i) {
   const alternatives = Object.entries(top_logprobs[i] ?? {})
-    .map(([name, logprob]) => ({ name, logprob, id: top_token_ids?.[i][name] }))
+    .map(([name, logprob]) => ({ ...named(name, top_token_ids?.[i][name]), logprob }))
     .sort((a, b) => b.logprob - a.logprob); // JavaScript moves keys that look like numbers to the front
   return { logprob: token_logprobs[i], alternatives };
 }

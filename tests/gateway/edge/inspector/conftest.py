@@ -3,6 +3,11 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.gateway.edge.inspector.driving import KEY, LIMITED_KEY, NARROW_KEY, visit
+from tests.support.engines import MODEL
+from tests.support.fake_vllm import fake_vllm_process
+from tests.support.gateway import gateway
+
 PATIENCE_MS = 120_000
 
 
@@ -27,3 +32,24 @@ def page(browser):
         page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
         yield page
     assert not faults
+
+
+@pytest.fixture(scope="session")
+def faked():
+    """Two models on a fake engine that never ends a turn."""
+    keys = [
+        {"name": "tester", "key": KEY},
+        {"name": "limited", "key": LIMITED_KEY, "requests_per_minute": 1},
+        {"name": "narrow", "key": NARROW_KEY, "models": ["one"]},
+    ]
+    with fake_vllm_process(0.01) as engine:
+        model = {"source": MODEL, "replicas": [{"backend": "vllm", "url": engine.url, "served_name": MODEL}]}
+        models = [{"name": "one", "aliases": ["first"], **model}, {"name": "two", **model}]
+        with gateway(config={"models": models, "keys": keys}) as running:
+            yield running
+
+
+@pytest.fixture
+def unlocked(page, faked):
+    visit(page, faked.url, key=KEY)
+    return page

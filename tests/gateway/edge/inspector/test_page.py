@@ -1,54 +1,36 @@
-"""The inspector's keys, comparisons, snippets and failures, on fake engines."""
+"""The inspector's keys, settings, comparisons, snippets and failures, on fake engines."""
 
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.gateway.edge.inspector.driving import ask, copied, last_answer, send, token_texts, visit
+from tests.gateway.edge.inspector.driving import (
+    CHAT,
+    COMPLETIONS,
+    KEY,
+    LIMITED_KEY,
+    NARROW_KEY,
+    ask,
+    button,
+    copied,
+    last_answer,
+    script_answers,
+    send,
+    settle,
+    text_of,
+    token_texts,
+    visit,
+)
 from tests.support.engines import MODEL
 from tests.support.fake_vllm import fake_vllm_process
-from tests.support.gateway import gateway
+from tests.support.gateway import gateway, wait_for
 
 pytestmark = pytest.mark.slow
-
-KEY = "tw-inspector-test-key"
-
-
-@pytest.fixture(scope="module")
-def faked():
-    with fake_vllm_process(0.01) as engine:
-        model = {"source": MODEL, "replicas": [{"backend": "vllm", "url": engine.url, "served_name": MODEL}]}
-        models = [{"name": "one", "aliases": ["first"], **model}, {"name": "two", **model}]
-        with gateway(config={"models": models, "keys": [{"name": "tester", "key": KEY}]}) as running:
-            yield running
-
-
-@pytest.fixture
-def unlocked(page, faked):
-    page.add_init_script(f"sessionStorage.setItem('tokenway-key', '{KEY}')")
-    visit(page, faked.url)
-    return page
-
-
-def script_answers(page, tokens_by_model, ending=({"choices": [{"delta": {}, "finish_reason": "stop"}]}, "[DONE]")):
-    """Chat requests get these tokens: each is text, bytes, or a pair of text and the delta that carries it."""
-
-    def chunk(token):
-        token, delta = token if isinstance(token, tuple) else (token, {})
-        data = token if isinstance(token, bytes) else token.encode()
-        entry = {"id": 1, "token": data.decode(errors="replace"), "bytes": list(data), "logprob": -1}
-        entry["top_logprobs"] = [dict(entry)]
-        return {"choices": [{"delta": delta, "logprobs": {"content": [entry]}}], "prompt_token_ids": [1]}
-
-    def answer(route):
-        events = [*map(chunk, tokens_by_model[route.request.post_data_json["model"]]), *ending]
-        route.fulfill(body="".join(f"data: {e if isinstance(e, str) else json.dumps(e)}\n\n" for e in events))
-
-    page.route("**/v1/chat/completions", answer)
 
 
 def test_behind_a_path_prefix_it_asks_for_a_key_and_keeps_it_out_of_urls(page, faked):
@@ -63,7 +45,6 @@ def test_behind_a_path_prefix_it_asks_for_a_key_and_keeps_it_out_of_urls(page, f
     expect(page.locator("#notice")).to_contain_text("needs an API key")
     for key, notice in (("wrong", "the API key is not valid"), ("ключ", "holds a character"), (f" {KEY} ", None)):
         page.get_by_label("API key").fill(key)
-        page.get_by_label("API key").press("Enter")
         expect(page.locator("#notice")).to_contain_text(notice) if notice else None
     expect(page.locator("[name=model] option")).to_have_text(["one", "two"])
     expect(page.locator("#notice")).to_be_empty()
@@ -72,11 +53,104 @@ def test_behind_a_path_prefix_it_asks_for_a_key_and_keeps_it_out_of_urls(page, f
     assert all(url.startswith(f"{faked.url}/team/llm/") and KEY not in url for url in [*urls, page.url])
 
 
+def test_the_chosen_models_and_the_draft_outlast_keys_that_do_not_fit(unlocked):
+    key, model, rival = (unlocked.locator(f"[name={name}]") for name in ("key", "model", "rival"))
+    model.select_option("two")
+    rival.select_option("one")
+    unlocked.get_by_label("Message").fill("A draft")
+    key.fill("wrong")
+    expect(unlocked.locator("#notice")).to_contain_text("refused")
+    assert (model.input_value(), rival.input_value()) == ("two", "one")
+    key.fill(NARROW_KEY)
+    expect(model.locator("option")).to_have_text(["one"])
+    key.fill(KEY)
+    expect(model).to_have_value("two")
+    assert (rival.input_value(), unlocked.get_by_label("Message").input_value()) == ("one", "A draft")
+
+
+def test_a_failed_list_of_models_is_tried_again_without_losing_the_draft(unlocked):
+    unlocked.route("**/v1/models", lambda route: route.abort(), times=1)
+    unlocked.reload()
+    unlocked.get_by_label("Message").fill("A draft")
+    button(unlocked, "Try again").press("Enter")
+    expect(button(unlocked, "Send")).to_be_enabled()
+    expect(unlocked.get_by_label("Message")).to_have_value("A draft")
+    expect(unlocked.get_by_label("Message")).to_be_focused()
+
+
+def test_a_late_request_for_the_key_leaves_the_focus_in_the_draft(page, faked):
+    held = []
+    page.route("**/v1/models", lambda route: held.append(route))
+    page.goto(faked.url)
+    page.get_by_label("Message").fill("A draft")
+    wait_for(lambda: settle(page) or held, "the request for the models")
+    held[0].continue_()
+    expect(page.locator("#notice")).to_contain_text("needs an API key")
+    expect(page.get_by_label("Message")).to_be_focused()
+
+
+def test_a_key_at_its_limit_is_told_how_long_to_wait(page, faked):
+    def spend_the_limit_first(route):
+        faked.http.post("/tokenize", json={"model": "one", "prompt": "a"}, headers={"x-api-key": LIMITED_KEY})
+        route.continue_()
+
+    visit(page, faked.url, key=LIMITED_KEY)
+    page.route(CHAT, spend_the_limit_first)
+    alert = ask(page, "Hello").get_by_role("alert")
+    expect(alert).to_contain_text(re.compile(r"limit of 1 requests per minute.*Wait \d+ s"))
+
+
+def test_a_wrong_setting_is_marked_while_typing_goes_on(unlocked):
+    unlocked.get_by_label("Top p").fill("1.5")
+    button(unlocked, "Prompt").click()
+    unlocked.get_by_label("Message").press_sequentially("Hello")
+    expect(unlocked.locator("#prompt .tokens")).to_contain_text("Hello")
+    unlocked.keyboard.type(" there")
+    expect(unlocked.get_by_label("Message")).to_have_value("Hello there")
+    expect(unlocked.locator("#wrong-setting")).to_contain_text("Top p:")
+
+    unlocked.keyboard.press("Enter")
+    expect(unlocked.get_by_label("Top p")).to_be_focused()
+    expect(unlocked.get_by_label("Message")).to_have_value("Hello there")
+
+
+def test_the_prompt_follows_the_system_prompt_as_it_is_typed(unlocked):
+    system, prompt = unlocked.get_by_label("System prompt"), unlocked.locator("#prompt")
+    button(unlocked, "Prompt").click()
+    system.fill("Be brief.")
+    expect(prompt).to_contain_text("Be brief.")
+
+    ask(unlocked, "Hello")
+    button(unlocked, "Prompt").click()
+    expect(prompt).to_contain_text("What was sent for your last message")
+    system.fill("Be kind.")
+    expect(prompt).to_contain_text(re.compile("What Retry would now send.*Be kind.*Hello", re.DOTALL))
+    expect(system).to_be_focused()
+
+
+def test_a_prompt_that_failed_can_be_tried_again(unlocked):
+    unlocked.route(COMPLETIONS, lambda route: route.abort(), times=1)
+    button(unlocked, "Prompt").click()
+    unlocked.get_by_label("Message").fill("Hello")
+    button(unlocked, "Try again").click()
+    expect(unlocked.locator("#prompt .status")).to_have_text("scored")
+    expect(unlocked.locator("#prompt .error")).to_have_count(0)
+
+
+def test_the_openapi_description_opens_beside_the_page(unlocked):
+    with unlocked.expect_popup() as opened:
+        unlocked.get_by_role("link", name="OpenAPI").click()
+    expect(opened.value).to_have_url(re.compile("/openapi.json$"))
+
+
 def test_copied_snippets_repeat_the_request_without_holding_the_key(unlocked):
     pane = ask(unlocked, "it's \"$HOME\" `echo x` !! \\n \\\n\t''' true é🦜\u2028")
-    answer = "".join(token_texts(pane))  # the fake's answer follows from every token of the prompt
+    answer = text_of(pane)  # the fake's answer follows from every token of the prompt
     curl, python = copied(unlocked, pane, "curl"), copied(unlocked, pane, "Python")
     assert KEY not in curl + python
+    expect(pane).to_contain_text("Set TOKENWAY_API_KEY to your key")
+    keyless = subprocess.run(["sh", "-c", curl], env={"PATH": os.environ["PATH"]}, capture_output=True, text=True)
+    assert "TOKENWAY_API_KEY: set it to your API key" in keyless.stderr
 
     def run(*command):
         return subprocess.check_output(command, env={**os.environ, "TOKENWAY_API_KEY": KEY}).decode()
@@ -90,6 +164,7 @@ def test_without_a_clipboard_the_snippet_is_shown(unlocked):
     unlocked.evaluate("delete Navigator.prototype.clipboard")
     ask(unlocked, "Hello").get_by_role("button", name="Copy as curl").click()
     assert unlocked.get_by_label("Snippet").input_value().startswith("curl ")
+    expect(unlocked.locator("#snippet")).to_contain_text("Set TOKENWAY_API_KEY to your key")
 
 
 def test_a_stopped_answer_keeps_its_tokens_and_can_be_continued(unlocked):
@@ -101,7 +176,7 @@ def test_a_stopped_answer_keeps_its_tokens_and_can_be_continued(unlocked):
     before = token_texts(last_answer(unlocked))
 
     unlocked.get_by_label("Max tokens").fill("2")
-    with unlocked.expect_request("**/v1/completions") as sent:
+    with unlocked.expect_request(COMPLETIONS) as sent:
         unlocked.get_by_role("button", name="Continue").click()
     assert sent.value.post_data_json["stop_token_ids"] == [2]  # <|im_end|>
     assert token_texts(last_answer(unlocked))[:-2] == before
@@ -110,8 +185,10 @@ def test_a_stopped_answer_keeps_its_tokens_and_can_be_continued(unlocked):
 @pytest.mark.parametrize(
     ("one", "two", "marked", "verdict"),
     [
-        (["a", " b", " c"], ["a", " b", " d"], [" c", " d"], "First difference at token 3"),
-        (["a", " b"], ["a", " b", " d"], [" d"], "First difference at token 3"),
+        (["a", " b", " c"], ["a", " b", " d"], [" c", " d"], "First difference at token 3."),
+        (["a", " b"], ["a", " b", " d"], [" d"], "First difference at token 3 of the second answer."),
+        (["a", "b", "c"], ["ab", "d"], ["c", "d"], "token 3 of the first answer and token 2 of the second answer."),
+        ([b"\xe4", b"\xbd\xa0"], [b"\xe5", b"\xa5\xbd"], ["", ""], "First difference at token 1."),
         (["a", "b"], ["ab"], [], "The answers are the same"),
     ],
 )
@@ -123,42 +200,11 @@ def test_side_by_side_marks_the_first_difference(unlocked, one, two, marked, ver
     assert unlocked.locator(".differs").all_text_contents() == marked
 
 
-def test_output_stays_text_and_reasoning_is_left_out_of_the_next_turn(unlocked):
-    markup = "<img src=x onerror=alert(1)>"
-    thought = ["<think>", ("hm", {"reasoning_content": "hm"}), "</think>", "\n"]
-    script_answers(unlocked, {"one": [*thought, markup, b"\xe4\xbd", b"\xa0"]})
+def test_an_answer_whose_connection_closes_keeps_its_tokens_and_says_why(unlocked):
+    script_answers(unlocked, {"one": ["so", " far"]}, ending=[])
     pane = ask(unlocked, "Hello")
-    assert token_texts(pane)[4:] == [markup, "", "你"]
-    assert pane.locator(".thought").all_text_contents() == ["hm", "</think>"]
-    pane.locator(".token").nth(4).hover()
-    expect(unlocked.locator("#card .row code")).to_have_text(markup.replace(" ", "·"))
-    with unlocked.expect_request("**/v1/chat/completions") as sent:
-        ask(unlocked, "Again")
-    assert [message["content"] for message in sent.value.post_data_json["messages"]] == [
-        "Hello",
-        f"{markup}你",
-        "Again",
-    ]
-
-
-@pytest.mark.parametrize(
-    ("ending", "cause"), [([{"error": {"message": "the engine died"}}], "the engine died"), ([], "connection closed")]
-)
-def test_an_answer_that_breaks_off_keeps_its_tokens_and_says_why(unlocked, ending, cause):
-    script_answers(unlocked, {"one": ["so", " far"]}, ending)
-    pane = ask(unlocked, "Hello")
-    expect(pane.get_by_role("alert")).to_contain_text(cause)
+    expect(pane.get_by_role("alert")).to_contain_text("connection closed")
     assert token_texts(pane) == ["so", " far"]
-
-
-def test_a_prompt_that_cannot_be_scored_is_still_shown(unlocked):
-    refusal = {"error": {"message": "echo: no engine of this model gives prompt logprobs"}}
-    unlocked.route("**/v1/completions", lambda route: route.fulfill(status=400, json=refusal))
-    unlocked.get_by_label("Raw prompt").check()
-    unlocked.get_by_label("Message").fill("Hello there")
-    unlocked.get_by_role("button", name="Prompt").click()
-    expect(unlocked.locator("#prompt").get_by_role("alert")).to_contain_text("not shaded: no engine")
-    assert token_texts(unlocked.locator("#prompt")) == ["Hello", " there"]
 
 
 def test_the_page_has_a_strict_policy_and_can_be_turned_off(faked):

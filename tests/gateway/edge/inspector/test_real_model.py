@@ -58,7 +58,7 @@ def test_a_branch_can_be_branched_with_the_keyboard_alone(page, served, reply):
 
     body = {**GREEDY, "prompt": [*reply["prompt_token_ids"], first["id"]], "max_tokens": 1, "logprobs": 5}
     names = served.http.post("/v1/completions", json=body).json()["choices"][0]["logprobs"]["top_logprobs"][0]
-    for key in ("Tab", "ArrowRight", "ArrowDown", "ArrowDown", "ArrowDown", "Enter"):
+    for key in ("ArrowRight", "ArrowDown", "ArrowDown", "ArrowDown", "Enter"):
         page.keyboard.press(key)
     assert token_texts(last_answer(page))[:2] == [first["token"], list(names)[2]]
     expect(page.locator(".versions")).to_contain_text("version 3 of 3")

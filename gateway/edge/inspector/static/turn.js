@@ -1,0 +1,75 @@
+// One turn of the chat: the message with its buttons, and the answers of the version that is shown.
+
+import { compare } from "./comparison.js";
+import { turnsAfter } from "./conversation.js";
+import { make, setChildren, smallButton } from "./dom.js";
+import { editor } from "./editor.js";
+
+export class TurnView {
+  element = make("div.turn");
+  #turn;
+  #actions;
+  #shown = null; // the version
+  #comparing = new AbortController();
+  #text = make("p", { dir: "auto" });
+  #count = make("span", { role: "status" });
+  #earlier = smallButton("←", () => this.#step(-1), { ariaLabel: "Earlier version" });
+  #later = smallButton("→", () => this.#step(1), { ariaLabel: "Later version" });
+  #versions = make("span.versions", {}, this.#earlier, this.#count, this.#later);
+  #edit = smallButton("Edit", () => this.#openEditor(), { title: "Change the message and ask again" });
+  #retry = smallButton("Retry", () => this.#actions.ask(this.#shown.text), {
+    title: "Ask again with the settings as they now are",
+  });
+  #asked = make("div.asked", {}, make("h2", {}, "You"), this.#text, this.#versions, this.#edit, this.#retry);
+  #columns = make("div.columns");
+  #sequelNote = make("p.note");
+
+  /** `actions` are ask(text), which says whether it was sent, show(version) and paneOf(answer). */
+  constructor(turn, actions) {
+    this.#turn = turn;
+    this.#actions = actions;
+  }
+
+  update() {
+    const { version, versions } = this.#turn;
+    this.#sequelNote.textContent = whereLaterTurnsAre(this.#turn);
+    if (version === this.#shown) return;
+    this.#shown = version;
+    this.#text.textContent = version.text;
+
+    const position = versions.indexOf(version);
+    this.#versions.hidden = versions.length === 1;
+    this.#count.textContent = `version ${position + 1} of ${versions.length}`;
+    // A button that is really disabled would lose the focus.
+    this.#earlier.ariaDisabled = String(position === 0);
+    this.#later.ariaDisabled = String(position === versions.length - 1);
+
+    this.#comparing.abort();
+    this.#comparing = new AbortController();
+    const verdict = version.answers.length === 2 ? [compare(...version.answers, this.#comparing.signal)] : [];
+    setChildren(this.#columns, version.answers.map(this.#actions.paneOf));
+    setChildren(this.element, [this.#asked, this.#columns, ...verdict, this.#sequelNote]);
+  }
+
+  #step(by) {
+    const { versions } = this.#turn;
+    const version = versions[versions.indexOf(this.#shown) + by];
+    if (version) this.#actions.show(version);
+  }
+
+  #openEditor() {
+    const form = editor(this.#shown.text, this.#actions.ask, () => {
+      form.replaceWith(this.#asked);
+      this.#edit.focus({ preventScroll: true });
+    });
+    this.#asked.replaceWith(form);
+    form.elements.text.focus();
+  }
+}
+
+function whereLaterTurnsAre({ version, versions }) {
+  const position = versions.findLastIndex((other) => other.next);
+  if (version.next || position < 0) return "";
+  const count = turnsAfter(versions[position]).length;
+  return `${count === 1 ? "The later turn is" : `The ${count} later turns are`} kept with version ${position + 1}.`;
+}
