@@ -15,6 +15,7 @@ def engine():
         "plain": {},
         "opens": MODELS["opens"],
         "brackets": {"reasoning_format": {"opener": "[THINK]", "closer": "[/THINK]"}},
+        "wraps": {"reasoning_format": "think-response"},
         "mortal": {"fleet": {"failover": {"max_moves": 0}}},
     }
     with scripted_gateway(models) as scripted:
@@ -52,6 +53,13 @@ def test_an_answer_cut_short_in_its_reasoning_says_so_and_can_be_finished(page, 
     engine.says(" see", "</think>", "Paris")
     button(page, "Continue").click()
     expect(last_answer(page)).not_to_contain_text("no answer")
+    assert history_sent(page, "Sure?") == ["Where?", "Paris"]
+
+
+def test_the_markers_around_an_answer_are_shown_but_not_sent_back(page, engine):
+    use(page, engine, "wraps")
+    engine.says("<response>", "Paris", "</response>")
+    assert text_of(ask(page, "Where?")) == "<response>Paris</response>"
     assert history_sent(page, "Sure?") == ["Where?", "Paris"]
 
 

@@ -16,6 +16,7 @@ from tests.gateway.edge.inspector.driving import (
     text_of,
     token_texts,
 )
+from tests.support.gateway import wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -101,6 +102,14 @@ def test_choosing_the_end_of_turn_ends_the_answer(unlocked):
     branch(unlocked, ask(unlocked, "Hello").locator(".token").last)
     expect(last_answer(unlocked).locator(".status")).to_have_text("finished")
     assert history_sent(unlocked, "Again") == ["Hello", "Yes"]
+
+
+def test_an_alternative_that_came_named_by_its_id_is_spelled_out(unlocked):
+    script_answers(unlocked, {"one": ["B"]}, alternatives=[("token_id:49", 49)])
+    token = ask(unlocked, "Hello").locator(".token")
+    wait_for(lambda: token.click() or unlocked.locator("#card .row code").last.text_content() == "A", "the spelling")
+    branch(unlocked, token)
+    assert token_texts(last_answer(unlocked))[0] == "A"
 
 
 def test_an_earlier_answer_grows_in_place(unlocked):
