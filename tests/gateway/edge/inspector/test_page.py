@@ -140,7 +140,8 @@ def test_a_prompt_that_failed_can_be_tried_again(unlocked):
 def test_the_openapi_description_opens_beside_the_page(unlocked):
     with unlocked.expect_popup() as opened:
         unlocked.get_by_role("link", name="OpenAPI").click()
-    expect(opened.value).to_have_url(re.compile("/openapi.json$"))
+    with opened.value as tab:
+        expect(tab).to_have_url(re.compile("/openapi.json$"))
 
 
 def test_copied_snippets_repeat_the_request_without_holding_the_key(unlocked):
