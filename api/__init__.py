@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from tokenway.gateway.dialects.completions import CompletionReply
     from tokenway.gateway.dialects.embeddings import EmbeddingsReply
     from tokenway.gateway.dialects.likelihoods import LikelihoodsReply
+    from tokenway.gateway.dialects.rerank import RerankReply
     from tokenway.gateway.errors import (
         ApiError,
         BadAnswerError,
@@ -35,6 +36,7 @@ __all__ = [
     "InvalidRequestError",
     "LikelihoodsReply",
     "NotFoundError",
+    "RerankReply",
     "UnavailableError",
     "aload",
     "load",
@@ -47,6 +49,7 @@ _HOMES = (
     "dialects.completions",
     "dialects.embeddings",
     "dialects.likelihoods",
+    "dialects.rerank",
 )
 
 if not TYPE_CHECKING:

@@ -61,6 +61,15 @@ class Step(Struct, gc=False):
     cached_tokens: int = 0  # prompt tokens that were not computed again; on one step at most
 
 
+class Pair(Struct, frozen=True, kw_only=True):
+    """A query and a document, for a cross-encoder to score."""
+
+    ids: Sequence[int]  # both, between the model's separators
+    second_segment: int  # where token type 1 begins; len(ids) if the tokenizer gives no types
+    query: str  # the texts of those ids, for an engine that takes token types in no other way
+    document: str
+
+
 class Capabilities(Struct, frozen=True, kw_only=True):
     context_length: int  # prompt and answer together
     max_concurrency: int | None = None  # how many requests run at once, where the engine says
@@ -100,6 +109,7 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     model: str  # a Hub id, a folder or a GGUF file, for an adapter that loads weights
     vocabulary: Vocabulary
     embeddings: bool = False  # the model embeds and does not generate
+    rerank: bool = False  # it scores pairs and does not generate; set only for a backend that has `rerank`
     url: str | None = None  # where a remote engine listens
     address: str | None = None  # connect here; the URL's host then serves for `Host` and TLS only
     served_name: str | None = None  # the model's name on the remote engine
@@ -159,6 +169,10 @@ class Backend(ABC):
     async def embed(self, inputs: Sequence[Sequence[int]], headers: Mapping[str, str]) -> list[list[float]]:
         """One vector for each input. `headers` are as in a TokenRequest."""
         raise RequestError("this model's engine does not make embeddings", param="model")
+
+    async def rerank(self, pairs: Sequence[Pair], headers: Mapping[str, str]) -> list[float]:
+        """One logit for each pair, before any sigmoid. A backend that leaves this out is given no cross-encoder."""
+        raise RequestError("this model's engine does not rerank", param="model")
 
     async def probe(self) -> None:  # noqa: B027
         """Raise EngineError unless the engine is well. Cheap: it is called every few seconds."""

@@ -18,4 +18,8 @@ def create_backend(name: str, spec: EngineSpec) -> Backend:
     except KeyError:
         raise SetupError(f"there is no backend named {name!r}: choose from {', '.join(backend_names())}") from None
     backend: Backend = create(spec)
+    if spec.rerank and getattr(type(backend), "rerank", Backend.rerank) is Backend.rerank:
+        raise SetupError(
+            f"it is a cross-encoder, which {name} cannot run: serve its safetensors with transformers or vllm"
+        )
     return backend

@@ -1,26 +1,24 @@
-"""The backend interface over any in-process model."""
+"""The backend interface over any in-process model that generates."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
 from threading import Lock
 from typing import TYPE_CHECKING, get_args
 
 from tokenway.backends.interface import (
-    Backend,
     Capabilities,
     Constraint,
     ConstraintKind,
-    EngineError,
     RequestError,
     Step,
     TokenRequest,
     Vocabulary,
 )
+from tokenway.backends.local.engine import Engine
 from tokenway.backends.local.job import Job
 from tokenway.backends.local.model import Model
-from tokenway.backends.local.worker import Worker
+from tokenway.backends.local.worker_backend import WorkerBackend
 
 if TYPE_CHECKING:
     from tokenway.backends.local.grammar import Grammar, GrammarCompiler
@@ -30,26 +28,16 @@ MAX_TOP_LOGPROBS = 100
 _COMPILERS = ThreadPoolExecutor(max_workers=4, thread_name_prefix="tokenway-grammar")
 
 
-class LocalBackend(Backend):
-    in_process = True
-
+class LocalBackend(WorkerBackend[Model, Job, Step]):
     def __init__(
         self, load: Callable[[], Model], vocabulary: Vocabulary, release: Callable[[], None] = lambda: None
     ) -> None:
-        self._load, self._release = load, release  # `release` empties a library's caches after its model has gone
-        self._vocabulary = vocabulary
-        self._worker: Worker | None = None
-        self._context_length = 0
-        self._vocabulary_size = 0  # ids that both the tokenizer and the model have
+        super().__init__(load, Engine, vocabulary, release)
         self._compiler: GrammarCompiler | None = None
         self._compiler_lock = Lock()
 
     async def connect(self) -> Capabilities:
-        if self._worker is None or self._worker.failure:
-            self._worker = Worker(self._load, self._release)
-        limits, model_size = await self._worker.loaded()
-        self._context_length = limits.context_length
-        self._vocabulary_size = min(model_size, self._vocabulary.size)
+        limits = await self._start()
         return Capabilities(
             context_length=limits.context_length,
             max_concurrency=limits.max_concurrency,
@@ -70,24 +58,14 @@ class LocalBackend(Backend):
         if job.done:
             yield job.step()
             return
-        async with aclosing(worker.stream(job)) as steps:
-            async for step in steps:
+        with worker.running(job) as mailbox:
+            while not (step := merge(await mailbox.take())).finish:
                 yield step
-
-    async def probe(self) -> None:
-        self._running_worker()
+            yield step
 
     async def close(self) -> None:
-        worker, self._worker, self._compiler = self._worker, None, None
-        if worker:
-            await asyncio.to_thread(worker.stop)
-
-    def _running_worker(self) -> Worker:
-        if self._worker is None or not self._context_length:
-            raise EngineError("the model is not loaded")
-        if self._worker.failure:
-            raise EngineError(str(self._worker.failure))
-        return self._worker
+        self._compiler = None
+        await super().close()
 
     def _check(self, request: TokenRequest) -> None:
         tokens = [*request.prompt, *request.generated]
@@ -97,11 +75,8 @@ class LocalBackend(Backend):
                 f"but the request has {len(tokens)} and asks for {request.max_tokens} more",
                 code="context_length_exceeded",
             )
-        # On a GPU, one id out of range would spoil the device for every later request.
-        for param, ids in ("prompt", tokens), ("logit_bias", list(request.sampling.logit_bias)):
-            for token in (min(ids, default=0), max(ids, default=0)):
-                if not 0 <= token < self._vocabulary_size:
-                    raise RequestError(f"{param}: this model has no token with the id {token}", param=param)
+        self._check_ids(tokens, "prompt")
+        self._check_ids(request.sampling.logit_bias, "logit_bias")
 
     def _compile(self, constraint: Constraint, request: TokenRequest) -> "Grammar":
         from tokenway.backends.local.grammar import GrammarCompiler
@@ -109,3 +84,12 @@ class LocalBackend(Backend):
         with self._compiler_lock:
             self._compiler = self._compiler or GrammarCompiler(self._vocabulary, self._vocabulary_size)
         return self._compiler.compile(constraint, request.generated, request.stop_ids)
+
+
+def merge(steps: list[Step]) -> Step:
+    merged = steps[0]
+    if len(steps) > 1:
+        merged.ids = [token for step in steps for token in step.ids]
+        merged.scores = [score for step in steps for score in step.scores]
+        merged.finish = steps[-1].finish
+    return merged

@@ -60,11 +60,18 @@ class Span(Struct, frozen=True):
         return self.start + len(self.ids)
 
 
-class Model(ABC):
-    """Used from one thread. A model finds a sequence's state by `Span.cells`, or by slot through the hooks below."""
+class Weights:
+    """A loaded model of any kind. Used from one thread."""
 
     limits: Limits
     vocabulary_size: int
+
+    def close(self) -> None:
+        """Free what the garbage collector would not."""
+
+
+class Model(Weights, ABC):
+    """Generates. It finds a sequence's state by `Span.cells`, or by slot through the hooks below."""
 
     @abstractmethod
     def forward(self, spans: Sequence[Span]) -> Logits:
@@ -74,11 +81,8 @@ class Model(ABC):
         """Whether the slot could go on from `length`. A sliding window may have let those positions go."""
         return True
 
-    def truncate(self, slot: int, length: int) -> None:  # noqa: B027
+    def truncate(self, slot: int, length: int) -> None:
         """Forget the slot's positions from `length` on."""
 
-    def share(self, source: int, target: int, length: int) -> None:  # noqa: B027
+    def share(self, source: int, target: int, length: int) -> None:
         """Give the empty slot `target` the first `length` positions of `source`."""
-
-    def close(self) -> None:  # noqa: B027
-        """Free what the garbage collector would not."""

@@ -8,6 +8,8 @@ from msgspec import Meta, Struct
 
 from tokenway.backends.interface import EngineSpec, SetupError
 
+AS_EMBEDDINGS = "serve it with --embeddings, or `embeddings: true`"
+
 Positive = Annotated[int, Meta(gt=0)]
 
 
@@ -32,8 +34,8 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 
 
 def read_options(spec: EngineSpec, kind: type[OptionsT], backend: str) -> OptionsT:
-    if spec.embeddings:
-        raise SetupError(f"the {backend} backend does not make embeddings: serve this model with vllm or llama-server")
+    if (spec.embeddings or spec.rerank) and "cache_tokens" in spec.options:
+        raise SetupError("a model that embeds or reranks keeps no cache: remove the option cache_tokens")
     for name in spec.options:
         if name not in kind.__struct_fields__:
             known = ", ".join(sorted(kind.__struct_fields__))

@@ -1,4 +1,4 @@
-"""The transformers adapter: any causal language model from the Hub or a folder, in this process."""
+"""The transformers adapter: a model from the Hub or a folder, in this process."""
 
 import sys
 
@@ -14,6 +14,8 @@ def create(spec: EngineSpec) -> Backend:
         raise SetupError(f"there is no dtype {options.dtype!r}: choose from {', '.join(DTYPES)}")
     require_extra("transformers", "torch", "transformers", "numpy")
     from tokenway.backends.local.backend import LocalBackend
+    from tokenway.backends.local.encoder import Encoder
+    from tokenway.backends.local.encoder_backend import EmbeddingBackend, RerankBackend
     from tokenway.backends.local.model import Model
 
     def load() -> Model:
@@ -21,4 +23,15 @@ def create(spec: EngineSpec) -> Backend:
 
         return load_model(spec, options)
 
-    return LocalBackend(load, spec.vocabulary, release=lambda: sys.modules["torch"].cuda.empty_cache())
+    def load_encoder() -> Encoder:
+        from tokenway.backends.local.pytorch.encoder import load_encoder
+
+        return load_encoder(spec, options)
+
+    if spec.embeddings or spec.rerank:
+        return (RerankBackend if spec.rerank else EmbeddingBackend)(load_encoder, spec.vocabulary, _release)
+    return LocalBackend(load, spec.vocabulary, _release)
+
+
+def _release() -> None:
+    sys.modules["torch"].cuda.empty_cache()

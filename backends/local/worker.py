@@ -4,50 +4,72 @@ import asyncio
 import atexit
 import ctypes
 import gc
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from queue import SimpleQueue
 from threading import Thread
 from traceback import format_exc
+from typing import Generic, Protocol, TypeVar
 
-from tokenway.backends.interface import EngineError, SetupError, Step
-from tokenway.backends.local.engine import Engine, Outcome, describe
-from tokenway.backends.local.job import Job
-from tokenway.backends.local.model import Limits, Model
+from tokenway.backends.interface import EngineError, SetupError
+from tokenway.backends.local.engine import describe
+from tokenway.backends.local.model import Limits, Weights
 
 
-class Mailbox(asyncio.Queue[Outcome]):
+class Cancellable(Protocol):
+    cancelled: bool
+
+
+WeightsT = TypeVar("WeightsT", bound=Weights)
+JobT = TypeVar("JobT", bound=Cancellable)
+ResultT = TypeVar("ResultT")
+
+
+class Stepping(Protocol[JobT, ResultT]):
+    """An engine, as its thread sees it."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    def add(self, job: JobT) -> None: ...
+
+    def step(self) -> list[tuple[JobT, ResultT | Exception]]: ...
+
+
+class Mailbox(asyncio.Queue[ResultT | Exception]):
     """What the engine has produced for one reader. Used on that reader's event loop alone."""
 
     def __init__(self) -> None:
         super().__init__()
         self.loop = asyncio.get_running_loop()
 
-    async def take(self) -> Step:
-        """Everything that has piled up, as one step. An error comes after the tokens that preceded it."""
+    async def take(self) -> list[ResultT]:
+        """Everything that has piled up. An error comes after the results that preceded it."""
         outcomes = [await self.get(), *(self.get_nowait() for _ in range(self.qsize()))]
-        if isinstance(merged := outcomes[0], Exception):
-            raise merged
-        steps = [outcome for outcome in outcomes if isinstance(outcome, Step)]
-        if len(steps) < len(outcomes):
-            self.put_nowait(outcomes[len(steps)])
-        if len(steps) > 1:
-            merged.ids = [token for step in steps for token in step.ids]
-            merged.scores = [score for step in steps for score in step.scores]
-            merged.finish = steps[-1].finish
-        return merged
+        if isinstance(outcomes[0], Exception):
+            raise outcomes[0]
+        results = [outcome for outcome in outcomes if not isinstance(outcome, Exception)]
+        if len(results) < len(outcomes):
+            self.put_nowait(outcomes[len(results)])
+        return results
 
 
-class Worker:
+class Worker(Generic[WeightsT, JobT, ResultT]):
     """Loads a model and runs it, both on one thread, because maths libraries keep their thread pools per thread."""
 
-    def __init__(self, load: Callable[[], Model], release: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        load: Callable[[], WeightsT],
+        make_engine: Callable[[WeightsT], Stepping[JobT, ResultT]],
+        release: Callable[[], None],
+    ) -> None:
         self.failure: Exception | None = None  # why the thread has ended
+        self._make_engine = make_engine
         self._loaded: Future[tuple[Limits, int]] = Future()
         self._loaded.set_running_or_notify_cancel()  # a cancelled waiter must not cancel it for the others
-        self._inbox: SimpleQueue[Job | None] = SimpleQueue()
-        self._mailboxes: dict[Job, Mailbox] = {}
+        self._inbox: SimpleQueue[JobT | None] = SimpleQueue()
+        self._mailboxes: dict[JobT, Mailbox[ResultT]] = {}
         self._thread = Thread(target=self._run, args=(load, release), name="tokenway-engine", daemon=True)
         atexit.register(self.stop)  # a thread that is inside native code when Python exits aborts the process
         self._thread.start()
@@ -56,15 +78,15 @@ class Worker:
         """The model's limits and the size of its vocabulary."""
         return await asyncio.wrap_future(self._loaded)
 
-    async def stream(self, job: Job) -> AsyncGenerator[Step, None]:
+    @contextmanager
+    def running(self, job: JobT) -> Iterator[Mailbox[ResultT]]:
+        """Leaving the block cancels what is left of the job."""
         mailbox = self._mailboxes[job] = Mailbox()
         try:
             if self.failure:  # read after registering, so that a thread that is just ending cannot miss the job
                 raise EngineError(str(self.failure))
             self._inbox.put(job)
-            while not (step := await mailbox.take()).finish:
-                yield step
-            yield step
+            yield mailbox
         finally:
             job.cancelled = True
             del self._mailboxes[job]
@@ -75,7 +97,7 @@ class Worker:
         if self._loaded.done():
             self._thread.join()
 
-    def _run(self, load: Callable[[], Model], release: Callable[[], None]) -> None:
+    def _run(self, load: Callable[[], WeightsT], release: Callable[[], None]) -> None:
         """Frees the model before it reports the end, so that the next load finds the memory."""
         failure = EngineError("the engine was closed")
         try:
@@ -98,10 +120,10 @@ class Worker:
         self._send([(job, EngineError(str(failure))) for job in list(self._mailboxes)])
         atexit.unregister(self.stop)
 
-    def _serve(self, load: Callable[[], Model]) -> None:
+    def _serve(self, load: Callable[[], WeightsT]) -> None:
         with closing(load()) as model:
             self._loaded.set_result((model.limits, model.vocabulary_size))
-            engine = Engine(model)
+            engine = self._make_engine(model)
             while True:
                 while not (engine.busy and self._inbox.empty()):
                     if (job := self._inbox.get()) is None:
@@ -109,9 +131,9 @@ class Worker:
                     engine.add(job)
                 self._send(engine.step())
 
-    def _send(self, outcomes: list[tuple[Job, Outcome]]) -> None:
+    def _send(self, outcomes: list[tuple[JobT, ResultT | Exception]]) -> None:
         """Wakes an event loop once, however many of its streams have news."""
-        by_loop: dict[asyncio.AbstractEventLoop, list[tuple[Mailbox, Outcome]]] = {}
+        by_loop: dict[asyncio.AbstractEventLoop, list[tuple[Mailbox[ResultT], ResultT | Exception]]] = {}
         for job, outcome in outcomes:
             if mailbox := self._mailboxes.get(job):
                 by_loop.setdefault(mailbox.loop, []).append((mailbox, outcome))
@@ -120,6 +142,6 @@ class Worker:
                 loop.call_soon_threadsafe(deliver, mail)
 
 
-def deliver(mail: list[tuple[Mailbox, Outcome]]) -> None:
+def deliver(mail: list[tuple[Mailbox[ResultT], ResultT | Exception]]) -> None:
     for mailbox, outcome in mail:
         mailbox.put_nowait(outcome)

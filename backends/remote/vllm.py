@@ -14,6 +14,7 @@ from tokenway.backends.interface import (
     EngineError,
     EngineSpec,
     OverloadedError,
+    Pair,
     RequestError,
     Sampling,
     Score,
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
+SCORE = "/score"
 MAX_TOP_LOGPROBS = 20
 CHECK_HEADERS = {"x-request-id": "tokenway-check"}
 CHECK_PROMPT, UNLIKELY_WORD = "The capital of France is", "zebra"
@@ -45,6 +47,7 @@ class Vllm(RemoteEngine):
     _speculates = False
     _takes_top_k = True
     _can_sleep = False
+    _pairs_agree = True
     _constrained_route = COMPLETIONS
 
     async def inspect(self) -> Capabilities:
@@ -52,7 +55,7 @@ class Vllm(RemoteEngine):
         self._can_sleep = await self._has_sleep_route()
         await self._check_awake()
         await self.check_vocabulary("prompt")
-        if self.spec.embeddings:
+        if self.spec.embeddings or self.spec.rerank:
             return Capabilities(context_length=context_length)
         max_top_logprobs = await self._check_logprobs(MAX_TOP_LOGPROBS)
         # A CPU build checks drafts against a `top_k` from uninitialised memory, and dies of it.
@@ -72,6 +75,27 @@ class Vllm(RemoteEngine):
     def generate(self, request: TokenRequest) -> AsyncGenerator[Step, None]:
         is_plain = request.score_prompt_from is None and request.constraint is None
         return self._stream(request) if is_plain else self._stream_and_score(request)
+
+    async def rerank(self, pairs: Sequence[Pair], headers: Mapping[str, str]) -> list[float]:
+        """As text, since no route of vLLM's takes token types beside ids, and BERT scores wrongly without them."""
+        body = {
+            "model": self.served_name,
+            "queries": [pair.query for pair in pairs],
+            "documents": [pair.document or " " for pair in pairs],  # an empty one would lose its separator
+            "use_activation": False,
+        }
+        reply = await self.call(SCORE, body, wire.PairScores, headers)
+        if len(reply.data) != len(pairs):
+            raise EngineError(f"the engine gave {len(reply.data)} scores for {len(pairs)} pairs")
+        tokens = sum(len(pair.ids) for pair in pairs)  # 1 in a health check, whose pair has no separators
+        if self._pairs_agree and tokens not in (1, reply.usage.prompt_tokens):
+            self._pairs_agree = False
+            log.warning(
+                "a vLLM of %s tokenized a query and its documents otherwise than the gateway, so its scores may differ "
+                "from other engines': check its --tokenizer and --chat-template",
+                self.spec.model,
+            )
+        return [item.score for item in sorted(reply.data, key=lambda item: item.index)]
 
     async def _stream(
         self, request: TokenRequest, grammar: object = None, route: str = COMPLETIONS

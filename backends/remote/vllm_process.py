@@ -51,7 +51,7 @@ class VllmProcess:
         self._args = ["--model", spec.model, "--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
         self._args += ["--dtype", options.dtype] if options.dtype else []
         self._args += ["--max-model-len", str(options.context_length)] if options.context_length else []
-        self._args += ["--runner", "pooling"] if spec.embeddings else []
+        self._args += ["--runner", "pooling"] if spec.embeddings or spec.rerank else []
         self._args += [*args, "--middleware", "tokenway_key_check.KeyCheck", "--host", "127.0.0.1", "--port", str(port)]
         self._process: Process | None = None
         self._is_starting, self._has_served = True, False

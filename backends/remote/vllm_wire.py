@@ -52,6 +52,20 @@ class Usage(Struct, gc=False):
     prompt_tokens_details: UsageDetails | None = None  # needs --enable-prompt-tokens-details
 
 
+class PairScore(Struct, gc=False):
+    index: int
+    score: float
+
+
+class PairUsage(Struct, gc=False):
+    prompt_tokens: int
+
+
+class PairScores(Struct):
+    data: list[PairScore]
+    usage: PairUsage
+
+
 class Error(Struct, gc=False):
     code: int = 500
 

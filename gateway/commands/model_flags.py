@@ -38,6 +38,7 @@ def add_engine_flags(parser: argparse._ActionsContainer) -> None:
 
 def model_options(args: argparse.Namespace) -> ModelOptions:
     flags = {name: value for name, value in vars(args).items() if name in ModelOptions.__struct_fields__}
+    flags["embeddings"] = flags.get("embeddings") or None  # without the flag, the model's files decide
     options = ModelOptions(**flags, options=dict(map(_option, args.option)))
     for name, remark in options.unused(args.model, getattr(args, "others", ())).items():
         print(f"tokenway: --{name} {remark}", file=sys.stderr)

@@ -17,7 +17,7 @@ def check_models(models: Sequence[ModelSettings], *, thorough: bool) -> None:
                 load_template(model.template)
             check_names(model.replicas)
             if thorough:
-                check_replicas(model.replicas, model.source or model.name, embeddings=model.embeddings)
+                check_replicas(model.replicas, model.source or model.name, embeddings=bool(model.embeddings))
         except ConfigError as error:
             raise ConfigError(f"models[{i}].template: {error}") from None
         except SetupError as error:

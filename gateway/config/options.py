@@ -13,7 +13,7 @@ _TAKERS = {"device": ["transformers"], "dtype": ["transformers", "vllm"]}  # the
 class ModelOptions(Struct, frozen=True, kw_only=True):
     name: str | None = None
     alias: str | Sequence[str] = ()
-    embeddings: bool = False
+    embeddings: bool | None = None
     template: str | None = None
     tokenizer: str | None = None
     tool_format: str | None = None

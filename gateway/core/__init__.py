@@ -5,7 +5,9 @@ from tokenway.gateway.core.embeddings import Embedding
 from tokenway.gateway.core.generation import Generation, generate
 from tokenway.gateway.core.likelihoods import Scoring
 from tokenway.gateway.core.model import ServedModel
+from tokenway.gateway.core.pairs import PairWriter
 from tokenway.gateway.core.prompts import check_ids, make_prompt
+from tokenway.gateway.core.reranking import Reranking
 from tokenway.gateway.core.settings import ModelSettings
 from tokenway.gateway.core.work import Caller, Work
 
@@ -15,6 +17,8 @@ __all__ = [
     "Embedding",
     "Generation",
     "ModelSettings",
+    "PairWriter",
+    "Reranking",
     "Scoring",
     "ServedModel",
     "Work",

@@ -2,26 +2,37 @@
 
 from collections.abc import Sequence
 
+from tokenway.gateway.core.batch_work import BatchWork
 from tokenway.gateway.core.model import ServedModel
 from tokenway.gateway.core.prompts import make_prompt
-from tokenway.gateway.core.work import Caller, Work
-from tokenway.gateway.fleet import Lease
-from tokenway.gateway.schema import Usage
+from tokenway.gateway.core.work import Caller
+from tokenway.gateway.errors import bad_field
 
 
-class Embedding(Work):
-    def __init__(self, model: ServedModel, inputs: Sequence[str | Sequence[int]], caller: Caller) -> None:
-        self._inputs = [make_prompt(model, given, "input").ids for given in inputs]
-        super().__init__(sum(map(len, self._inputs)))
-        self._leases.append(Lease(model.fleet, caller.tenant))
-        self._headers = caller.headers
-        self._done = False
-
-    @property
-    def usage(self) -> Usage:
-        return Usage(prompt_tokens=self.known_tokens if self._done else 0)
+class Embedding(BatchWork):
+    def __init__(
+        self, model: ServedModel, inputs: Sequence[str | Sequence[int]], caller: Caller, keep: int | None = None
+    ) -> None:
+        """Each input is cut to `keep` tokens, or with -1 to as many as fit. Otherwise none is cut."""
+        self._inputs = [
+            _cut(model, given, keep) if keep else make_prompt(model, given, "input").ids for given in inputs
+        ]
+        super().__init__(model, sum(map(len, self._inputs)), caller)
 
     async def run(self) -> list[list[float]]:
-        vectors = await self._leases[0].embed(self._inputs, self._headers)
-        self._done = True
-        return vectors
+        return await self._lease.embed(self._inputs, self._headers)
+
+
+def _cut(model: ServedModel, given: str | Sequence[int], keep: int) -> Sequence[int]:
+    """Its start. A text keeps the tokens that close it, which some models pool by."""
+    tokenizer = model.tokenizer
+    limits = [limit for limit in (keep, model.fleet.context_length) if limit and limit > 0]
+    if not limits:  # no engine has been reached yet
+        return make_prompt(model, given, "input").ids
+    keep = min(limits)
+    if isinstance(given, str):
+        if keep <= (frame := len(tokenizer.opening) + len(tokenizer.closing)):
+            raise bad_field("truncate_prompt_tokens", f"must be at least {frame + 1} for this model")
+        ids = tokenizer.encode(given[: keep * tokenizer.longest_token], add_special_tokens=True)
+        given = ids if len(ids) <= keep else ids[: keep - len(tokenizer.closing)] + tokenizer.closing
+    return make_prompt(model, given[:keep], "input").ids

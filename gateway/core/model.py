@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -12,13 +14,15 @@ from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.fleet import Fleet, Observer, ReplicaSettings
 from tokenway.gateway.text.formats.model_format import ModelFormat
 from tokenway.gateway.text.loading.gguf import find_gguf, names_gguf
-from tokenway.gateway.text.loading.model_files import ModelFiles
+from tokenway.gateway.text.loading.model_files import ModelFiles, read_purpose
+from tokenway.gateway.text.loading.purpose import ACTIVATIONS, Purpose
 
 
 class ServedModel:
     """Making one reads files and may download, so it belongs on a worker thread. No engine is asked before `start`."""
 
     files: ModelFiles
+    purpose: Purpose
     fleet: Fleet
     _replicas: Sequence[ReplicaSettings]
 
@@ -27,13 +31,19 @@ class ServedModel:
         self.name, self.settings = settings.name, settings
         source = settings.source or settings.name
         if previous and _identity(previous.settings) == _identity(settings):
-            self.files, self.fleet = previous.files, previous.fleet
+            self.files, self.purpose, self.fleet = previous.files, previous.purpose, previous.fleet
             self._replicas = (
                 previous._replicas if previous.settings.replicas == settings.replicas else _replicas_of(settings)
             )
         else:
             self.files, self._replicas = ModelFiles(settings.tokenizer or source), _replicas_of(settings)
-            spec = EngineSpec(model=_weights(source), vocabulary=self.files.tokenizer, embeddings=settings.embeddings)
+            self.purpose = self._find_purpose(source)
+            spec = EngineSpec(
+                model=_weights(source),
+                vocabulary=self.files.tokenizer,
+                embeddings=self.purpose.task == "embed",
+                rerank=self.purpose.task == "rerank",
+            )
             self.fleet = Fleet(self.name, spec, observer)
         self.tokenizer = self.files.tokenizer
         self.format = ModelFormat(
@@ -47,7 +57,11 @@ class ServedModel:
 
     def remarks(self) -> Iterator[tuple[int, str]]:
         """What the operator should know of it, each with a log level."""
-        if self.settings.embeddings:
+        if self.purpose.task != "generate":
+            yield (
+                logging.INFO,
+                "it embeds, at /v1/embeddings" if self.purpose.task == "embed" else "it reranks, at /v1/rerank",
+            )
             return
         if self.format.template:
             yield logging.INFO, self.format.summary()
@@ -57,6 +71,29 @@ class ServedModel:
         if self.files.sampling_defaults and self.settings.defaults != "model":
             stated = ", ".join(f"{name} {value:g}" for name, value in self.files.sampling_defaults.items())
             yield logging.INFO, f"its files suggest {stated}. `--defaults model`, or `defaults: model`, applies that"
+
+    def _find_purpose(self, source: str) -> Purpose:
+        if self.settings.embeddings:
+            return Purpose("embed")
+        purpose = self.files.purpose
+        # Where all engines are remote, `source` may be only a name, which the Hub need not be asked about.
+        is_at_hand = (
+            names_gguf(source) or Path(source).expanduser().is_dir() or not all(it.url for it in self._replicas)
+        )
+        if self.settings.tokenizer and is_at_hand:
+            with suppress(ConfigError):  # an engine that needs those files says what is wrong with them
+                purpose = read_purpose(source)
+        if purpose.task == "embed" and self.settings.embeddings is False:
+            return Purpose()
+        if purpose.task == "rerank" and self.files.templates(None):
+            cause = "it scores text that a chat template has written, which tokenway does not do"
+            raise ConfigError(f"{self.name}: {cause}: to rerank, name a cross-encoder that has no template")
+        if purpose.activation not in ACTIVATIONS:
+            cause = f"its scores go through {purpose.activation}, which tokenway does not compute"
+            raise ConfigError(
+                f"{self.name}: {cause}: set its activation_fn to one of torch.nn's {', '.join(ACTIVATIONS)}"
+            )
+        return purpose
 
     def _own_defaults(self) -> Defaults:
         try:

@@ -26,7 +26,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     tool_format: str | CallSyntax | None = None
     reasoning_format: str | ReasoningFormat | None = None
     reasoning: bool = True
-    embeddings: bool = False
+    embeddings: bool | None = None
     defaults: Defaults | Literal["model"] = Defaults()
     replicas: tuple[ReplicaSettings, ...] = ()
     fleet: FleetSettings = FleetSettings()

@@ -1,13 +1,13 @@
 """/v1/embeddings."""
 
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from struct import pack
-from typing import Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from tokenway.gateway.dialects.shared.decoding import raw_prompts
+from tokenway.gateway.dialects.shared.decoding import Refusing, raw_prompts
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.limits import MAX_PROMPTS
 
@@ -28,13 +28,30 @@ class EmbeddingsReply(Struct, tag_field="object", tag="list"):
     usage: EmbeddingsUsage
 
 
-class EmbeddingsBody(Struct, kw_only=True):
+class Truncating(Refusing, kw_only=True):
+    """vLLM's way to have inputs cut."""
+
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=2**31)] | None = None
+    truncation_side: Any = None
+
+    REFUSED: ClassVar[Mapping[str, tuple[object, str]]] = {
+        "truncation_side": ("right", "`truncate_prompt_tokens` keeps the start of each text"),
+    }
+
+    def kept_tokens(self) -> int | None:
+        if self.truncate_prompt_tokens == 0:
+            raise bad_field("truncate_prompt_tokens", "must be at least 1, or -1 for as many as fit")
+        return self.truncate_prompt_tokens
+
+
+class EmbeddingsBody(Truncating, kw_only=True):
     model: str | None = None
     input: str | list[str | int | list[int]]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
 
     def inputs(self) -> Sequence[str | Sequence[int]]:
+        self.refuse_unsupported()
         return raw_prompts(self.input, "input", MAX_PROMPTS)
 
     def reply(self, model: str, vectors: Sequence[list[float]], tokens: int) -> EmbeddingsReply:

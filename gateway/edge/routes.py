@@ -18,6 +18,7 @@ from tokenway.gateway.dialects.completions import CompletionBody, CompletionRepl
 from tokenway.gateway.dialects.embeddings import EmbeddingsBody, EmbeddingsReply
 from tokenway.gateway.dialects.likelihoods import LikelihoodsBody, LikelihoodsReply
 from tokenway.gateway.dialects.models import ModelCard, ModelList
+from tokenway.gateway.dialects.rerank import RerankBody, RerankReply
 from tokenway.gateway.dialects.responses import DeletedResponse, ResponseReply, ResponsesBody
 from tokenway.gateway.dialects.shared.errors import HttpError, openai_error
 from tokenway.gateway.dialects.tokens import DetokenizeBody, DetokenizeReply, TokenizeBody, TokenizeReply, TokenizerInfo
@@ -65,6 +66,8 @@ API: list[GetRoute | PostRoute] = [
     PostRoute("/v1/messages/count_tokens", TokenCountReply, CountTokensBody, operations.count_tokens, anthropic_error),
     PostRoute("/v1/likelihoods", LikelihoodsReply, LikelihoodsBody, operations.likelihoods),
     PostRoute("/v1/embeddings", EmbeddingsReply, EmbeddingsBody, operations.embeddings),
+    PostRoute("/v1/rerank", RerankReply, RerankBody, operations.rerank),
+    PostRoute("/v2/rerank", RerankReply, RerankBody, operations.rerank),  # where Cohere's clients send it
     GetRoute("/v1/models", ModelList, listings.list_models),
     GetRoute("/v1/models/{model:path}", ModelCard, listings.show_model),
     PostRoute("/tokenize", TokenizeReply, TokenizeBody, operations.tokenize),

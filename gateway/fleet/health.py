@@ -7,7 +7,16 @@ import traceback
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 
-from tokenway.backends import Backend, Capabilities, EngineError, RequestError, SetupError, TokenRequest
+from tokenway.backends import (
+    Backend,
+    Capabilities,
+    EngineError,
+    EngineSpec,
+    Pair,
+    RequestError,
+    SetupError,
+    TokenRequest,
+)
 from tokenway.backends.overload import is_overload, lag_free_timeout
 from tokenway.gateway.fleet.reporting import log
 from tokenway.gateway.fleet.settings import HealthSettings
@@ -30,7 +39,7 @@ class Health:
         settings: HealthSettings,
         changed: Callable[[], None],
         ejected: Callable[[], None],
-        embeds: bool,
+        spec: EngineSpec,
     ) -> None:
         self.settings = settings
         self.up = False
@@ -42,7 +51,7 @@ class Health:
         self._watchdog = watchdog
         self._changed = changed
         self._count_ejection = ejected
-        self._embeds = embeds
+        self._spec = spec
         self._must_serve_first = False
         self._ejected_at = 0.0
         self._ejected = asyncio.Event()
@@ -138,12 +147,14 @@ class Health:
     async def _try_request(self) -> None:
         request = TokenRequest(prompt=[0], max_tokens=1)
         with suppress(RequestError), self._watchdog.watch_generation(request):  # a refusal is an answer too
-            if self._embeds:
+            if self._spec.embeddings:
                 await self._backend.embed([request.prompt], {})
-                return
-            async with aclosing(self._backend.generate(request)) as steps:
-                async for _ in steps:
-                    pass
+            elif self._spec.rerank:
+                await self._backend.rerank([Pair(ids=[0], second_segment=1, query="a", document="a")], {})
+            else:
+                async with aclosing(self._backend.generate(request)) as steps:
+                    async for _ in steps:
+                        pass
 
     async def _connect_at_last(self) -> None:
         while not self.up:

@@ -1,14 +1,15 @@
-"""A slot on one replica after another, for one sequence or one batch of embeddings."""
+"""A slot on one replica after another, for one sequence or one batch to embed or rerank."""
 
 import asyncio
 import random
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tokenway.backends import RequestError, UnreachableError
+from tokenway.backends import Backend, Pair, RequestError, UnreachableError
 from tokenway.backends.overload import is_overload
 from tokenway.gateway.errors import InvalidRequestError, UnavailableError, bad_field
 from tokenway.gateway.fleet.admission import unavailable
@@ -22,6 +23,7 @@ from tokenway.gateway.fleet.retries import PROGRESS_TOKENS, Failure, RetryState,
 from tokenway.gateway.fleet.routing import candidates, is_home
 from tokenway.gateway.fleet.watchdog import StallError
 
+T = TypeVar("T")
 _OVERLOAD_PAUSE = 0.5  # seconds, at most, before an answer that has begun asks its overloaded replicas again
 
 
@@ -37,6 +39,7 @@ class Lease:
     def __init__(self, fleet: Fleet, tenant: str, prefix_hash: int | None = None) -> None:
         self.placement = Placement()
         self.replica: Replica | None = None  # while it holds a slot
+        self.batch_delivered = False  # an engine has got the batch, and has neither failed nor refused it
         self._fleet = fleet
         self._tenant = tenant
         self._prefix_hash = prefix_hash
@@ -118,16 +121,25 @@ class Lease:
 
     async def embed(self, inputs: Sequence[Sequence[int]], headers: Mapping[str, str]) -> list[list[float]]:
         """One vector for each input. Raises only ApiError."""
+        return await self._run_batch(inputs, lambda backend: backend.embed(inputs, headers))
+
+    async def rerank(self, pairs: Sequence[Pair], headers: Mapping[str, str]) -> list[float]:
+        """One logit for each pair. Raises only ApiError."""
+        return await self._run_batch([pair.ids for pair in pairs], lambda backend: backend.rerank(pairs, headers))
+
+    async def _run_batch(self, inputs: Sequence[Sequence[int]], send: Callable[[Backend], Awaitable[T]]) -> T:
         needs = Needs(prompt_tokens=max(map(len, inputs), default=0), work=inputs)
         try:
             while True:
                 replica = await self.acquire(needs)
+                self.batch_delivered = True
                 try:
                     with replica.watchdog.watch_embedding(sum(map(len, inputs))) as watch:
-                        vectors = await replica.backend.embed(inputs, headers)
+                        results = await send(replica.backend)
                         watch.heard()
-                    return vectors
+                    return results
                 except Exception as error:
+                    self.batch_delivered = False
                     await self.recover(error, needs)
         finally:
             self.release()

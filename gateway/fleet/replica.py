@@ -41,7 +41,7 @@ class Replica:
         self.running_by_tenant: Counter[str] = Counter()
         self.watchdog = Watchdog(fleet.timeouts)
         ejected = partial(observer.ejected, model, name)
-        self.health = Health(self.label, self.backend, self.watchdog, fleet.health, changed, ejected, spec.embeddings)
+        self.health = Health(self.label, self.backend, self.watchdog, fleet.health, changed, ejected, spec)
         self._maintaining: asyncio.Task[None] | None = None
 
     @property

@@ -13,7 +13,8 @@ from tokenway.gateway.dialects.chat import ChatBody, ChatChunk, ChatReply
 from tokenway.gateway.dialects.completions import CompletionBody, CompletionReply
 from tokenway.gateway.dialects.embeddings import EmbeddingsBody, EmbeddingsReply
 from tokenway.gateway.dialects.likelihoods import LikelihoodsBody, LikelihoodsReply
-from tokenway.gateway.library.client import Messages, Prompts
+from tokenway.gateway.dialects.rerank import RerankBody, RerankReply
+from tokenway.gateway.library.client import Documents, Messages, Prompts
 from tokenway.gateway.library.runtime import Runtime
 from tokenway.gateway.library.warning import warn_of
 from tokenway.gateway.operations import Operation, Stream
@@ -51,6 +52,10 @@ class AsyncClient:
 
     async def embed(self, input: Prompts, **fields: Any) -> EmbeddingsReply:
         reply: EmbeddingsReply = await self._call(operations.embeddings, EmbeddingsBody, input=input, **fields)
+        return reply
+
+    async def rerank(self, query: str, documents: Documents, **fields: Any) -> RerankReply:
+        reply: RerankReply = await self._call(operations.rerank, RerankBody, query=query, documents=documents, **fields)
         return reply
 
     async def close(self) -> None:

@@ -1,7 +1,7 @@
 """The blocking client."""
 
 import weakref
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, Literal, Self, TypeVar, overload
@@ -13,12 +13,14 @@ from tokenway.gateway.dialects.chat import ChatBody, ChatChunk, ChatReply
 from tokenway.gateway.dialects.completions import CompletionBody, CompletionReply
 from tokenway.gateway.dialects.embeddings import EmbeddingsBody, EmbeddingsReply
 from tokenway.gateway.dialects.likelihoods import LikelihoodsBody, LikelihoodsReply
+from tokenway.gateway.dialects.rerank import RerankBody, RerankReply
 from tokenway.gateway.library.runtime import Runtime
 from tokenway.gateway.library.warning import warn_of
 from tokenway.gateway.operations import Operation, Stream
 
 T = TypeVar("T")
 Messages = Sequence[Any]  # dicts, or messages from earlier replies
+Documents = Sequence[str | Mapping[str, Any]]  # a mapping has a `text`
 Prompts = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
 
 
@@ -56,6 +58,10 @@ class Client:
 
     def embed(self, input: Prompts, **fields: Any) -> EmbeddingsReply:
         reply: EmbeddingsReply = self._call(operations.embeddings, EmbeddingsBody, input=input, **fields)
+        return reply
+
+    def rerank(self, query: str, documents: Documents, **fields: Any) -> RerankReply:
+        reply: RerankReply = self._call(operations.rerank, RerankBody, query=query, documents=documents, **fields)
         return reply
 
     def close(self) -> None:

@@ -2,7 +2,7 @@
 
 from tokenway.gateway.operations.generation import generate, likelihoods, respond
 from tokenway.gateway.operations.prepared import Operation, Prepared, Stream
-from tokenway.gateway.operations.retrieval import embeddings
+from tokenway.gateway.operations.retrieval import embeddings, rerank
 from tokenway.gateway.operations.tokens import count_tokens, detokenize, tokenize
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "embeddings",
     "generate",
     "likelihoods",
+    "rerank",
     "respond",
     "tokenize",
 ]

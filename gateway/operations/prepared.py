@@ -36,7 +36,12 @@ class Prepared(Struct, frozen=True):
 Operation = Callable[[Any, ServedModel, Caller], Awaitable[Prepared]]
 
 
-def check_kind(model: ServedModel, *, embeddings: bool) -> None:
-    if model.settings.embeddings != embeddings:
-        cause = "is not an embedding model" if embeddings else "only makes embeddings: use /v1/embeddings"
+_ONLY = {"embed": "only makes embeddings: use /v1/embeddings", "rerank": "only reranks: use /v1/rerank"}
+
+
+def check_kind(model: ServedModel, *, embeddings: bool = False, rerank: bool = False) -> None:
+    """With neither, the model must generate."""
+    task = model.purpose.task
+    if task != ("embed" if embeddings else "rerank" if rerank else "generate"):
+        cause = _ONLY.get(task) or ("is not an embedding model" if embeddings else "is not a cross-encoder")
         raise bad_field("model", f"{model.name} {cause}")

@@ -24,6 +24,7 @@ from tokenway.backends.remote.vllm_process import ENTRY_POINT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+RERANK_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 CONTEXT_LENGTH = 8192
 
 LLAMA_CPP = "llama.cpp=9222=cpu*"

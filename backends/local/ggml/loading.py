@@ -10,10 +10,11 @@ from tqdm import tqdm
 
 from tokenway.backends.interface import EngineSpec, SetupError
 from tokenway.backends.local.ggml.context import LlamaModel
+from tokenway.backends.local.ggml.load_errors import explain
 from tokenway.backends.local.ggml.messages import take_cause
 from tokenway.backends.local.machine import default_threads, memory_bytes
 from tokenway.backends.local.model import Limits, Model, fit_limits
-from tokenway.backends.local.options import LlamaCppOptions
+from tokenway.backends.local.options import AS_EMBEDDINGS, LlamaCppOptions
 from tokenway.backends.local.vocabulary import check_vocabulary
 
 Weights = llama_cpp.llama_model_p
@@ -23,28 +24,42 @@ MIN_CACHE_TOKENS, USUAL_CACHE_TOKENS, MAX_CACHE_TOKENS = 2048, 16384, 32768
 
 
 def load_model(spec: EngineSpec, options: LlamaCppOptions) -> Model:
+    with ExitStack() as resources:
+        weights, size = open_weights(spec, options, resources)
+        if llama_cpp.llama_model_has_encoder(weights) or llama_cpp.llama_model_is_diffusion(weights):
+            raise SetupError(f"{spec.model} is an encoder-decoder or diffusion model: name a causal language model")
+        if not is_causal(weights):
+            raise SetupError(f"{spec.model} is an encoder, which does not generate: {AS_EMBEDDINGS}")
+        limits = choose_limits(weights, options)
+        context = open_context(weights, limits, options.threads or default_threads())
+        resources.callback(llama_cpp.llama_free, context)
+        if not llama_cpp.llama_get_memory(context):
+            raise SetupError(f"{spec.model} is not a causal language model: if it is an encoder, {AS_EMBEDDINGS}")
+        return LlamaModel(context, limits, size, resources.pop_all())
+
+
+def open_weights(spec: EngineSpec, options: LlamaCppOptions, resources: ExitStack) -> tuple[Weights, int]:
+    """The weights, which `resources` will free, and the size of their vocabulary."""
     if not Path(spec.model).is_file():
         raise SetupError(f"{spec.model} is not a file: the llama-cpp backend needs the path of a GGUF file")
     llama_cpp.llama_backend_init()
     if options.gpu_layers > 0 and not llama_cpp.llama_supports_gpu_offload():
         raise SetupError("gpu_layers is set, but llama.cpp finds no GPU: install a GPU build of llama-cpp-python")
-    with ExitStack() as resources:
-        weights = load_weights(spec.model, options.gpu_layers)
-        resources.callback(llama_cpp.llama_model_free, weights)
-        tokens = llama_cpp.llama_model_get_vocab(weights)
-        assert tokens
-        size = llama_cpp.llama_vocab_n_tokens(tokens)
-        check_vocabulary(spec.vocabulary, size, own_tokens(tokens))
-        limits = choose_limits(weights, options)
-        context = open_context(weights, limits, options.threads or default_threads())
-        resources.callback(llama_cpp.llama_free, context)
-        if (
-            not llama_cpp.llama_get_memory(context)
-            or llama_cpp.llama_model_has_encoder(weights)
-            or llama_cpp.llama_model_is_diffusion(weights)
-        ):
-            raise SetupError(f"{spec.model} is not a causal language model: serve it with llama-server")
-        return LlamaModel(context, limits, size, resources.pop_all())
+    weights = load_weights(spec.model, options.gpu_layers)
+    resources.callback(llama_cpp.llama_model_free, weights)
+    tokens = llama_cpp.llama_model_get_vocab(weights)
+    assert tokens
+    size = llama_cpp.llama_vocab_n_tokens(tokens)
+    check_vocabulary(spec.vocabulary, size, own_tokens(tokens))
+    return weights, size
+
+
+def is_causal(weights: Weights) -> bool:
+    return model_setting(weights, "attention.causal") != "false"
+
+
+def uses_gpu(options: LlamaCppOptions) -> bool:
+    return options.gpu_layers != 0 and bool(llama_cpp.llama_supports_gpu_offload())
 
 
 def load_weights(path: str, gpu_layers: int) -> Weights:
@@ -59,7 +74,7 @@ def load_weights(path: str, gpu_layers: int) -> Weights:
         params.progress_callback = llama_cpp.llama_progress_callback(advance)
         weights: Weights | None = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
     if not weights:
-        raise SetupError(f"cannot load {path}: check that it is a whole GGUF file, or the first part ({take_cause()})")
+        raise SetupError(f"cannot load {path}: {explain(take_cause())}")
     return weights
 
 
@@ -67,7 +82,11 @@ def own_tokens(tokens: llama_cpp.llama_vocab_p) -> dict[int, str]:
     if llama_cpp.llama_vocab_type(tokens) == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
         return {}  # asking for a token's text would abort the process
     ids = range(llama_cpp.llama_vocab_n_tokens(tokens))
-    return {token: llama_cpp.llama_vocab_get_text(tokens, token).decode(errors="replace") for token in ids}
+    texts = {token: llama_cpp.llama_vocab_get_text(tokens, token).decode(errors="replace") for token in ids}
+    if llama_cpp.llama_vocab_type(tokens) == llama_cpp.LLAMA_VOCAB_TYPE_WPM:
+        # The file marks the pieces that begin a word, where WordPiece marks the others.
+        return {token: text[1:] for token, text in texts.items() if text.startswith("▁")}
+    return texts
 
 
 def choose_limits(weights: Weights, options: LlamaCppOptions) -> Limits:
@@ -76,18 +95,21 @@ def choose_limits(weights: Weights, options: LlamaCppOptions) -> Limits:
     wanted = min(max(model_context, USUAL_CACHE_TOKENS), MAX_CACHE_TOKENS)
     affordable = max(MIN_CACHE_TOKENS, min(wanted, spare_bytes // bytes_per_token(weights)))
     recurrent = llama_cpp.llama_model_is_recurrent(weights) or llama_cpp.llama_model_is_hybrid(weights)
-    on_gpu = options.gpu_layers != 0 and llama_cpp.llama_supports_gpu_offload()
     # Slots are not free: attention steps over the cells of every other sequence, and a recurrent slot holds a state.
-    concurrency, batch = (8 if recurrent else 32, 2048) if on_gpu else (8, 256)
+    concurrency, batch = (8 if recurrent else 32, 2048) if uses_gpu(options) else (8, 256)
     return fit_limits(options, model_context, affordable, concurrency, batch, reuses_prefixes=not recurrent)
 
 
 def bytes_per_token(weights: Weights) -> int:
     """An estimate, which takes every layer to have keys and values in float16 like the first."""
     heads = max(1, llama_cpp.llama_model_n_head(weights))
-    stated = metadata(weights, f"{metadata(weights, 'general.architecture')}.attention.key_length")
+    stated = model_setting(weights, "attention.key_length")
     width = int(stated or llama_cpp.llama_model_n_embd(weights) // heads)
     return int(4 * width * max(1, llama_cpp.llama_model_n_head_kv(weights)) * llama_cpp.llama_model_n_layer(weights))
+
+
+def model_setting(weights: Weights, key: str) -> str:
+    return metadata(weights, f"{metadata(weights, 'general.architecture')}.{key}")
 
 
 def metadata(weights: Weights, key: str) -> str:

@@ -35,6 +35,11 @@ class PrepackedLinear(nn.Module):
         return product
 
 
+def can_prepack(network: nn.Module) -> bool:
+    weights = next(network.parameters())
+    return weights.device.type == "cpu" and weights.dtype == torch.float32 and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+
+
 def prepack_linear_layers(network: nn.Module) -> None:
     for parent in [module for module in network.modules() if type(module) is not nn.Linear]:
         for name in [name for name, child in parent.named_children() if type(child) is nn.Linear]:

@@ -3,13 +3,15 @@
 # mypy: allow-untyped-calls
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from threading import Lock
 from typing import Any
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.utils.hub import cached_file
 
 from tokenway.backends.interface import EngineSpec, SetupError
@@ -18,8 +20,8 @@ from tokenway.backends.local.machine import default_threads, memory_bytes
 from tokenway.backends.local.model import Model, Span, fit_limits
 from tokenway.backends.local.options import TransformersOptions
 from tokenway.backends.local.pytorch.attention import IMPLEMENTATION
-from tokenway.backends.local.pytorch.linear import prepack_linear_layers
-from tokenway.backends.local.pytorch.load_errors import explain
+from tokenway.backends.local.pytorch.linear import can_prepack, prepack_linear_layers
+from tokenway.backends.local.pytorch.load_errors import explaining, why_it_cannot_generate
 from tokenway.backends.local.pytorch.packed import PackedModel
 from tokenway.backends.local.pytorch.plain import PlainModel
 from tokenway.backends.local.pytorch.trial import TRIAL_LIMITS, Trial
@@ -34,17 +36,23 @@ _LOADING = Lock()  # a load changes torch's default dtype, and sizes its cache b
 
 
 def load_model(spec: EngineSpec, options: TransformersOptions) -> Model:
+    with loading(spec.model, options) as device:
+        network = load_network(spec.model, device, options.dtype)
+        trial = Trial(network)
+        check_vocabulary(spec.vocabulary, trial.vocabulary_size, own_tokens(spec.model))
+        return packed_model(network, trial, options) or plain_model(network, trial, options)
+
+
+@contextmanager
+def loading(source: str, options: TransformersOptions) -> Iterator[torch.device]:
     device = choose_device(options.device)
-    log.info("loading %s on %s", spec.model, device)
+    log.info("loading %s on %s", source, device)
     torch.set_num_threads(options.threads or default_threads())
     try:
         with _LOADING:
-            network = load_network(spec.model, device, options.dtype)
-            trial = Trial(network)
-            check_vocabulary(spec.vocabulary, trial.vocabulary_size, own_tokens(spec.model))
-            return packed_model(network, trial, options) or plain_model(network, trial, options)
+            yield device
     except torch.OutOfMemoryError:
-        raise SetupError(f"{spec.model} does not fit on {device}: try dtype bfloat16, or less cache_tokens") from None
+        raise SetupError(f"{source} does not fit on {device}: try dtype bfloat16, or less cache_tokens") from None
 
 
 def choose_device(name: str) -> torch.device:
@@ -61,23 +69,33 @@ def choose_device(name: str) -> torch.device:
 
 
 def load_network(source: str, device: torch.device, dtype: str) -> PreTrainedModel:
+    if cause := why_it_cannot_generate(load_config(source)):  # before its weights are fetched
+        raise SetupError(f"cannot load {source}: {cause}")
+    network, missing = load_pretrained(AutoModelForCausalLM, source, device, dtype)
+    if missing:
+        raise SetupError(f"{source} lacks the weights {missing[0]}: name a complete causal language model")
+    return network
+
+
+def load_config(source: str) -> PreTrainedConfig:
+    with explaining(source):
+        config: PreTrainedConfig = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    return config
+
+
+def load_pretrained(
+    auto_class: Any, source: str, device: torch.device, dtype: str
+) -> tuple[PreTrainedModel, list[str]]:
+    """The network, and the names of the weights that its files lack, which transformers has made up at random."""
     if dtype == "auto" and device.type == "cpu":
         dtype = "float32"
-    network: PreTrainedModel
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+    with explaining(source):
+        network, report = auto_class.from_pretrained(
             source, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        raise SetupError(f"cannot load {source}: {explain(error, source)}") from error
-    network, report = loaded
-    if missing := sorted(report["missing_keys"]):  # transformers would make them up at random
-        raise SetupError(f"{source} lacks the weights {missing[0]}: name a complete causal language model")
     if getattr(network.config.get_text_config(), "attn_logit_softcapping", None):
         network.set_attn_implementation("eager")  # the default one leaves the cap out
-    return network.to(device)  # type: ignore[no-any-return]
+    return network.to(device), sorted(report["missing_keys"])
 
 
 def own_tokens(source: str) -> dict[int, str]:
@@ -107,7 +125,7 @@ def packed_model(network: PreTrainedModel, trial: Trial, options: TransformersOp
         return None
     on_cpu = network.device.type == "cpu"
     affordable = max(MIN_CACHE_TOKENS, cache_bytes(network) // candidate.pool.bytes_per_cell)
-    if on_cpu and network.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+    if can_prepack(network):
         prepack_linear_layers(network)
     concurrency, batch = (16, 256) if on_cpu else (64, 2048)
     limits = fit_limits(options, model_context(config, options), affordable, concurrency, batch, reuses_prefixes=True)

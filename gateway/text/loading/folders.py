@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
+from tokenizers import normalizers
 
 from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.text.loading.chat_templates import read_templates
 from tokenway.gateway.text.loading.configs import ModelConfig, read_json, read_tokenizer_config
 from tokenway.gateway.text.loading.hub import fetch, find_cached
 from tokenway.gateway.text.loading.native import NATIVE_FILES, find_native_file, read_native_file
+from tokenway.gateway.text.loading.purpose import PURPOSE_FILES
 from tokenway.gateway.text.loading.sampling_defaults import from_generation_config
 from tokenway.gateway.text.loading.tokenizer_json import read_tokenizer_json
 from tokenway.gateway.text.model_text import ModelText
@@ -27,13 +29,19 @@ ESSENTIAL_FILES = [
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 ]
-TEXT_FILES = [*ESSENTIAL_FILES, "chat_template.json"]
+TEXT_FILES = [*ESSENTIAL_FILES, "chat_template.json", "sentence_bert_config.json", *PURPOSE_FILES]
+_IMAGE_KEYS = {"image_size", "num_channels", "pretrained_cfg"}
 
 
-def load_model_text(source: str) -> ModelText:
+def find_folder(source: str) -> Path:
     """`source` is a local folder or a Hub id."""
     local = Path(source).expanduser()
-    folder = local if local.is_dir() else _download(source)
+    return local if local.is_dir() else _download(source)
+
+
+def load_model_text(source: str, folder: Path | None = None) -> ModelText:
+    """`folder` is that of `source`, if it has been found already."""
+    folder = folder or find_folder(source)
     config = read_tokenizer_config(folder)
     model = read_json(folder / "config.json", ModelConfig)
     if (folder / "tokenizer.json").is_file():
@@ -42,10 +50,10 @@ def load_model_text(source: str) -> ModelText:
     elif native := find_native_file(folder):
         text = read_native_file(native, config, model.model_type)
     else:
-        raise ConfigError(
-            f"{source} has no tokenizer.json, tekken.json, tokenizer.model or tiktoken file: "
-            "name a model or folder that has one with --tokenizer"
-        )
+        raise ConfigError(f"{source} {_why_no_tokenizer(folder)}")
+    if read_json(folder / "sentence_bert_config.json", dict[str, Any]).get("do_lower_case"):
+        steps = [normalizers.Lowercase(), text.tokenizer.normalizer]
+        text.tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
 
     end_ids = read_json(folder / "generation_config.json", ModelConfig).end_ids or model.end_ids
     if (eos_id := text.tokenizer.token_to_id(text.special_tokens.get("eos_token", ""))) is not None:
@@ -56,6 +64,19 @@ def load_model_text(source: str) -> ModelText:
         templates=read_templates(folder, config),
         sampling_defaults=from_generation_config(read_json(folder / "generation_config.json", dict[str, Any])),
     )
+
+
+def _why_no_tokenizer(folder: Path) -> str:
+    if files := sorted(folder.glob("*.gguf")):
+        return f"is a folder of GGUF files: name one, such as {files[0]}"
+    config = read_json(folder / "config.json", dict[str, Any])
+    if config and not any("vocab" in key or key == "text_config" for key in config) and config.keys() & _IMAGE_KEYS:
+        return "is a model of images, with no vocabulary: name a language model, an embedding model or a cross-encoder"
+    missing = (
+        "has no tokenizer.json, tekken.json, tokenizer.model or tiktoken file: "
+        "name a model or folder that has one with --tokenizer"
+    )
+    return missing if config else f"{missing}. If it is a repository of GGUF files, add a quantization, as in :Q4_K_M"
 
 
 def _download(repo: str) -> Path:
@@ -78,5 +99,5 @@ def _download_text_files(repo: str) -> Path:
     try:
         return fetch(repo, TEXT_FILES, revision=partial.name)  # the cached commit, which the weights are from too
     except ConfigError:
-        log.warning("%s starts without its chat_template.json, which is not cached and the Hub did not give", repo)
+        log.warning("%s starts without some of its settings files, which are not cached and the Hub did not give", repo)
         return partial

@@ -46,6 +46,10 @@ def hub_error(source: str, error: Exception) -> ConfigError:
         return ConfigError(f"{repo} is gated: accept its terms at https://huggingface.co/{repo}, then set HF_TOKEN")
     if isinstance(error, errors.HFValidationError):
         return ConfigError(f"{source!r} is not a folder, a .gguf file or a Hub id like org/name: check it")
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return ConfigError(
+            f"{source} is neither on this machine nor on the Hub: check the name, or set HF_TOKEN if it is private"
+        )
     return ConfigError(
         f"{source} is not on this machine, and the Hub did not give it ({type(error).__name__}): "
         "check the name and the network, and set HF_TOKEN if the model is private or gated"

@@ -9,6 +9,7 @@ from tokenizers import AddedToken
 
 from tokenway.gateway.text.model_text import ModelText
 from tokenway.gateway.text.tokens.control_tokens import ControlTokens
+from tokenway.gateway.text.tokens.pair_frame import PairFrame
 from tokenway.gateway.text.tokens.token_bytes import TokenBytes, TokenSpellings
 
 # Stands in for the control token before a stretch of text: SentencePiece treats the start of a document differently.
@@ -40,7 +41,7 @@ class Tokenizer:
 
         framed: list[int] = library.encode(_SEAM).ids
         seam = framed.index(self.size)
-        self.opening, self._closing = framed[:seam], framed[seam + 1 :]
+        self.opening, self.closing = framed[:seam], framed[seam + 1 :]
         self._recent: dict[str, array[int]] = {}
         self._older: dict[str, array[int]] = {}
         self._recent_characters = 0
@@ -51,6 +52,10 @@ class Tokenizer:
     def longest_token(self) -> int:
         """In characters."""
         return max(map(len, self._library.get_vocab()))
+
+    @cached_property
+    def pair_frame(self) -> PairFrame:
+        return PairFrame(self._library.encode(_SEAM, _SEAM))
 
     def token_bytes(self, token_id: int, /) -> bytes:
         return self.bytes_of[token_id]
@@ -73,7 +78,7 @@ class Tokenizer:
         if not add_special_tokens:
             return ids
         opening = [] if ids[: len(self.opening)] == self.opening else self.opening
-        return [*opening, *ids, *self._closing]
+        return [*opening, *ids, *self.closing]
 
     def encode_plain(self, text: str, /) -> list[int]:
         if self._prefixed_newline:  # this tokenizer puts a space before any text: let a newline take it
@@ -94,6 +99,15 @@ class Tokenizer:
                 else self.encode_plain(piece)
             )
         ]
+
+    def cut(self, text: str, most: int) -> tuple[str, list[int]]:
+        """The start of `text` that has at most `most` tokens, and their ids."""
+        offsets = self._library.encode_batch([text], add_special_tokens=False)[0].offsets
+        # One try does, unless the cut falls inside a character or changes how its last word is spelled.
+        for _, end in reversed(offsets[:most]):
+            if len(ids := self.encode(text[:end])) <= most:
+                return text[:end], ids
+        return "", []
 
     def _encode_stretch(self, text: str) -> Sequence[int]:
         if (ids := self._recent.get(text)) is not None:

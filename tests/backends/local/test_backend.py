@@ -9,7 +9,7 @@ import pytest
 from tests.backends.local.toys import ByteVocabulary, ToyModel, answer
 from tokenway.backends import EngineError, EngineSpec, RequestError, Sampling, SetupError, Step, TokenRequest
 from tokenway.backends.local import llama_cpp, transformers
-from tokenway.backends.local.backend import LocalBackend
+from tokenway.backends.local.backend import LocalBackend, merge
 from tokenway.backends.local.scheduler import Scheduler
 from tokenway.backends.local.worker import Mailbox
 
@@ -77,7 +77,7 @@ async def test_an_error_comes_after_the_tokens_that_piled_up_before_it():
     mailbox = Mailbox()
     for outcome in (Step([1]), Step([2]), EngineError("first"), EngineError("second")):
         mailbox.put_nowait(outcome)
-    assert (await mailbox.take()).ids == [1, 2]
+    assert merge(await mailbox.take()).ids == [1, 2]
     with pytest.raises(EngineError, match="first"):
         await mailbox.take()
 
@@ -173,7 +173,7 @@ async def test_an_engine_that_crashes_fails_its_streams_and_is_loaded_again(conn
         (llama_cpp, {"options": {"dtype": "float32"}}, "no option 'dtype'"),
         (llama_cpp, {"options": {"threads": "many"}}, "threads"),
         (llama_cpp, {"options": {"max_concurrency": 0}}, "max_concurrency"),
-        (llama_cpp, {"embeddings": True}, "llama-server"),
+        (llama_cpp, {"embeddings": True, "options": {"cache_tokens": 9}}, "keeps no cache"),
     ],
 )
 def test_a_bad_option_is_refused_by_name(adapter, fields, cause):

@@ -5,7 +5,7 @@ import httpx
 import jsonschema
 import pytest
 
-from tests.support.engines import MODEL
+from tests.support.engines import MODEL, RERANK_MODEL
 from tests.support.fake_vllm import fake_vllm_process
 from tests.support.gateway import gateway
 from tests.support.tools import python_env
@@ -27,7 +27,7 @@ def faked():
     with fake_vllm_process(0, "--context-length", "512") as engine:
         model = {"source": MODEL, "replicas": [{"backend": "vllm", "url": engine.url, "served_name": MODEL}]}
         models = [{"name": "m", "defaults": {"max_tokens": 4}, **model}, {"name": "e", "embeddings": True, **model}]
-        with gateway(config={"models": models}) as running:
+        with gateway(config={"models": [*models, {"name": "r", "source": RERANK_MODEL}]}) as running:
             yield running
 
 
@@ -39,7 +39,7 @@ def fits(value, path, *part):
     return jsonschema.Draft202012Validator({**schema, "components": described["components"]}).is_valid(value)
 
 
-def steered(text, model, embedding_model):
+def steered(text, model, embedding_model, rerank_model):
     """The description narrowed to real models, real ids and short answers, so that requests get as far as an engine."""
 
     def narrow(node):
@@ -61,7 +61,8 @@ def steered(text, model, embedding_model):
         reference["$ref"] = reference["$ref"].replace("/schemas/", "/schemas/Steered")
         fields = body["properties"]
         fields |= {name: small for name in SIZES if name in fields and name not in getattr(route.body, "REFUSED", ())}
-        fields["model"] = {"const": embedding_model if "embeddings" in route.path else model}
+        by_route = {"embeddings": embedding_model, "rerank": rerank_model}
+        fields["model"] = {"const": by_route.get(route.path.rpartition("/")[2], model)}
         body["required"] = sorted({"model", *body["required"], *fields.keys() & {"messages", "input"}})
     copies["MessageBody"]["required"].append("content")
     copies["Part"]["properties"]["type"] = {"const": "text"}
@@ -119,7 +120,7 @@ def test_it_is_valid_openapi(faked, tools):
 
 @pytest.mark.slow
 def test_made_up_requests_reach_every_route_and_none_gives_a_500(faked, tools, tmp_path):
-    described = steered(faked.http.get("/openapi.json").text, "m", "e")
+    described = steered(faked.http.get("/openapi.json").text, "m", "e", "r")
     answered = fuzz(tools, described, faked.url, tmp_path, "--mode", "positive", "--max-examples", "15")
     assert answered >= {route.path for route in API if route.body}
 

@@ -13,6 +13,7 @@ from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.text.loading import bpe
 from tokenway.gateway.text.loading.gguf.endings import find_end_ids
 from tokenway.gateway.text.loading.gguf.metadata import read_metadata
+from tokenway.gateway.text.loading.gguf.wordpiece import original_piece, wordpiece
 from tokenway.gateway.text.loading.sampling_defaults import from_gguf
 from tokenway.gateway.text.loading.splitting import REFUSED, SPLITTINGS, Splitting
 from tokenway.gateway.text.model_text import ModelText
@@ -20,7 +21,7 @@ from tokenway.gateway.text.model_text import ModelText
 _PREFIX = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
 _TEMPLATE_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-_SENTENCEPIECE_ROLES = {"unknown": 0, "bos": 1, "eos": 2}
+_USUAL_ROLES = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "bert": {"unknown": 100, "bos": 101, "seperator": 102}}
 
 
 class _Kind(IntEnum):
@@ -43,10 +44,10 @@ class _Vocabulary(Struct):
     add_eos_token: bool = False
 
 
-def read_model_text(path: Path) -> ModelText:
-    metadata = read_metadata(path)
+def read_model_text(path: Path, metadata: dict[str, Any] | None = None) -> ModelText:
+    """`metadata` is the file's, if it has been read already."""
     try:
-        return _model_text(metadata)
+        return _model_text(metadata or read_metadata(path))
     except ValueError as error:
         raise ConfigError(
             f"the tokenizer in {path} cannot be used ({error}): "
@@ -63,21 +64,29 @@ def _model_text(metadata: dict[str, Any]) -> ModelText:
         raise ValueError("it does not have one type for each token")
     while kinds and kinds[-1] == _Kind.UNUSED:  # the converter pads the vocabulary to the width of the logits
         del tokens[-1], kinds[-1]
+    if vocabulary.model == "bert":
+        tokens[:] = [
+            text if kind == _Kind.CONTROL else original_piece(text) for text, kind in zip(tokens, kinds, strict=True)
+        ]
     ids = {text: i for i, text in enumerate(tokens)}
     if len(ids) != len(tokens):
         raise ValueError("two of its tokens have the same text")
 
-    roles = _SENTENCEPIECE_ROLES if vocabulary.model == "llama" else {}
+    roles = _USUAL_ROLES.get(vocabulary.model, {})
     roles = roles | {key.removesuffix("_token_id"): i for key, i in fields.items() if key.endswith("_token_id")}
     roles = {role: i for role, i in roles.items() if isinstance(i, int) and 0 <= i < len(tokens)}
     end_ids = find_end_ids(ids, roles, ordinary={i for i, kind in enumerate(kinds) if kind == _Kind.NORMAL})
     for i in end_ids:
         kinds[i] = _Kind.CONTROL
 
-    tokenizer, adds_bos = _build(vocabulary, ids, roles)
+    if vocabulary.model == "bert":  # llama.cpp frames these with [CLS] and [SEP], whatever the file says
+        tokenizer = wordpiece(ids, tokens[roles["unknown"]] if "unknown" in roles else None, fields)
+        first, last = "bos", "seperator"  # as GGUF spells it
+    else:
+        tokenizer, adds_bos = _build(vocabulary, ids, roles)
+        first, last = "bos" if adds_bos else "", "eos" if vocabulary.add_eos_token else ""
     _add_whole_tokens(tokenizer, vocabulary, str(metadata.get("general.name")))
-    opening = [roles["bos"]] if adds_bos and "bos" in roles else []
-    closing = [roles["eos"]] if vocabulary.add_eos_token and "eos" in roles else []
+    opening, closing = ([roles[role]] if role in roles else [] for role in (first, last))
     bpe.frame_documents(tokenizer, opening, closing)
     return ModelText(
         tokenizer=tokenizer,
@@ -111,7 +120,7 @@ def _build(vocabulary: _Vocabulary, ids: dict[str, int], roles: dict[str, int]) 
             return bpe.sentencepiece(ids, merges, unknown, adds_space=adds_space is not False), adds_bos is not False
         case "gemma4":
             return bpe.sentencepiece(ids, _listed_merges(vocabulary, ids), unknown, adds_space=bool(adds_space)), True
-    raise ValueError(f"it is of the kind {vocabulary.model!r}, and not BPE")
+    raise ValueError(f"it is of the kind {vocabulary.model!r}, and not BPE or WordPiece")
 
 
 def _splitting(name: str) -> Splitting:

@@ -92,7 +92,7 @@ def test_tokens_keep_their_roles(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"model": "bert"}, "'bert'"),
+        ({"model": "t5"}, "'t5'"),
         ({"pre": "unheard-of"}, "'unheard-of'"),
         ({"pre": None}, "does not say how text is cut"),
         ({"model": "whitespace", "pre": "whitespace"}, "only approximates"),
