@@ -62,7 +62,7 @@ def edit(path, change):
 
 
 def load(folder, **options):
-    return tokenway.load(folder, device="cpu", **options)
+    return tokenway.load(folder, **{"device": "cpu"} | options)
 
 
 def assert_same_vectors(folder, **options):
@@ -156,7 +156,7 @@ def without_head(folder):
         (lambda folder: save(folder, "t5"), {}, "an encoder-decoder model"),
         (lambda folder: save(folder, "bert", transformers.AutoModelForTokenClassification), {}, "labels its input"),
         (lambda folder: save_classifier(folder, num_labels=3), {}, "classifier with 3 labels"),
-        (save_classifier, {"backend": "llama-server=http://127.0.0.1:1"}, "cross-encoder, which llama-server cannot"),
+        (save_classifier, {"backend": "llama-cpp", "device": None}, "cross-encoder, which llama-cpp cannot"),
         (lambda folder: save_classifier(folder, sentence_transformers={"activation_fn": "own.Own"}), {}, "through Own"),
         (save, {"embeddings": True, "options": {"context_length": 41}}, "allows 40 at most"),
         (with_other_step, {}, "the step pylate.models.Dense.Dense"),

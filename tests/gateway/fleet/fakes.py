@@ -87,6 +87,10 @@ class FakeBackend(Backend):
         await self.engine.respond()
         return [[float(len(ids))] for ids in inputs]
 
+    async def rerank(self, pairs, headers):
+        await self.engine.respond()
+        return [float(len(pair.ids)) for pair in pairs]
+
     async def generate(self, request):
         engine = self.engine
         engine.requests.append(request)
