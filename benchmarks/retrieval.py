@@ -43,7 +43,9 @@ def _measure(settings: Settings) -> list[Comparison]:
         }
         count, targets = settings.sized(TEXTS), [Target(PEER, 1.0, at_least=True)]
         return [
-            Comparison(f"{work} {count} texts in one request", "texts/s", _race(entries, count, settings.repeats), targets)
+            Comparison(
+                f"{work} {count} texts in one request", "texts/s", _race(entries, count, settings.repeats), targets
+            )
             for work, entries in (("Embed", embedding), ("Rerank", reranking))
         ]
 

@@ -19,6 +19,7 @@ class Options(Struct, frozen=True, kw_only=True):
     cache_tokens: Positive | None = None
     batch_tokens: Positive | None = None
     threads: Positive | None = None
+    lora: str | None = None
 
 
 class TransformersOptions(Options, frozen=True, kw_only=True):

@@ -37,7 +37,11 @@ def running():
         {"name": "embed", "source": EMBEDDING_MODEL, "aliases": [EMBEDDING_MODEL]},
         {"name": "embed-gguf", "source": str(gguf_file("f32", EMBEDDING_MODEL))},
         {"name": "rerank", "source": RERANK_MODEL, "aliases": [RERANK_MODEL]},
-        {"name": "rerank-vllm", "source": str(model_folder(RERANK_MODEL)), "replicas": [{"backend": "vllm", "options": vllm}]},
+        {
+            "name": "rerank-vllm",
+            "source": str(model_folder(RERANK_MODEL)),
+            "replicas": [{"backend": "vllm", "options": vllm}],
+        },
     ]
     with gateway(config={"models": models}, env={**os.environ, **VLLM_ENVIRONMENT}) as running:
         yield running
@@ -64,7 +68,9 @@ def post(running, path, **body):
 
 
 def vectors(running, model, texts, **fields):
-    return [item["embedding"] for item in post(running, "/v1/embeddings", model=model, input=texts, **fields).json()["data"]]
+    return [
+        item["embedding"] for item in post(running, "/v1/embeddings", model=model, input=texts, **fields).json()["data"]
+    ]
 
 
 def rerank(running, model="rerank", query=QUERY, documents=TEXTS, path="/v1/rerank", **fields):
@@ -112,7 +118,9 @@ def test_scores_are_those_of_sentence_transformers(running, model):
     [(QUERY, LONG, "documents[0]"), (LONG, QUERY, "query"), (LONG[:2000], LONG[:1900], "query, documents[0]")],
     ids=["document", "query", "both"],
 )
-def test_a_pair_that_is_too_long_is_cut_openly_as_sentence_transformers_cuts_it(running, model, query, document, adjusted):
+def test_a_pair_that_is_too_long_is_cut_openly_as_sentence_transformers_cuts_it(
+    running, model, query, document, adjusted
+):
     response = rerank(running, model, query, [document])
     np.testing.assert_allclose(scores(response), cross_encoder().predict([(query, document)]), atol=1e-4)
     assert (response.json()["usage"]["total_tokens"], response.headers["x-tokenway-adjusted"]) == (512, adjusted)
@@ -162,7 +170,9 @@ def test_the_text_can_be_left_out(running):
     ],
 )
 def test_a_bad_request_names_its_field(running, path, fields, param, cause):
-    valid = {"model": "rerank", "query": "a", "documents": ["b"]} if path == "rerank" else {"model": "embed", "input": "a"}
+    valid = (
+        {"model": "rerank", "query": "a", "documents": ["b"]} if path == "rerank" else {"model": "embed", "input": "a"}
+    )
     response = running.http.post(f"/v1/{path}", json=valid | fields)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
     assert cause in response.json()["error"]["message"]
@@ -172,7 +182,9 @@ async def test_the_async_client_reranks_as_http_does(running):
     async with tokenway.aload(model_folder(RERANK_MODEL), device="cpu") as model:
         reply = await model.rerank(QUERY, TEXTS, top_n=1)
     assert isinstance(reply, tokenway.RerankReply)
-    assert [result.relevance_score for result in reply.results] == pytest.approx([max(scores(rerank(running)))], abs=1e-4)
+    assert [result.relevance_score for result in reply.results] == pytest.approx(
+        [max(scores(rerank(running)))], abs=1e-4
+    )
 
 
 def test_the_manuals_examples_run_and_print_what_their_comments_say(running):

@@ -58,6 +58,8 @@ class LlamaEncoder(Encoder):
 
 
 def load_encoder(spec: EngineSpec, options: LlamaCppOptions) -> Encoder:
+    if options.lora:
+        raise SetupError(f"an adapter loads only on a model that generates: merge {options.lora} into its base first")
     with ExitStack() as resources:
         weights, size = open_weights(spec, options, resources)
         if llama_cpp.llama_model_has_encoder(weights) and llama_cpp.llama_model_has_decoder(weights):

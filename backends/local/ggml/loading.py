@@ -11,6 +11,7 @@ from tqdm import tqdm
 from tokenway.backends.interface import EngineSpec, SetupError
 from tokenway.backends.local.ggml.context import LlamaModel
 from tokenway.backends.local.ggml.load_errors import explain
+from tokenway.backends.local.ggml.lora import apply_adapter
 from tokenway.backends.local.ggml.messages import take_cause
 from tokenway.backends.local.machine import default_threads, memory_bytes
 from tokenway.backends.local.model import Limits, Model, fit_limits
@@ -35,6 +36,8 @@ def load_model(spec: EngineSpec, options: LlamaCppOptions) -> Model:
         resources.callback(llama_cpp.llama_free, context)
         if not llama_cpp.llama_get_memory(context):
             raise SetupError(f"{spec.model} is not a causal language model: if it is an encoder, {AS_EMBEDDINGS}")
+        if options.lora:
+            apply_adapter(context, options.lora)
         return LlamaModel(context, limits, size, resources.pop_all())
 
 

@@ -21,10 +21,12 @@ from tokenway.backends.local.encoder import Encoder, Input, Rows, encoder_limits
 from tokenway.backends.local.engine import describe
 from tokenway.backends.local.model import Limits
 from tokenway.backends.local.options import TransformersOptions
+from tokenway.backends.local.pytorch.files import read_settings
 from tokenway.backends.local.pytorch.linear import can_prepack, prepack_linear_layers
 from tokenway.backends.local.pytorch.load_errors import explaining
 from tokenway.backends.local.pytorch.loading import load_config, load_pretrained, loading, model_context, own_tokens
-from tokenway.backends.local.pytorch.pooling import Pooler, load_pooler, read_settings
+from tokenway.backends.local.pytorch.lora import base_and_adapter
+from tokenway.backends.local.pytorch.pooling import Pooler, load_pooler
 from tokenway.backends.local.vocabulary import check_vocabulary
 
 log = logging.getLogger(__name__)
@@ -82,6 +84,8 @@ class TorchEncoder(Encoder):
 def load_encoder(spec: EngineSpec, options: TransformersOptions) -> Encoder:
     source = spec.model
     with loading(source, options) as device:
+        if adapter := base_and_adapter(source, options.lora)[1]:
+            raise SetupError(f"an adapter loads only on a model that generates: merge {adapter} into its base first")
         config = load_config(source)
         with explaining(source):
             pooler = load_pooler(source) or (None if spec.rerank else default_pooler(config, source))

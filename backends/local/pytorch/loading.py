@@ -22,6 +22,7 @@ from tokenway.backends.local.options import TransformersOptions
 from tokenway.backends.local.pytorch.attention import IMPLEMENTATION
 from tokenway.backends.local.pytorch.linear import can_prepack, prepack_linear_layers
 from tokenway.backends.local.pytorch.load_errors import explaining, why_it_cannot_generate
+from tokenway.backends.local.pytorch.lora import apply_adapter, base_and_adapter
 from tokenway.backends.local.pytorch.packed import PackedModel
 from tokenway.backends.local.pytorch.plain import PlainModel
 from tokenway.backends.local.pytorch.trial import TRIAL_LIMITS, Trial
@@ -37,9 +38,12 @@ _LOADING = Lock()  # a load changes torch's default dtype, and sizes its cache b
 
 def load_model(spec: EngineSpec, options: TransformersOptions) -> Model:
     with loading(spec.model, options) as device:
-        network = load_network(spec.model, device, options.dtype)
+        base, adapter = base_and_adapter(spec.model, options.lora)
+        network = load_network(base, device, options.dtype)
+        if adapter:
+            network = apply_adapter(network, adapter)
         trial = Trial(network)
-        check_vocabulary(spec.vocabulary, trial.vocabulary_size, own_tokens(spec.model))
+        check_vocabulary(spec.vocabulary, trial.vocabulary_size, own_tokens(base))
         return packed_model(network, trial, options) or plain_model(network, trial, options)
 
 

@@ -1,16 +1,14 @@
 """From the states of an input's tokens to its vector, as the model's sentence-transformers files say."""
 
-import json
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers.utils.hub import cached_file
 
 from tokenway.backends.interface import SetupError
+from tokenway.backends.local.pytorch.files import find_file, read_settings
 
 
 def _total(states: Tensor, weights: Tensor) -> Tensor:
@@ -80,17 +78,6 @@ def load_pooler(source: str) -> Pooler | None:
     return Pooler(modes, layers) if modes else None
 
 
-def read_settings(source: str, name: str) -> Any:
-    """A JSON file of the model's, or None if it has no such file."""
-    path = _find(source, name)
-    return json.loads(Path(path).read_text(encoding="utf-8-sig")) if path else None
-
-
-def _find(source: str, name: str) -> str | None:
-    path: str | None = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
-    return path
-
-
 def _modes(config: dict[str, Any]) -> list[str]:
     if not config:
         raise SetupError("the config.json of the model's pooling step is missing: copy its folders too")
@@ -112,9 +99,9 @@ def _dense(source: str, folder: str, config: dict[str, Any]) -> list[nn.Module]:
 
 
 def _weights(source: str, folder: str, prefix: str) -> dict[str, Tensor]:
-    if path := _find(source, f"{folder}/model.safetensors"):
+    if path := find_file(source, f"{folder}/model.safetensors"):
         weights = load_file(path)
-    elif path := _find(source, f"{folder}/pytorch_model.bin"):
+    elif path := find_file(source, f"{folder}/pytorch_model.bin"):
         weights = torch.load(path, map_location="cpu", weights_only=True)
     else:
         raise SetupError(f"{source} has no weights in {folder}: download it again")

@@ -1,6 +1,7 @@
 """Tries a way of running a model against a plain forward pass, before any request depends on it."""
 
 import logging
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,8 @@ class Trial:
 
     @torch.inference_mode()
     def __init__(self, network: PreTrainedModel) -> None:
-        embeddings = len(network.get_input_embeddings().get_parameter("weight"))
+        table: Any = network.get_input_embeddings()  # an adapter may have wrapped it
+        embeddings = len(table.weight)
         self._ids = np.random.default_rng(0).integers(min(embeddings, 2000), size=(2, LENGTH))
         logits = network(input_ids=torch.tensor(self._ids, device=network.device), use_cache=False).logits
         self._expected = logits.float().cpu().numpy()

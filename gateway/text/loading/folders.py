@@ -1,6 +1,7 @@
 """Reads a model's tokenizer, templates and end-of-turn ids from a folder or the Hub. No weights are fetched."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from tokenway.gateway.text.loading.chat_templates import read_templates
 from tokenway.gateway.text.loading.configs import ModelConfig, read_json, read_tokenizer_config
 from tokenway.gateway.text.loading.hub import fetch, find_cached
 from tokenway.gateway.text.loading.native import NATIVE_FILES, find_native_file, read_native_file
-from tokenway.gateway.text.loading.purpose import PURPOSE_FILES
+from tokenway.gateway.text.loading.purpose import PURPOSE_FILES, purpose_of_folder
 from tokenway.gateway.text.loading.sampling_defaults import from_generation_config
 from tokenway.gateway.text.loading.tokenizer_json import read_tokenizer_json
 from tokenway.gateway.text.model_text import ModelText
@@ -29,7 +30,14 @@ ESSENTIAL_FILES = [
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 ]
-TEXT_FILES = [*ESSENTIAL_FILES, "chat_template.json", "sentence_bert_config.json", *PURPOSE_FILES]
+TEXT_FILES = [
+    *ESSENTIAL_FILES,
+    "chat_template.json",
+    "adapter_config.json",
+    "sentence_bert_config.json",
+    *PURPOSE_FILES,
+]
+_OTHER_TASK = re.compile(r"For(\w+Classification|QuestionAnswering|ObjectDetection|CTC)$")
 _IMAGE_KEYS = {"image_size", "num_channels", "pretrained_cfg"}
 
 
@@ -42,8 +50,11 @@ def find_folder(source: str) -> Path:
 def load_model_text(source: str, folder: Path | None = None) -> ModelText:
     """`folder` is that of `source`, if it has been found already."""
     folder = folder or find_folder(source)
+    base = _base_of(source, folder)
+    if not ((folder / "tokenizer.json").is_file() or find_native_file(folder)):
+        folder = base
     config = read_tokenizer_config(folder)
-    model = read_json(folder / "config.json", ModelConfig)
+    model = read_json(base / "config.json", ModelConfig)
     if (folder / "tokenizer.json").is_file():
         tokenizer = read_tokenizer_json(folder / "tokenizer.json", config, model.model_type)
         text = ModelText(tokenizer=tokenizer, end_ids=frozenset(), special_tokens=config.special_tokens, templates={})
@@ -55,23 +66,40 @@ def load_model_text(source: str, folder: Path | None = None) -> ModelText:
         steps = [normalizers.Lowercase(), text.tokenizer.normalizer]
         text.tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
 
-    end_ids = read_json(folder / "generation_config.json", ModelConfig).end_ids or model.end_ids
+    end_ids = read_json(base / "generation_config.json", ModelConfig).end_ids or model.end_ids
     if (eos_id := text.tokenizer.token_to_id(text.special_tokens.get("eos_token", ""))) is not None:
         end_ids.add(eos_id)
     return replace(
         text,
         end_ids=text.end_ids | end_ids,
         templates=read_templates(folder, config),
-        sampling_defaults=from_generation_config(read_json(folder / "generation_config.json", dict[str, Any])),
+        sampling_defaults=from_generation_config(read_json(base / "generation_config.json", dict[str, Any])),
     )
+
+
+def _base_of(source: str, folder: Path) -> Path:
+    """The folder of the model that a PEFT adapter was trained on. Any other model is its own base."""
+    name = read_json(folder / "adapter_config.json", dict[str, Any]).get("base_model_name_or_path")
+    if not name or (folder / "config.json").is_file():
+        return folder
+    try:
+        return find_folder(str(name))
+    except ConfigError as error:
+        if (folder / "tokenizer.json").is_file():  # enough for a remote engine, and a local one reports the rest
+            return folder
+        raise ConfigError(f"{source} is an adapter, so serve its base with --option lora={source}: {error}") from None
 
 
 def _why_no_tokenizer(folder: Path) -> str:
     if files := sorted(folder.glob("*.gguf")):
         return f"is a folder of GGUF files: name one, such as {files[0]}"
     config = read_json(folder / "config.json", dict[str, Any])
-    if config and not any("vocab" in key or key == "text_config" for key in config) and config.keys() & _IMAGE_KEYS:
-        return "is a model of images, with no vocabulary: name a language model, an embedding model or a cross-encoder"
+    remedy = "name a language model, an embedding model or a cross-encoder"
+    architecture = str((config.get("architectures") or [""])[0])
+    if _OTHER_TASK.search(architecture) and purpose_of_folder(folder).task == "generate":
+        return f"is a {architecture}, which does not generate text, embed it or give it one score: {remedy}"
+    if config.keys() & _IMAGE_KEYS and not config.keys() & {"vocab_size", "text_config"}:
+        return f"is a model of images, with no vocabulary: {remedy}"
     missing = (
         "has no tokenizer.json, tekken.json, tokenizer.model or tiktoken file: "
         "name a model or folder that has one with --tokenizer"

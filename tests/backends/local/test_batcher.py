@@ -82,7 +82,9 @@ def test_only_the_request_that_fails_alone_gets_an_error(first_id, cause):
     assert cause in str(outcomes[bad])
 
 
-@pytest.mark.parametrize(("ids", "cause"), [([], "has 0"), ([1] * 301, "has 301"), ([100], "no token"), ([-1], "no token")])
+@pytest.mark.parametrize(
+    ("ids", "cause"), [([], "has 0"), ([1] * 301, "has 301"), ([100], "no token"), ([-1], "no token")]
+)
 async def test_an_input_that_would_harm_the_engine_does_not_reach_it(ids, cause):
     backend = EmbeddingBackend(lambda: encoder, ByteVocabulary())
     encoder = ToyEncoder()

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from tests.backends.local.toys import ByteVocabulary, Driver
+from tests.backends.reference import tokenizer
+from tests.support.engines import EMBEDDING_MODEL, gguf_file
 from tokenway.backends import EngineSpec, Sampling, SetupError
 from tokenway.backends.local.ggml.loading import load_model
 from tokenway.backends.local.llama_cpp import create
@@ -95,12 +97,19 @@ def test_a_split_file_loads_from_its_first_part(tmp_path, load):
     assert scored_alone(load(first), TEXT[:9]) == scored_alone(load(write_gguf(tmp_path)), TEXT[:9])
 
 
+def respell(old, new):
+    return lambda path: path.write_bytes(path.read_bytes().replace(old, new))
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
         (lambda path: path.unlink(), "is not a file"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "whole GGUF file.*magic"),
         (lambda path: path.write_bytes(path.read_bytes()[:-5000]), "whole GGUF file.*incomplete"),
+        (respell(b"llama", b"newer"), "does not know its architecture.*'newer'"),
+        (respell(b"blk.1.attn_q", b"blk.1.attn_x"), "lacks weights.*blk.1.attn_q"),
+        (respell(b"block_count", b"block_total"), "lacks a setting.*block_count"),
     ],
 )
 async def test_a_bad_file_gets_one_line_with_the_cause(tmp_path, damage, cause):
@@ -108,6 +117,29 @@ async def test_a_bad_file_gets_one_line_with_the_cause(tmp_path, damage, cause):
     damage(path)
     with pytest.raises(SetupError, match=f"^[^\n]*{cause}[^\n]*$"):
         await create(EngineSpec(model=str(path), vocabulary=ByteVocabulary())).connect()
+
+
+@pytest.mark.slow
+async def test_an_encoder_that_is_asked_to_generate_is_told_how_to_embed():
+    spec = EngineSpec(model=str(gguf_file("f32", EMBEDDING_MODEL)), vocabulary=tokenizer(EMBEDDING_MODEL))
+    with pytest.raises(SetupError, match=r"is an encoder.*--embeddings"):
+        await create(spec).connect()
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mamba"])
+async def test_a_decoder_embeds_an_input_beside_others_as_it_does_alone(tmp_path, architecture, caplog):
+    path, options = write_gguf(tmp_path, architecture), {"threads": 1}
+    backend = create(EngineSpec(model=str(path), vocabulary=ByteVocabulary(), embeddings=True, options=options))
+    inputs = [TEXT[:12], TEXT[20:29], TEXT[:256], *([token] for token in TEXT[:140])]
+    try:
+        await backend.connect()
+        alone = [(await backend.embed([ids], {}))[0] for ids in inputs]
+        np.testing.assert_allclose(await backend.embed(inputs, {}), alone, atol=0.01)
+    finally:
+        await backend.close()
+    assert np.linalg.norm(alone, axis=1) == pytest.approx(1)
+    assert alone[0] != pytest.approx(alone[1], abs=0.1)
+    assert "the last token's" in caplog.text
 
 
 def test_it_runs_quietly_without_torch_and_exits_cleanly_unclosed(tmp_path):

@@ -46,8 +46,13 @@ class _Vocabulary(Struct):
 
 def read_model_text(path: Path, metadata: dict[str, Any] | None = None) -> ModelText:
     """`metadata` is the file's, if it has been read already."""
+    metadata = metadata or read_metadata(path)
+    if metadata.get("general.type") == "adapter":
+        raise ConfigError(f"{path} is an adapter: serve its base model, with --option lora={path}")
+    if metadata.get("general.architecture") == "clip":
+        raise ConfigError(f"{path} is the image projector of a model: name the model's own file")
     try:
-        return _model_text(metadata or read_metadata(path))
+        return _model_text(metadata)
     except ValueError as error:
         raise ConfigError(
             f"the tokenizer in {path} cannot be used ({error}): "
