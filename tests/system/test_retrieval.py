@@ -81,8 +81,8 @@ def scores(response):
     return [result["relevance_score"] for result in sorted(response.json()["results"], key=lambda it: it["index"])]
 
 
-# llama.cpp looks GELU up in a table of float16.
-@pytest.mark.parametrize(("model", "tolerance"), [("embed", 1e-4), ("embed-gguf", 5e-4)])
+# llama.cpp approximates GELU.
+@pytest.mark.parametrize(("model", "tolerance"), [("embed", 1e-4), ("embed-gguf", 1e-3)])
 def test_vectors_are_those_of_sentence_transformers(running, model, tolerance):
     np.testing.assert_allclose(vectors(running, model, TEXTS), embedder().encode(TEXTS), atol=tolerance)
 

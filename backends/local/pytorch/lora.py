@@ -58,5 +58,5 @@ def apply_adapter(network: PreTrainedModel, adapter: str) -> PreTrainedModel:
     # Merging would round a small change away in 16 bits, and would change both ends of tied embeddings at once.
     ends = network.get_input_embeddings(), network.get_output_embeddings()
     merges = network.dtype == torch.float32 and not any(isinstance(end, BaseTunerLayer) for end in ends)
-    network = adapted.merge_and_unload() if merges else adapted.get_base_model()
-    return network
+    ready: PreTrainedModel = adapted.merge_and_unload() if merges else adapted.get_base_model()
+    return ready
