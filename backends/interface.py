@@ -31,6 +31,19 @@ class Constraint(Struct, frozen=True):
     start: int = 0  # how many of `generated` came before the constraint took hold
 
 
+class Image(Struct, frozen=True, kw_only=True):
+    """The gateway has decoded it once, so it is whole and within the limits on size."""
+
+    data: bytes  # a PNG or a JPEG file: RGB, upright, and with no EXIF orientation
+    digest: bytes  # of `data`
+    start: int  # prompt[start:end] is what the chat template writes for an image, for the engine to expand
+    end: int
+
+    @property
+    def media_type(self) -> str:
+        return "image/png" if self.data.startswith(b"\x89PNG") else "image/jpeg"
+
+
 class TokenRequest(Struct, frozen=True, kw_only=True):
     prompt: Sequence[int]  # never empty
     max_tokens: int  # how many more to produce, after `generated`; 0 only scores the prompt
@@ -40,6 +53,9 @@ class TokenRequest(Struct, frozen=True, kw_only=True):
     top_logprobs: int | None = None  # how many alternatives to report; None asks for no logprobs at all
     score_prompt_from: int | None = None  # report logprobs for prompt[i:], i >= 1; needs `top_logprobs`
     constraint: Constraint | None = None
+    # In the order of the prompt, and only for a backend that declares `max_images`. `score_prompt_from` then lies
+    # beyond the last. The backend cuts `max_tokens` to the room that the expanded prompt leaves.
+    images: Sequence[Image] = ()
     step_tokens: int = 1  # a hint: after the first token, nobody minds waiting until this many have gathered
     headers: Mapping[str, str] = {}  # x-request-id and traceparent, for an engine that has logs of its own
 
@@ -59,6 +75,8 @@ class Step(Struct, gc=False):
     finish: Literal["stop", "length"] | None = None  # set on the last step, and on no other
     prompt_scores: Sequence[Score] | None = None  # whole, on the first step, when asked for
     cached_tokens: int = 0  # prompt tokens that were not computed again; on one step at most
+    prompt_tokens: int | None = None  # with images, on the first step or before it: the length of `prompt`, expanded
+    weight_version: str | None = None  # of the weights that made these ids, where the engine says
 
 
 class Pair(Struct, frozen=True, kw_only=True):
@@ -75,6 +93,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     max_concurrency: int | None = None  # how many requests run at once, where the engine says
     max_top_logprobs: int = 20
     prompt_logprobs: bool = False
+    max_images: int = 0  # in one prompt
     constraints: frozenset[ConstraintKind] = frozenset()
     resumes_constraints: bool = False  # can take up a constraint that `generated` is part-way through
     # Penalties and a seed carry on from `generated` as if never broken off. An unstreamed answer that has either

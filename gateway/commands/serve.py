@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model = parser.add_argument_group("with MODEL")
     model.add_argument("--name", help="what clients call the model (default: MODEL)")
     model.add_argument("--alias", action="append", default=[], help="another name for it; may be repeated")
-    model.add_argument("--embeddings", action="store_true", help="it is an embedding model")
+    model.add_argument("--embeddings", action="store_true", help="embed, whatever the model's files say it is for")
     add_text_flags(model)
     model.add_argument("--defaults", choices=["model"], help="take sampling defaults from generation_config.json")
     add_engine_flags(model)
@@ -111,8 +111,10 @@ def _greeting(gateway: Gateway, host: str, port: int) -> str:
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     model = next(iter(gateway.catalog.models.values()))
     fields: dict[str, object]
-    if model.settings.embeddings:
+    if model.purpose.task == "embed":
         path, fields = "embeddings", {"input": "Hello"}
+    elif model.purpose.task == "rerank":
+        path, fields = "rerank", {"query": "What do cats eat?", "documents": ["Rates rose.", "Cats eat fish."]}
     elif model.format.template:
         path, fields = "chat/completions", {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}
     else:

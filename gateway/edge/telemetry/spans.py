@@ -74,8 +74,8 @@ def _end(span: Span, record: Record, attributes: dict[str, Any]) -> None:
 
 
 def _operation(record: Record) -> str:
-    if record.route == "/v1/embeddings":
-        return "embeddings"
+    if record.route.endswith(("/embeddings", "/rerank")):
+        return record.route.rpartition("/")[2]
     return "chat" if record.request and isinstance(record.request.input, Chat) else "text_completion"
 
 
