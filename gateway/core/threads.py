@@ -9,7 +9,7 @@ from typing import TypeVar
 from weakref import WeakValueDictionary
 
 T = TypeVar("T")
-THREADS_PER_TENANT = min(max(2, (os.cpu_count() or 1) // 4), 4)
+THREADS_PER_TENANT = min(max(1, (os.cpu_count() or 1) // 2), 4)  # so that the event loop always has a core
 _POOL = ThreadPoolExecutor(16 * THREADS_PER_TENANT, thread_name_prefix="tokenway-request")
 _SHARES: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, str], asyncio.Semaphore] = WeakValueDictionary()
 

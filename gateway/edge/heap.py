@@ -1,4 +1,4 @@
-"""Gives memory back to the system after large requests. glibc would keep it, and a pod would stay near its peak."""
+"""The heap while large requests come, and after them."""
 
 import asyncio
 import ctypes
@@ -6,6 +6,7 @@ import gc
 
 LARGE_BYTES = 2**20  # held by one request
 _QUIET_SECONDS = 3.0
+_RARER = 100
 
 
 class Heap:
@@ -16,11 +17,16 @@ class Heap:
         if size > LARGE_BYTES:
             self._littered.set()
 
-    async def keep_trimming(self) -> None:
-        trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # other C libraries have none
-        while trim and await self._littered.wait():
-            while self._littered.is_set():  # memory that is in steady use is not worth giving back
+    async def keep_tidy(self) -> None:
+        young, middle, full = gc.get_threshold()
+        trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it, and needs it
+        while await self._littered.wait():
+            # Each large request would set off full collections, which stop every stream while they walk the others.
+            gc.set_threshold(young, middle, full * _RARER)
+            while self._littered.is_set():
                 self._littered.clear()
                 await asyncio.sleep(_QUIET_SECONDS)
-            gc.collect()  # an error's traceback may hold a request in a cycle
-            await asyncio.to_thread(trim, 0)
+            gc.set_threshold(young, middle, full)
+            gc.collect()
+            if trim:  # or a pod would stay near its peak
+                await asyncio.to_thread(trim, 0)

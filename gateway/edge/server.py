@@ -100,7 +100,7 @@ def serve(
             listen(listener, "--port")
             chores = [
                 asyncio.create_task(gateway.metrics.keep_sampling()),
-                asyncio.create_task(gateway.heap.keep_trimming()),
+                asyncio.create_task(gateway.heap.keep_tidy()),
             ]
             if metrics_listener:
                 listen(metrics_listener, "--metrics-port")
