@@ -1,0 +1,136 @@
+"""The flags of `tokenway batch`, and the order of its work."""
+
+import argparse
+import asyncio
+import os
+import signal
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+
+import uvloop
+
+from tokenway.gateway.commands.batch.lines import Input, open_input
+from tokenway.gateway.commands.batch.local import open_local
+from tokenway.gateway.commands.batch.output import Output, open_output
+from tokenway.gateway.commands.batch.progress import Progress, say
+from tokenway.gateway.commands.batch.replies import Target
+from tokenway.gateway.commands.batch.routing import named_route
+from tokenway.gateway.commands.batch.runner import Runner
+from tokenway.gateway.commands.batch.survey import survey
+from tokenway.gateway.commands.failures import INTERRUPTED
+from tokenway.gateway.commands.model_flags import MODEL_HELP, add_engine_flags, add_text_flags, model_options
+from tokenway.gateway.config import ConfigFile, ModelOptions, build_config
+from tokenway.gateway.edge.sockets import allow_many_connections
+from tokenway.gateway.errors import ConfigError
+
+USAGE = """%(prog)s [options] MODEL INPUT OUTPUT
+       %(prog)s [options] (--config FILE | --url URL) [MODEL] INPUT OUTPUT"""
+Opening = AbstractAsyncContextManager[Target]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = USAGE
+    parser.epilog = "Exit status: 0 if every line has its answer, 1 if some failed, 2 for an error, 130 if stopped."
+    # With nargs="?", argparse would take `MODEL --flag INPUT OUTPUT` for two names and a stray one.
+    names = [
+        parser.add_argument("model", metavar="MODEL", help=f"{MODEL_HELP}. With --config or --url, a model's name"),
+        parser.add_argument("input", metavar="INPUT", help="OpenAI's batch JSONL, or a request body on each line"),
+        parser.add_argument("output", metavar="OUTPUT", help="gets a line for each; one that exists is resumed"),
+    ]
+    for name in names:
+        name.required = False
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--config", type=Path, metavar="FILE", help="run the models of a config file")
+    where.add_argument("--url", help="send the lines to a running gateway")
+    parser.add_argument("--api-key", metavar="KEY", help="for --url (default: $TOKENWAY_API_KEY)")
+    parser.add_argument("--endpoint", metavar="ROUTE", help="for lines with no `url` (default: as their fields show)")
+    parser.add_argument(
+        "--concurrency", type=int, metavar="N", help="lines at once (default: enough for the engines; --url: 256)"
+    )
+    parser.add_argument(
+        "--patience", type=float, default=600, metavar="SECONDS", help="how long to wait out an outage (default: 600)"
+    )
+
+    model = parser.add_argument_group("for a MODEL to load")
+    model.add_argument("--name", help="what the output calls the model (default: MODEL)")
+    model.add_argument("--embeddings", action="store_true", help="it is an embedding model")
+    add_text_flags(model)
+    model.add_argument("--defaults", choices=["model"], help="take sampling defaults from generation_config.json")
+    add_engine_flags(model)
+
+
+def run(args: argparse.Namespace) -> int:
+    _check_arguments(args)
+    allow_many_connections()
+    opening, model = _opening(args), args.name or args.model
+    with open_input(Path(args.input), model, args.endpoint) as lines, open_output(Path(args.output)) as output:
+        total = survey(lines, output)
+        if total > len(output.answered):
+            return uvloop.run(_answer(args, opening, lines, output, total))
+        output.prepare()
+        print(Progress(total, total).totals())
+        return 0
+
+
+def _check_arguments(args: argparse.Namespace) -> None:
+    loads_model = not (args.config or args.url)
+    if args.output is None and not loads_model:
+        args.model, args.input, args.output = None, args.model, args.input
+    if args.output is None:
+        raise ConfigError("give MODEL INPUT OUTPUT. With --config or --url, MODEL may be left out")
+    stray = [flag for flag in (*ModelOptions.__struct_fields__, "option") if getattr(args, flag, None)]
+    if stray and not loads_model:
+        raise ConfigError(f"--{stray[0].replace('_', '-')} is for a MODEL to load, and not for --config or --url")
+    if args.api_key and not args.url:
+        raise ConfigError("--api-key goes with --url. An engine's key is set in a config file")
+    if args.concurrency is not None and args.concurrency < 1:
+        raise ConfigError("--concurrency must be at least 1")
+    if not args.patience >= 0:
+        raise ConfigError("--patience must be at least 0")
+    if args.endpoint:
+        args.endpoint = named_route(args.endpoint, "--endpoint")
+
+
+def _opening(args: argparse.Namespace) -> Opening:
+    """Nothing is loaded or reached until this is entered."""
+    if args.url:
+        from tokenway.gateway.commands.batch.remote import open_remote  # aiohttp would slow every command's start
+
+        keys = os.environ.get("TOKENWAY_API_KEY", "").split()  # a server may be given several
+        return open_remote(args.url, (args.api_key or next(iter(keys), "")).strip(), args.model)
+    if args.config:
+        return open_local(ConfigFile(args.config).read(models_only=True).models, args.model)
+    return open_local(build_config({"version": 1, "models": [model_options(args).entry(args.model)]}).models, None)
+
+
+async def _answer(args: argparse.Namespace, opening: Opening, lines: Input, output: Output, total: int) -> int:
+    async with opening as target:
+        output.prepare()
+        progress = Progress(total, earlier=len(output.answered))
+        runner = Runner(target, output, progress, concurrency=args.concurrency, patience=args.patience)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, _interrupt, runner)
+        try:
+            async with progress.shown():
+                await runner.run(lines)
+            output.sync()
+        finally:
+            print(progress.totals(), flush=True)
+    if runner.outage:
+        raise ConfigError(f"gave up after {args.patience:g} s: {runner.outage}. Run it again to go on")
+    if progress.left and runner.stopping:
+        say("stopped. Run it again to go on")
+        return INTERRUPTED
+    if progress.left:
+        raise ConfigError(f"{lines.name} lost lines while it was being read: check it, and run again")
+    if progress.failed:
+        say(f"the failures are in {output.name}. Run it again to retry only those")
+    return 1 if progress.failed else 0
+
+
+def _interrupt(runner: Runner) -> None:
+    if runner.stopping:
+        runner.abandon()
+    else:
+        say("finishing the lines that are under way. Ctrl-C again drops them")
+        runner.stop()

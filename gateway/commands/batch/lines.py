@@ -1,0 +1,148 @@
+"""The input: OpenAI's batch JSONL, or bare request bodies."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from msgspec import Struct
+
+from tokenway.gateway.commands.batch.routing import inferred_route, named_route
+from tokenway.gateway.config.settings import ClientSettings
+from tokenway.gateway.errors import ConfigError, InvalidRequestError, bad_field
+
+MAX_LINE = ClientSettings().max_body_bytes
+_ENVELOPE = ("custom_id", "method", "url")
+
+
+class Line(Struct, frozen=True):
+    number: int  # as an editor shows it
+    custom_id: str
+    path: str
+    body: bytes
+    model: str | None
+    digest: str
+    adjusted: tuple[str, ...]
+
+
+class BadLine(Struct, frozen=True):
+    number: int
+    custom_id: str
+    code: str
+    cause: str
+
+
+class Input:
+    """Each iteration reads the file anew, a line at a time."""
+
+    def __init__(self, file: TextIO, model: str | None, endpoint: str | None) -> None:
+        self.name = file.name
+        self._file = file
+        self._model = model  # replaces each line's own
+        self._endpoint = endpoint  # for lines with no `url`
+
+    def __iter__(self) -> Iterator[Line | BadLine]:
+        taken: set[str] = set()
+        for position, (number, text) in enumerate(self._texts(), 1):
+            custom_id = f"line-{position}"
+            try:
+                fields = _parse(text)
+                custom_id = _claim(fields.get("custom_id"), custom_id, taken)
+                yield self._line(number, custom_id, fields)
+            except InvalidRequestError as error:
+                yield BadLine(number, custom_id, error.code or "invalid_request", str(error))
+
+    def _texts(self) -> Iterator[tuple[int, str | None]]:
+        """The lines that are not blank, with their numbers. One that is too long is None, and is never held whole."""
+        self._file.seek(0)
+        for number, text in enumerate(iter(self._read_line, ""), 1):
+            if len(text) > MAX_LINE and not text.endswith("\n"):
+                while text and not text.endswith("\n"):
+                    text = self._read_line()
+                yield number, None
+            elif text := text.lstrip("\ufeff").rstrip():  # files that were joined have a BOM at each seam
+                yield number, text
+
+    def _read_line(self) -> str:
+        return self._file.readline(MAX_LINE + 1)
+
+    def _line(self, number: int, custom_id: str, fields: dict[str, Any]) -> Line:
+        body = fields.get("body", {name: value for name, value in fields.items() if name not in _ENVELOPE})
+        url = fields.get("url") or self._endpoint
+        if not isinstance(body, dict):
+            raise bad_field("body", "must be a JSON object")
+        if fields.get("method") not in ("POST", "post", None):
+            raise bad_field("method", "must be POST")
+        if not isinstance(url, str | None):
+            raise bad_field("url", "must be a route, such as /v1/chat/completions")
+        path = named_route(url) if url else inferred_route({name for name in body if body[name] is not None})
+
+        named = body.pop("model", None)
+        model = self._model or (None if named is None else _text(named, "model"))
+        digest = _digest(url, body)
+        if model:
+            body["model"] = model
+        adjusted = ["model"] if named and named != model else []
+        if body.get("stream") is True:
+            del body["stream"]
+            adjusted.append("stream")
+        # Half of a surrogate pair is escaped again, for the gateway to mend and report.
+        raw = json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace")
+        return Line(number, custom_id, path, raw, model, digest, tuple(adjusted))
+
+
+@contextmanager
+def open_input(path: Path, model: str | None, endpoint: str | None) -> Iterator[Input]:
+    if path.exists() and not path.is_file():
+        raise ConfigError(f"{path} is not a regular file, which INPUT must be: it is read more than once")
+    try:
+        file = path.open(encoding="utf-8", errors="surrogateescape")  # a stray byte spoils only its own line
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}") from None
+    with file:
+        yield Input(file, model, endpoint)
+
+
+def _parse(text: str | None) -> dict[str, Any]:
+    if text is None:
+        raise InvalidRequestError(f"it is longer than the limit of {MAX_LINE:,} characters", code="line_too_long")
+    try:
+        text.encode()
+        fields = json.loads(text)
+    except UnicodeEncodeError:
+        cause = "it is not UTF-8: save the file as that"
+    except json.JSONDecodeError as error:
+        cause = f"it is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+    except (RecursionError, ValueError):
+        cause = "it nests too deeply, or holds a number of thousands of digits"
+    else:
+        if isinstance(fields, dict):
+            return fields
+        cause = "it is not a JSON object"
+    raise InvalidRequestError(cause, code="invalid_json_line")
+
+
+def _claim(given: object, default: str, taken: set[str]) -> str:
+    custom_id = default if given is None else str(given) if type(given) is int else _text(given, "custom_id")
+    if custom_id in taken:
+        raise bad_field("custom_id", f"an earlier line has {custom_id!r:.200} too", code="duplicate_custom_id")
+    taken.add(custom_id)
+    return custom_id
+
+
+def _text(value: object, param: str) -> str:
+    if not isinstance(value, str):
+        raise bad_field(param, "must be a string")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise bad_field(param, "holds half of a surrogate pair") from None
+    return value
+
+
+def _digest(url: str | None, body: dict[str, Any]) -> str:
+    """Of what a line asks, however it is spaced, escaped or ordered. Outputs store it, so it must never change."""
+    canonical = json.dumps([url, body], sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode()).hexdigest()[:24]

@@ -1,0 +1,54 @@
+"""A gateway that is running at a URL."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from urllib.parse import quote
+
+import aiohttp
+
+from tokenway.gateway.commands.batch.replies import Reply, Verdict, read_reply
+from tokenway.gateway.errors import ConfigError
+
+# A whole reply is silent until its last token, so the limit on reading is only for a peer that has vanished.
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=2 * 3600)
+_CHECK_TIMEOUT = aiohttp.ClientTimeout(total=30)
+
+
+class RemoteTarget:
+    slots = 256  # a gateway does not tell its capacity. This is one vLLM replica's, by default
+
+    def __init__(self, http: aiohttp.ClientSession, url: str) -> None:
+        self._http = http
+        self._url = url.rstrip("/").removesuffix("/v1")
+
+    async def post(self, path: str, body: bytes) -> Reply:
+        return await self._request("POST", path, body, _TIMEOUT)
+
+    async def show(self, model: str | None) -> Reply:
+        """The model's card, or the list of all."""
+        return await self._request("GET", f"/v1/models/{quote(model)}" if model else "/v1/models", None, _CHECK_TIMEOUT)
+
+    async def _request(self, method: str, path: str, body: bytes | None, timeout: aiohttp.ClientTimeout) -> Reply:
+        try:
+            async with self._http.request(method, self._url + path, data=body, timeout=timeout) as response:
+                return read_reply(response.status, response.headers, await response.read())
+        except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
+            return Reply(verdict=Verdict.FINAL, cause="it must have the form http://HOST:PORT or https://HOST/PATH")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            return Reply(verdict=Verdict.DOWN, cause=f"the gateway did not answer: {str(error) or 'timed out'}")
+
+
+@asynccontextmanager
+async def open_remote(url: str, api_key: str, model: str | None) -> AsyncIterator[RemoteTarget]:
+    """A wrong address, key or model is one message here, and not an error on every line."""
+    if not api_key.isprintable():
+        raise ConfigError("the API key must be one line of text")
+    headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {api_key}"} if api_key else {})
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=headers) as http:
+        target = RemoteTarget(http, url)
+        reply = await target.show(model)
+        if reply.status == 401:
+            raise ConfigError(f"--url {url} needs a valid key: give it with --api-key or $TOKENWAY_API_KEY")
+        if not reply.succeeded:
+            raise ConfigError(f"--url {url}: {reply.cause}")
+        yield target
