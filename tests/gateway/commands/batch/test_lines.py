@@ -1,0 +1,114 @@
+import json
+import tracemalloc
+
+import pytest
+from msgspec import Struct
+
+from tests.gateway.commands.batch.files import request, write
+from tokenway.gateway.commands.batch import lines, routing
+from tokenway.gateway.commands.batch.lines import BadLine, Line, open_input
+from tokenway.gateway.edge.routes import PostRoute
+
+
+def read(path, model=None, endpoint=None):
+    with open_input(path, model, endpoint) as opened:
+        return list(opened)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda a, b: f"\ufeff{a}\r\n{b}\r\n",
+        lambda a, b: f"{a}\r{b}",
+        lambda a, b: f"\n  {a} \t\n\n \n{b}\n\n",
+        lambda a, b: f"\ufeff{a}\n\ufeff{b}\n",
+        lambda a, b: "\n".join(json.dumps(json.loads(line), sort_keys=True, separators=",:") for line in (a, b)),
+    ],
+    ids=["windows", "old mac", "blank lines", "joined files", "written again"],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, save):
+    texts = [json.dumps(line, ensure_ascii=False) for line in (request("é"), {"prompt": "🦙\u2028b", "n": 2})]
+    clean = read(write(tmp_path / "clean", texts))
+    (tmp_path / "saved").write_bytes(save(*texts).encode())
+    seen = [
+        [(line.custom_id, line.path, line.digest, json.loads(line.body)) for line in each]
+        for each in (clean, read(tmp_path / "saved"))
+    ]
+    assert seen[0] == seen[1]
+    assert [line.custom_id for line in clean] == ["é", "line-2"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (b'{"prompt": "a"', "not JSON (Expecting ',' delimiter at column 15)"),
+        (b'{"prompt": "caf\xe9"}', "not UTF-8"),
+        (b'["a"]', "not a JSON object"),
+        (b"[" * 100_000, "nests too deeply"),
+        (b'{"text": "a"}', "no field that shows its route"),
+        (b'{"body": "a"}', "body: must be a JSON object"),
+        (b'{"method": "GET", "prompt": "a"}', "method: must be POST"),
+        (b'{"url": "/v1/models", "body": {}}', "url: there is no route '/v1/models'. Choose from: /v1/chat"),
+        (b'{"url": 1, "body": {}}', "url: must be a route"),
+        (b'{"custom_id": [1], "prompt": "a"}', "custom_id: must be a string"),
+        (b'{"custom_id": "\\ud83d", "prompt": "a"}', "custom_id: holds half of a surrogate pair"),
+        (b'{"custom_id": 1, "prompt": "a"}', "custom_id: an earlier line has '1' too"),
+        (b'{"model": 1, "prompt": "a"}', "model: must be a string"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_a_bad_line_is_named_and_spoils_no_other(tmp_path, text, cause):
+    (tmp_path / "in").write_bytes(b'{"custom_id": "1", "prompt": "a"}\n\n%b\n{"prompt": "b"}' % text)
+    before, bad, after = read(tmp_path / "in")
+    assert (type(before), type(bad), type(after)) == (Line, BadLine, Line)
+    assert (bad.number, bad.custom_id) == (3, "line-2")
+    assert cause in bad.cause
+
+
+def test_a_line_past_the_limit_is_never_held_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "MAX_LINE", 1000)
+    write(tmp_path / "in", [{"prompt": "a" * size} for size in (986, 987, 5_000_000, 1)])
+    tracemalloc.start()
+    found = read(tmp_path / "in")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert [getattr(line, "code", None) for line in found] == [None, "line_too_long", "line_too_long", None]
+    assert found[-1].number == 4
+    assert peak < 1_000_000
+
+
+@pytest.mark.parametrize(
+    ("fields", "path"),
+    [
+        ("messages", "/v1/chat/completions"),
+        ("messages max_tokens store metadata user", "/v1/chat/completions"),
+        ("messages system", "/v1/chat/completions"),
+        ("messages system max_tokens", "/v1/messages"),
+        ("prompt max_tokens", "/v1/completions"),
+        ("prompt candidates max_tokens temperature", "/v1/likelihoods"),
+        ("messages candidates", "/v1/likelihoods"),
+        ("model input", "/v1/embeddings"),
+        ("input max_output_tokens", "/v1/responses"),
+    ],
+)
+def test_a_bare_body_shows_its_route(fields, path):
+    assert routing.inferred_route(set(fields.split())) == path
+
+
+def test_a_new_route_is_found_by_the_fields_of_its_body(monkeypatch):
+    class Body(Struct):
+        prompt: str
+        language: str
+
+    shape = routing._shape(PostRoute("/v1/translations", Body, Body, None))
+    monkeypatch.setattr(routing, "_SHAPES", [*routing._SHAPES, shape])
+    assert routing.inferred_route({"prompt", "language", "max_tokens", "seed"}) == "/v1/translations"
+    assert routing.inferred_route({"prompt"}) == "/v1/completions"
+
+
+def test_a_url_comes_before_the_endpoint_and_that_before_the_fields(tmp_path):
+    write(tmp_path / "in", [{"input": "a"}, {"url": "/embeddings", "body": {"input": "a"}}])
+    assert [line.path for line in read(tmp_path / "in", endpoint="/v1/responses")] == [
+        "/v1/responses",
+        "/v1/embeddings",
+    ]
