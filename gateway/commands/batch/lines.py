@@ -53,6 +53,8 @@ class Input:
                 yield self._line(number, custom_id, fields)
             except InvalidRequestError as error:
                 yield BadLine(number, custom_id, error.code or "invalid_request", str(error))
+            except RecursionError:
+                yield BadLine(number, custom_id, "invalid_json_line", "it nests too deeply")
 
     def _texts(self) -> Iterator[tuple[int, str | None]]:
         """The lines that are not blank, with their numbers. One that is too long is None, and is never held whole."""
@@ -74,7 +76,7 @@ class Input:
         if not isinstance(body, dict):
             raise bad_field("body", "must be a JSON object")
         if fields.get("method") not in ("POST", "post", None):
-            raise bad_field("method", "must be POST")
+            raise bad_field("method", f"must be POST, and is {fields['method']!r:.200}")
         if not isinstance(url, str | None):
             raise bad_field("url", "must be a route, such as /v1/chat/completions")
         path = named_route(url) if url else inferred_route({name for name in body if body[name] is not None})
@@ -88,9 +90,7 @@ class Input:
         if body.get("stream") is True:
             del body["stream"]
             adjusted.append("stream")
-        # Half of a surrogate pair is escaped again, for the gateway to mend and report.
-        raw = json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace")
-        return Line(number, custom_id, path, raw, model, digest, tuple(adjusted))
+        return Line(number, custom_id, path, _encode(body), model, digest, tuple(adjusted))
 
 
 @contextmanager
@@ -115,8 +115,8 @@ def _parse(text: str | None) -> dict[str, Any]:
         cause = "it is not UTF-8: save the file as that"
     except json.JSONDecodeError as error:
         cause = f"it is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
-    except (RecursionError, ValueError):
-        cause = "it nests too deeply, or holds a number of thousands of digits"
+    except ValueError:
+        cause = "it holds a number of thousands of digits"
     else:
         if isinstance(fields, dict):
             return fields
@@ -140,6 +140,14 @@ def _text(value: object, param: str) -> str:
     except UnicodeEncodeError:
         raise bad_field(param, "holds half of a surrogate pair") from None
     return value
+
+
+def _encode(body: dict[str, Any]) -> bytes:
+    try:
+        text = json.dumps(body, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except ValueError:  # Python writes and reads them, though JSON has no such numbers
+        raise InvalidRequestError("it holds NaN or Infinity: write null, or leave the field out") from None
+    return text.encode(errors="backslashreplace")  # half of a surrogate pair is left for the gateway to mend
 
 
 def _digest(url: str | None, body: dict[str, Any]) -> str:

@@ -43,6 +43,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, save):
     [
         (b'{"prompt": "a"', "not JSON (Expecting ',' delimiter at column 15)"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
+        (b'{"prompt": "a", "seed": NaN}', "NaN or Infinity: write null"),
         (b'["a"]', "not a JSON object"),
         (b"[" * 100_000, "nests too deeply"),
         (b'{"text": "a"}', "no field that shows its route"),
