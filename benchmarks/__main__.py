@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 import uvloop
 
-from benchmarks import footprint, isolation, relaying, retrieval, scaling, templating
+from benchmarks import batching, footprint, isolation, relaying, retrieval, scaling, templating
 from benchmarks.contest import Settings
 from benchmarks.figures import OURS, Comparison
 from benchmarks.gateways import FLOOR, LITELLM, ROUTER
@@ -39,6 +39,7 @@ PARTS: dict[str, Callable[[Settings], Coroutine[None, None, list[Comparison]]]] 
     "startup": footprint.startup,
     "scaling": scaling.scaling,
     "stall": scaling.stall,
+    "batch": batching.batch,
     "hostile": isolation.hostile,
     "engines": engines,
     "retrieval": retrieval.retrieval,

@@ -12,7 +12,7 @@ from starlette.types import Message
 from tokenway.backends import EngineError
 from tokenway.gateway.commands.batch.replies import Reply, read_reply
 from tokenway.gateway.config import Config, LogSettings
-from tokenway.gateway.config.settings import ServerSettings
+from tokenway.gateway.config.settings import ClientSettings, ServerSettings
 from tokenway.gateway.core import ModelSettings
 from tokenway.gateway.edge.app import create_app
 from tokenway.gateway.edge.gateway import Gateway
@@ -21,6 +21,7 @@ from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.storage import StorageSettings
 
 _SERVER = ServerSettings(inspector=False, stored_responses=StorageSettings(enabled=False))
+_CLIENTS = ClientSettings(max_memory_per_key=sys.maxsize)  # there is no other key, and a refusal wastes an answer
 _LOG = LogSettings(level="warning", format="text")
 
 
@@ -65,7 +66,8 @@ async def open_local(models: Sequence[ModelSettings], wanted: str | None) -> Asy
     chosen = tuple(_with_endless_queue(model) for model in models if wanted is None or wanted in model.names)
     if not chosen:
         raise ConfigError(f"there is no model named {wanted!r}. Choose from: {', '.join(m.name for m in models)}")
-    async with aclosing(_Gateway(Config(version=1, models=chosen, server=_SERVER, log=_LOG))) as gateway:
+    config = Config(version=1, models=chosen, server=_SERVER, clients=_CLIENTS, log=_LOG)
+    async with aclosing(_Gateway(config)) as gateway:
         await gateway.catalog.open(chosen)
         if not gateway.ready:
             try:
