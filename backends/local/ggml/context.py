@@ -1,4 +1,4 @@
-"""Runs the scheduler's spans in a llama.cpp context. A slot is one of its sequences."""
+"""A llama.cpp context, and the scheduler's spans in it. A slot is one of its sequences."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -7,10 +7,10 @@ import llama_cpp
 import numpy as np
 
 from tokenway.backends.local.ggml.messages import take_cause
-from tokenway.backends.local.model import Limits, Logits, Model, Span
+from tokenway.backends.local.model import Limits, Logits, Model, Span, Weights
 
 
-class LlamaModel(Model):
+class LlamaContext(Weights):
     def __init__(
         self, context: llama_cpp.llama_context_p, limits: Limits, vocabulary_size: int, resources: ExitStack
     ) -> None:
@@ -18,11 +18,21 @@ class LlamaModel(Model):
         self.vocabulary_size = vocabulary_size
         self._context = context
         self._resources = resources
-        self._memory = llama_cpp.llama_get_memory(context)
-        self._window = llama_cpp.llama_model_n_swa(llama_cpp.llama_get_model(context))
+        self._memory = llama_cpp.llama_get_memory(context)  # an encoder has none
+        self._model = llama_cpp.llama_get_model(context)
         self._batch = llama_cpp.llama_batch_init(llama_cpp.llama_n_batch(context), 0, 1)
         resources.callback(llama_cpp.llama_batch_free, self._batch)
 
+    def close(self) -> None:
+        self._resources.close()
+
+    def _decode(self, tokens: int) -> None:
+        self._batch.n_tokens = tokens
+        if status := llama_cpp.llama_decode(self._context, self._batch):
+            raise RuntimeError(f"llama_decode returned {status}: {take_cause()}")
+
+
+class LlamaModel(LlamaContext, Model):
     def forward(self, spans: Sequence[Span]) -> Logits:
         batch, row = self._batch, 0
         for span in spans:
@@ -31,9 +41,7 @@ class LlamaModel(Model):
                 batch.token[row], batch.pos[row], batch.logits[row] = token, position, position >= first_output
                 batch.n_seq_id[row], batch.seq_id[row][0] = 1, span.slot
                 row += 1
-        batch.n_tokens = row
-        if status := llama_cpp.llama_decode(self._context, batch):
-            raise RuntimeError(f"llama_decode returned {status}: {take_cause()}")
+        self._decode(row)
         shape = (sum(span.outputs for span in spans), self.vocabulary_size)
         if not shape[0]:
             return np.empty(shape, np.float32)
@@ -41,13 +49,10 @@ class LlamaModel(Model):
 
     def holds(self, slot: int, length: int) -> bool:
         oldest: int = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
-        return 0 <= oldest <= max(0, length - self._window)
+        return 0 <= oldest <= max(0, length - int(llama_cpp.llama_model_n_swa(self._model)))
 
     def truncate(self, slot: int, length: int) -> None:
         llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1)
 
     def share(self, source: int, target: int, length: int) -> None:
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, length)
-
-    def close(self) -> None:
-        self._resources.close()

@@ -9,10 +9,10 @@ import numpy as np
 
 from tokenway.backends.interface import EngineSpec, SetupError
 from tokenway.backends.local.encoder import MAX_BATCH_INPUTS, Encoder, Input, Rows, encoder_limits
+from tokenway.backends.local.ggml.context import LlamaContext
 from tokenway.backends.local.ggml.loading import Weights, is_causal, model_setting, open_weights, uses_gpu
 from tokenway.backends.local.ggml.messages import take_cause
 from tokenway.backends.local.machine import default_threads
-from tokenway.backends.local.model import Limits
 from tokenway.backends.local.options import LlamaCppOptions
 
 log = logging.getLogger(__name__)
@@ -23,18 +23,7 @@ USUAL_CONTEXT = 2048
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 128, 2048
 
 
-class LlamaEncoder(Encoder):
-    def __init__(
-        self, context: llama_cpp.llama_context_p, limits: Limits, vocabulary_size: int, resources: ExitStack
-    ) -> None:
-        self.limits = limits
-        self.vocabulary_size = vocabulary_size
-        self._context = context
-        self._resources = resources
-        self._width = llama_cpp.llama_model_n_embd_out(llama_cpp.llama_get_model(context))
-        self._batch = llama_cpp.llama_batch_init(llama_cpp.llama_n_batch(context), 0, 1)
-        resources.callback(llama_cpp.llama_batch_free, self._batch)
-
+class LlamaEncoder(LlamaContext, Encoder):
     def encode(self, inputs: Sequence[Input]) -> Rows:
         batch, row = self._batch, 0
         for sequence, each in enumerate(inputs):
@@ -42,19 +31,15 @@ class LlamaEncoder(Encoder):
                 batch.token[row], batch.pos[row], batch.logits[row] = token, position, True
                 batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
                 row += 1
-        batch.n_tokens = row
-        if memory := llama_cpp.llama_get_memory(self._context):  # only a decoder has one
-            llama_cpp.llama_memory_clear(memory, False)
-        if status := llama_cpp.llama_decode(self._context, batch):
-            raise RuntimeError(f"llama_decode returned {status}: {take_cause()}")
+        if self._memory:
+            llama_cpp.llama_memory_clear(self._memory, False)
+        self._decode(row)
+        width = llama_cpp.llama_model_n_embd_out(self._model)
         pooled = (llama_cpp.llama_get_embeddings_seq(self._context, sequence) for sequence in range(len(inputs)))
-        rows = np.stack([np.ctypeslib.as_array(vector, (self._width,)) for vector in pooled])
+        rows = np.stack([np.ctypeslib.as_array(vector, (width,)) for vector in pooled])
         # A GGUF file does not say whether its model normalises. llama-server always does.
         normalised: Rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
         return normalised
-
-    def close(self) -> None:
-        self._resources.close()
 
 
 def load_encoder(spec: EngineSpec, options: LlamaCppOptions) -> Encoder:
