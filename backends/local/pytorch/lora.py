@@ -43,7 +43,8 @@ def apply_adapter(network: PreTrainedModel, adapter: str) -> PreTrainedModel:
         from peft import PeftModel
         from peft.tuners.tuners_utils import BaseTunerLayer
     except ImportError as error:
-        raise SetupError(f"an adapter needs peft: run pip install --upgrade peft ({describe(error)})") from None
+        remedy = "install tokenway's lora extra, with pip install '.[lora]' in a checkout"
+        raise SetupError(f"an adapter needs peft: {remedy} ({describe(error)})") from None
     try:
         adapted: Any = PeftModel.from_pretrained(
             network, adapter, torch_device=str(network.device), strict_adapter_check="error"

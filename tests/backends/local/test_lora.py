@@ -76,6 +76,12 @@ async def test_an_adapter_that_cannot_be_used_gets_one_line(tmp_path):
     assert "of the type PREFIX_TUNING" in await refusal(base, lora=str(adapter))
 
 
+async def test_a_missing_peft_is_named(tmp_path, monkeypatch):
+    save_adapter(save(tmp_path), tmp_path / "adapter")
+    monkeypatch.setitem(sys.modules, "peft", None)
+    assert "'.[lora]'" in await refusal(tmp_path, lora=str(tmp_path / "adapter"))
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     """An adapter of the test model, a text's ids, and PEFT's logprobs for them."""
