@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tokenway.backends import EngineSpec, SetupError
 from tokenway.gateway.fleet.discovery import Discovery
-from tokenway.gateway.fleet.replica import Replica, stable_hash
+from tokenway.gateway.fleet.replica import Replica, short_hash
 from tokenway.gateway.fleet.reporting import Observer, log
 from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
 
@@ -124,7 +124,7 @@ class _Entry:
             return
         for new in sorted(addresses):
             if new not in self.replicas:
-                self.replicas[new] = self._build(f"{self._name}-{_tag(new)}", new)
+                self.replicas[new] = self._build(f"{self._name}-{short_hash(new)}", new)
                 self.replicas[new].start()
         for gone in self.replicas.keys() - addresses:
             log.info("%s has left DNS", self.replicas[gone].label)
@@ -168,14 +168,10 @@ def name_all(replicas: Sequence[ReplicaSettings]) -> dict[str, ReplicaSettings]:
         if settings.name in named:
             raise SetupError(f"two replicas are named {settings.name!r}: give each its own name")
         place = " ".join(filter(None, (settings.url, settings.source, settings.served_name)))
-        name = stem = settings.name or (f"{settings.backend}-{_tag(place)}" if place else settings.backend)
+        name = stem = settings.name or (f"{settings.backend}-{short_hash(place)}" if place else settings.backend)
         copies = 1
         while name in named:
             copies += 1
             name = f"{stem}-{copies}"
         named[name] = settings
     return named
-
-
-def _tag(text: str) -> str:
-    return f"{stable_hash(text):016x}"[:8]

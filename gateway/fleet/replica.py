@@ -21,6 +21,10 @@ def stable_hash(text: str) -> int:
     return int.from_bytes(blake2b(text.encode(), digest_size=8).digest())
 
 
+def short_hash(text: str) -> str:
+    return f"{stable_hash(text):016x}"[:8]
+
+
 class Replica:
     def __init__(
         self,
@@ -52,6 +56,12 @@ class Replica:
     @property
     def checkpoint(self) -> str:
         return self.settings.checkpoint or self.settings.source or ""
+
+    @property
+    def checkpoint_label(self) -> str:
+        """The checkpoint as clients may see it. A `source` may be a path, so only its hash is shown."""
+        source = self.settings.source
+        return self.settings.checkpoint or (f"source-{short_hash(source)}" if source else "")
 
     def apply(self, settings: ReplicaSettings, fleet: FleetSettings) -> None:
         self.settings = settings
