@@ -45,11 +45,19 @@ class PromptScores(Event, kw_only=True):
     scores: Sequence[Score]  # of prompt[1:]
 
 
+class Rollout(Struct, frozen=True):
+    extends: bool | None  # the prompt begins with the last answer's prompt and ids; null if it holds no answer
+    checkpoint: str | None
+    weight_versions: Sequence[str]  # in the order used
+
+
 class Finish(Event, kw_only=True):
     """A choice's last event."""
 
     reason: FinishReason
     stop_string: str | None = None
+    checkpoint: str = ""  # the label of the weights that wrote the answer
+    rollout: Rollout | None = None
 
 
 class Folded(Struct, frozen=True):
@@ -61,6 +69,8 @@ class Folded(Struct, frozen=True):
     ids: list[int]
     entries: list[Entry]
     finish: FinishReason
+    checkpoint: str
+    rollout: Rollout | None
 
 
 def fold(events: Sequence[Event]) -> Folded:
@@ -68,7 +78,9 @@ def fold(events: Sequence[Event]) -> Folded:
     assert isinstance(last, Finish)
     calls = [event.call for event in events if isinstance(event, Call)]
     content, reasoning = text_of(events, Content), text_of(events, Reasoning)
-    return Folded(content, reasoning, calls, _ids_of(events), _entries_of(events), last.reason)
+    return Folded(
+        content, reasoning, calls, _ids_of(events), _entries_of(events), last.reason, last.checkpoint, last.rollout
+    )
 
 
 def coalesce(events: Iterable[Event]) -> list[Event]:

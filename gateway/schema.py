@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from tokenway.backends import Constraint, Score
+from tokenway.backends import Constraint, Image, Score
 
 Spellings = Mapping[int, tuple[str, Sequence[int]]]  # by token id: its name on the wire, and its bytes
+Images = Mapping[int, Image]  # by the number in their marks
 
 Temperature = Annotated[float, Meta(ge=0, le=100)]
 TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # 0 and -1 keep every token
@@ -41,6 +42,13 @@ class Message(Struct, frozen=True):
     reasoning: str | None = None
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str | None = None
+    token_ids: Sequence[int] | None = None  # of an earlier answer, as the client was given them
+
+
+class ImageSource(Struct, frozen=True):
+    url: str  # or bare base64
+    param: str  # its place in the request
+    essential: bool  # the request makes no sense without it
 
 
 class Toolset(Struct, frozen=True):
@@ -74,7 +82,9 @@ class SamplingChoices(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 class Request(Struct, frozen=True, kw_only=True):
     model: str
     input: Chat | Sequence[str | Sequence[int]]  # a conversation, or raw prompts
+    images: Images = {}
     stream: bool = False
+    token_ids: bool = False  # the reply lists them
     n: int = 1
     max_tokens: int | None = None
     clips_max_tokens: bool = False  # one that overflows the context is cut to fit, and not refused
@@ -105,6 +115,9 @@ class Prompt(Struct, frozen=True):
     text: str = ""
     offsets: Sequence[int] = ()  # with `echo`: where each token starts in `text`
     affinity: int | None = None  # how many leading tokens identify the conversation, where that is known
+    images: Sequence[Image] = ()
+    first_image: bytes = b""  # the digest of one that belongs to those leading tokens
+    extends: bool | None = None  # in a rollout: it begins with the last answer's prompt and ids. None with no answer
 
 
 class ScoredCandidate(Struct, frozen=True):

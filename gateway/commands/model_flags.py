@@ -17,6 +17,17 @@ def add_text_flags(parser: argparse._ActionsContainer) -> None:
     )
 
 
+def add_serving_flags(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--embeddings", action="store_true", help="embed, whatever the model's files say it is for")
+    parser.add_argument("--defaults", choices=["model"], help="take sampling defaults from generation_config.json")
+    parser.add_argument(
+        "--rollouts", action="store_true", help="keep earlier answers' ids in later prompts, for training"
+    )
+    parser.add_argument(
+        "--image-host", action="append", default=[], metavar="HOST", help="fetch images from it; may be repeated"
+    )
+
+
 def add_engine_flags(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--backend",

@@ -10,7 +10,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tokenway.gateway.commands.failures import reporting_failures
-from tokenway.gateway.commands.model_flags import MODEL_HELP, add_engine_flags, add_text_flags, model_options
+from tokenway.gateway.commands.model_flags import (
+    MODEL_HELP,
+    add_engine_flags,
+    add_serving_flags,
+    add_text_flags,
+    model_options,
+)
 from tokenway.gateway.config import Config, ConfigFile, build_config
 from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.last_good import LastGood
@@ -30,6 +36,8 @@ MODEL_FLAGS = (
     "tokenizer",
     "tool_format",
     "defaults",
+    "rollouts",
+    "image_host",
     "backend",
     "device",
     "dtype",
@@ -54,9 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model = parser.add_argument_group("with MODEL")
     model.add_argument("--name", help="what clients call the model (default: MODEL)")
     model.add_argument("--alias", action="append", default=[], help="another name for it; may be repeated")
-    model.add_argument("--embeddings", action="store_true", help="embed, whatever the model's files say it is for")
     add_text_flags(model)
-    model.add_argument("--defaults", choices=["model"], help="take sampling defaults from generation_config.json")
+    add_serving_flags(model)
     add_engine_flags(model)
     model.add_argument(
         "--api-key", action="append", default=[], metavar="KEY", help="require this key (default: $TOKENWAY_API_KEY)"

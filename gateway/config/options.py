@@ -18,6 +18,8 @@ class ModelOptions(Struct, frozen=True, kw_only=True):
     tokenizer: str | None = None
     tool_format: str | None = None
     defaults: str | None = None
+    rollouts: bool = False
+    image_host: str | Sequence[str] = ()
     backend: str | Sequence[str] = ()  # each is NAME, NAME=URL or NAME=WEIGHTS
     device: str | None = None
     dtype: str | None = None
@@ -34,6 +36,8 @@ class ModelOptions(Struct, frozen=True, kw_only=True):
             "tokenizer": self.tokenizer,
             "tool_format": self.tool_format,
             "defaults": self.defaults or {},
+            "rollouts": self.rollouts,
+            "image_hosts": _listed(self.image_host),
             "replicas": self.replicas(model),
         }
 

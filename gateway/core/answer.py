@@ -13,7 +13,7 @@ from tokenway.gateway.core.steering import Phase, Steering
 from tokenway.gateway.core.validation import ValidRequest
 from tokenway.gateway.core.work import Caller
 from tokenway.gateway.errors import renaming
-from tokenway.gateway.events import Content, Event, PromptScores, coalesce
+from tokenway.gateway.events import Content, Event, Finish, PromptScores, coalesce
 from tokenway.gateway.fleet import StartOverError, TokenSequence
 
 SIGN_OF_LIFE_SECONDS = 1.0
@@ -51,6 +51,8 @@ class Answer:
                         if self._phase is not phase:
                             break
         await self._check()
+        if isinstance(finish := ready[-1], Finish):
+            finish.checkpoint = sequence.checkpoint_label
         for event in ready:  # with the slot already free, however slowly the client reads
             yield event
 

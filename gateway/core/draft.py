@@ -59,7 +59,9 @@ class Draft:
         stops = (
             StopMatcher(request.stop_strings, keeps_match=request.keeps_stop_string) if request.stop_strings else None
         )
-        return AnswerReader(self._index, bytes_of, request.stop_ids, stops, parser, request.min_tokens)
+        return AnswerReader(
+            self._index, bytes_of, request.stop_ids, stops, parser, request.min_tokens, request.every_entry
+        )
 
 
 def _as_reasoning(event: Event) -> Event:

@@ -7,6 +7,7 @@ from tokenway.gateway.core.answer import Answer
 from tokenway.gateway.core.merging import gather, merge
 from tokenway.gateway.core.model import ServedModel
 from tokenway.gateway.core.prompts import check_entries
+from tokenway.gateway.core.rollouts.answer import RolloutAnswer
 from tokenway.gateway.core.sampling import seeded
 from tokenway.gateway.core.validation import ValidRequest, compiles_grammar, validate
 from tokenway.gateway.core.work import Caller, Work
@@ -23,7 +24,9 @@ UNBOUNDED = 2**31  # an open-ended answer is clipped to its replica's context
 async def generate(model: ServedModel, request: Request, caller: Caller) -> "Generation":
     """Check the request. No engine is asked until the events are read."""
     with renaming(request.field_names):
-        valid = await (caller.offload if compiles_grammar(request) else caller.compute)(validate, request, model)
+        valid = await (caller.offload if compiles_grammar(request) else caller.compute)(
+            validate, request, model, caller.tenant
+        )
     return Generation(model, request, valid, caller)
 
 
@@ -31,6 +34,7 @@ class Generation(Work):
     def __init__(self, model: ServedModel, request: Request, valid: ValidRequest, caller: Caller) -> None:
         super().__init__(sum(len(prompt.ids) for prompt in valid.prompts), valid.prompt_entries)
         self.request, self.prompts = request, valid.prompts
+        self.image_bytes = sum(len(image.data) for image in request.images.values())
         self._model, self._valid, self._caller = model, valid, caller
         self._count = len(valid.prompts) * request.n
         self._answers: list[Answer] = []
@@ -54,6 +58,7 @@ class Generation(Work):
             usage.reasoning_tokens += reader.reasoning_tokens
             if answer.index % self.request.n == 0:  # a prompt counts once, however many choices it has
                 usage.cached_tokens += answer.sequence.cached_tokens
+                usage.prompt_tokens += answer.sequence.image_tokens
         return usage if self.finishes or any(answer.sequence.has_run for answer in self._answers) else Usage()
 
     @property
@@ -98,12 +103,20 @@ class Generation(Work):
             top_logprobs=max(counts, default=None),
             score_prompt_from=1 if request.prompt_logprobs is not None or (request.echo and counts) else None,
             constraint=valid.constraint,
+            images=prompt.images,
             step_tokens=longest_step(fleet.settings.timeouts) if whole and not valid.may_interrupt else 1,
             headers=self._caller.headers,
         )
         sequence = TokenSequence(
-            fleet, asked, self._caller.tenant, prompt.affinity, open_ended=valid.open_ended, restartable=whole
+            fleet,
+            asked,
+            self._caller.tenant,
+            prompt.affinity,
+            prompt.first_image,
+            open_ended=valid.open_ended,
+            restartable=whole,
         )
         self._leases.append(sequence.lease)
-        self._answers.append(Answer(index, valid, self._model, sequence, self._caller))
+        kind = RolloutAnswer if self._model.settings.rollouts else Answer
+        self._answers.append(kind(index, valid, self._model, sequence, self._caller))
         return self._answers[-1]

@@ -18,6 +18,7 @@ class Scoring(Work):
     ) -> None:
         """A candidate is tokenized apart from the prompt, so that all are scored after the very same ids."""
         self._model, self._prompt, self._caller = model, prompt.ids, caller
+        self._images, self._first_image = prompt.images, prompt.first_image
         ending = [model.format.end_of_turn] if end_of_turn and model.format.end_of_turn is not None else []
         if end_of_turn and not ending:
             raise bad_field("end_of_turn", "this model has no end-of-turn token: set it to false")
@@ -28,11 +29,13 @@ class Scoring(Work):
             self._candidates.append(self._tokenize(text, ending, f"candidates[{i}]"))
             check_entries(tokens := tokens + len(self._candidates[-1]), "candidates", "give fewer or shorter ones")
         super().__init__(len(prompt.ids) + tokens, tokens)
+        self.image_bytes = sum(len(image.data) for image in prompt.images)
 
     @property
     def usage(self) -> Usage:
         scored = [len(it.request.prompt) - len(self._prompt) for it in self._sequences if it.has_run]
-        return Usage(len(self._prompt), 0, sum(scored)) if scored else Usage()
+        image_tokens = max((sequence.image_tokens for sequence in self._sequences), default=0)
+        return Usage(len(self._prompt) + image_tokens, 0, sum(scored)) if scored else Usage()
 
     async def run(self) -> list[ScoredCandidate]:
         with renaming({"prompt_logprobs": "model"}):
@@ -48,10 +51,15 @@ class Scoring(Work):
     async def _score(self, index: int) -> ScoredCandidate:
         ids, start, caller = self._candidates[index], len(self._prompt), self._caller
         request = TokenRequest(
-            prompt=[*self._prompt, *ids], max_tokens=0, top_logprobs=0, score_prompt_from=start, headers=caller.headers
+            prompt=[*self._prompt, *ids],
+            max_tokens=0,
+            top_logprobs=0,
+            score_prompt_from=start,
+            images=self._images,
+            headers=caller.headers,
         )
         # The affinity sends all candidates to one replica, which computes the shared prompt once.
-        sequence = TokenSequence(self._model.fleet, request, caller.tenant, affinity=start)
+        sequence = TokenSequence(self._model.fleet, request, caller.tenant, start, self._first_image)
         self._sequences.append(sequence)
         self._leases.append(sequence.lease)
         return ScoredCandidate(ids, [score async for step in generate(sequence) for score in step.prompt_scores or ()])

@@ -32,6 +32,7 @@ async def merge(streams: Iterable[AsyncGenerator[T, None]], count: int) -> Async
                     raise arrival
                 yield arrival
     finally:
+        arrival = None  # an error's traceback holds this frame
         for task in pumps:
             task.cancel()
         await asyncio.wait(pumps)

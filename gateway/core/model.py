@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenway.backends import EngineSpec, SetupError
+from tokenway.gateway.core.rollouts.memory import AnswerMemory
 from tokenway.gateway.core.settings import Defaults, ModelSettings
 from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.fleet import Fleet, Observer, ReplicaSettings
@@ -46,6 +47,7 @@ class ServedModel:
             )
             self.fleet = Fleet(self.name, spec, observer)
         self.tokenizer = self.files.tokenizer
+        self.answers: AnswerMemory = previous.answers if previous and previous.files is self.files else AnswerMemory()
         self.format = ModelFormat(
             self.tokenizer,
             self.files.templates(settings.template),
@@ -54,6 +56,13 @@ class ServedModel:
             parse_control_tokens=settings.parse_control_tokens,
         )
         self.defaults = self._own_defaults() if settings.defaults == "model" else settings.defaults
+
+    @property
+    def max_images(self) -> int:
+        """In one prompt. It takes both a template and an engine that see."""
+        if not self.format.image:
+            return 0
+        return max((able.max_images for it in self.fleet.replicas if (able := it.health.capabilities)), default=0)
 
     def remarks(self) -> Iterator[tuple[int, str]]:
         """What the operator should know of it, each with a log level."""

@@ -1,11 +1,14 @@
 """Chats, text and ids to the prompts that a model is given."""
 
 from collections.abc import Iterable, Sequence
+from types import MappingProxyType
 
+from tokenway.gateway.core.images import place_images
 from tokenway.gateway.core.model import ServedModel
+from tokenway.gateway.core.rollouts.history import History
 from tokenway.gateway.errors import ContextLengthError, bad_field
 from tokenway.gateway.limits import MAX_COUNTED_TOKENS, MAX_ENTRIES, MAX_REQUEST_TOKENS, MAX_TEXT_CHARACTERS
-from tokenway.gateway.schema import Chat, Prompt
+from tokenway.gateway.schema import Chat, Images, Prompt
 from tokenway.gateway.text.tokens.detokenizer import Detokenizer
 
 Input = Chat | str | Sequence[int]
@@ -18,32 +21,43 @@ def make_prompt(
     given: Input,
     param: str = "prompt",
     *,
+    images: Images = MappingProxyType({}),  # of a chat
+    history: History | None = None,  # of a chat, whose earlier answers then keep the ids that were generated
     add_special_tokens: bool = True,  # to text; a chat has those of its template
     echo: bool = False,
     last: int | None = None,  # only this many tokens at its end are kept
     counting: bool = False,  # it is only to be counted or shown, so it may be empty or overflow the context
 ) -> Prompt:
-    opening = ""
+    chat, rendered, extends = given, None, None
     if isinstance(given, Chat):
-        rendered = model.format.render(given)
-        given, opening, param, add_special_tokens = rendered.text, rendered.opening, "messages", False
+        rendered = model.format.render(history.chat if history else given)
+        given, param, add_special_tokens = rendered.text, "messages", False
     if isinstance(given, str):
         check_text_length(model, given, param, may_overflow=counting or bool(last))
-        ids: Sequence[int] = model.tokenizer.encode(given, add_special_tokens=add_special_tokens)
+        ids: Sequence[int]
+        if history:
+            ids, extends = history.encode(given)
+        else:
+            ids = model.tokenizer.encode(given, add_special_tokens=add_special_tokens)
         text = model.tokenizer.controls.unmask(given)
     else:
         check_ids(model, given, param)
         ids, text = given, None
     if last and len(ids) > last:
-        ids = ids[-last:]
+        ids, extends = ids[-last:], extends and False
         text = text and model.tokenizer.spell(ids).decode(errors="replace")
     if not (ids or counting):
         raise bad_field(param, "is empty, and the model needs at least one token to start from")
     if not counting and (limit := model.fleet.context_length) and len(ids) > limit:
         raise _overflow(param, limit, len(ids))
-    affinity = len(model.tokenizer.encode(opening)) if opening and model.fleet.routes_by_prefix else None
+    affinity = None
+    if rendered and rendered.opening and model.fleet.routes_by_prefix:
+        affinity = len(model.tokenizer.encode(rendered.opening))
     text, offsets = _spelled(model, ids, text) if echo else (text or "", [])
-    return Prompt(ids, text, offsets, affinity)
+    prompt = Prompt(ids, text, offsets, affinity, extends=extends)
+    if rendered and rendered.images and isinstance(chat, Chat):
+        return place_images(prompt, chat, [images[number] for number in rendered.images], model)
+    return prompt
 
 
 def check_ids(model: ServedModel, ids: Sequence[int], param: str) -> None:

@@ -27,6 +27,8 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     reasoning_format: str | ReasoningFormat | None = None
     reasoning: bool = True
     embeddings: bool | None = None
+    rollouts: bool = False
+    image_hosts: tuple[Name, ...] = ()
     defaults: Defaults | Literal["model"] = Defaults()
     replicas: tuple[ReplicaSettings, ...] = ()
     fleet: FleetSettings = FleetSettings()

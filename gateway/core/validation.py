@@ -1,6 +1,7 @@
 """Checks a request against its model and turns it into tokens, before any engine is asked."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 from msgspec import Struct
 
@@ -9,6 +10,7 @@ from tokenway.gateway.adjustments import adjust
 from tokenway.gateway.core.infilling import infilling_end_ids, with_suffix
 from tokenway.gateway.core.model import ServedModel
 from tokenway.gateway.core.prompts import Input, check_entries, check_ids, check_room, make_batch, make_prompt
+from tokenway.gateway.core.rollouts.history import History
 from tokenway.gateway.core.sampling import settle
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.limits import MAX_PROMPTS
@@ -26,6 +28,8 @@ class ValidRequest(Struct, frozen=True, kw_only=True):
     stop_strings: Sequence[str]
     open_ended: bool = False  # `max_tokens` is only a ceiling, to be clipped to the room in the context
     min_tokens: int = 0
+    is_chat: bool = False
+    every_entry: bool = False  # each id has its logprobs, the end of the turn too
     keeps_stop_string: bool = False
     hides_control_tokens: bool = False
     form: Form | None = None  # of the content
@@ -66,7 +70,7 @@ def compiles_grammar(request: Request) -> bool:
     return request.constraint is not None or bool(toolset and _held_tools(toolset))
 
 
-def validate(request: Request, model: ServedModel) -> ValidRequest:
+def validate(request: Request, model: ServedModel, tenant: str = "anonymous") -> ValidRequest:
     """Synchronous, and fit for a worker thread."""
     check_ids(model, request.stop_token_ids, "stop_token_ids")
     check_ids(model, list(request.logit_bias), "logit_bias")
@@ -78,7 +82,7 @@ def validate(request: Request, model: ServedModel) -> ValidRequest:
         format.end_ids if chat else infilling_end_ids(model.tokenizer) if request.suffix else model.tokenizer.end_ids
     )
     stop_ids = _stop_ids(request, end_ids, constrained=constrained)
-    prompts = _prompts(request, model)
+    prompts = _prompts(request, model, tenant)
     prompt = prompts[0].text
     # Waiting for a block ahead of a constraint costs a round trip, so only a model that is likely to think gets it.
     may_think = bool(chat and model.settings.reasoning and (not constrained or format.expects_reasoning(prompt)))
@@ -93,6 +97,8 @@ def validate(request: Request, model: ServedModel) -> ValidRequest:
         stop_strings=[] if constrained else [stop for stop in request.stop if stop],
         open_ended=_is_open_ended(request, model, max(len(prompt.ids) for prompt in prompts)),
         min_tokens=request.min_tokens,
+        is_chat=chat is not None,
+        every_entry=model.settings.rollouts and request.token_ids,
         keeps_stop_string=request.keeps_stop_string,
         hides_control_tokens=request.hides_control_tokens,
         form=None if forced or request.constraint is None else prepare_form(request.constraint, "constraint"),
@@ -119,8 +125,12 @@ def _stop_ids(request: Request, end_ids: frozenset[int], *, constrained: bool) -
     return end_ids
 
 
-def _prompts(request: Request, model: ServedModel) -> list[Prompt]:
+def _prompts(request: Request, model: ServedModel, tenant: str) -> list[Prompt]:
     given = [request.input] if isinstance(request.input, Chat) else request.input
+    if request.images and (request.echo or request.prompt_logprobs is not None):
+        raise bad_field("prompt_logprobs", "cannot be combined with images: use /v1/likelihoods", code="unsupported")
+    if request.images and request.prompt_limit:
+        raise bad_field("prompt_limit", "cannot be combined with images", code="unsupported")
     if (choices := len(given) * request.n) > MAX_PROMPTS:
         raise bad_field("n", f"{choices} choices over all the prompts, and the most is {MAX_PROMPTS}")
     suffix = request.suffix
@@ -128,9 +138,11 @@ def _prompts(request: Request, model: ServedModel) -> list[Prompt]:
     limit, context = request.prompt_limit, model.fleet.context_length
     if limit == -1:
         limit = context and max(1, context - (request.max_tokens or 1))
-    special, echo = request.add_special_tokens, request.echo
-    prompts = (make_prompt(model, each, add_special_tokens=special, echo=echo, last=limit) for each in inputs)
-    return make_batch(prompts, "prompt")
+    make = partial(make_prompt, model, add_special_tokens=request.add_special_tokens, echo=request.echo, last=limit)
+    if isinstance(chat := request.input, Chat):
+        history = History(model, chat, tenant, request.stop) if model.settings.rollouts else None
+        return [make(chat, images=request.images, history=history)]
+    return make_batch(map(make, inputs), "prompt")
 
 
 def _prompt_entries(request: Request, prompts: Sequence[Prompt]) -> int:

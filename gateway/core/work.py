@@ -39,6 +39,7 @@ class Work(ABC):
     def __init__(self, known_tokens: int, entries: int = 0) -> None:
         self.known_tokens = known_tokens  # what it is sure to cost if it runs
         self.entries = entries  # tokens and alternatives that its reply is sure to hold, so far
+        self.image_bytes = 0
         self.on_growth: Callable[[int], None] | None = None  # is told of further entries, and may refuse them
         self._leases: list[Lease] = []
 

@@ -8,6 +8,7 @@ class ModelCard(Struct, tag_field="object", tag="model"):
     created: int
     root: str  # the model that an alias stands for
     max_model_len: int | None  # null until an engine has been reached
+    input_modalities: list[str]
     owned_by: str = "tokenway"
 
 

@@ -104,8 +104,8 @@ class Exchange:
             self.close()
 
     def close(self) -> None:
-        for helper in self._helpers:
-            helper.cancel()
+        while self._helpers:  # each one refers to this, so keeping it would make a cycle
+            self._helpers.pop().cancel()
 
     async def _watch_for_leaving(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":

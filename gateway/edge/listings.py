@@ -61,4 +61,5 @@ async def delete_response(lookup: Lookup) -> DeletedResponse:
 
 
 def _card(catalog: Catalog, name: str, model: ServedModel) -> ModelCard:
-    return ModelCard(name, catalog.created, model.name, model.fleet.context_length)
+    modalities = ["text", "image"] if model.max_images else ["text"]
+    return ModelCard(name, catalog.created, model.name, model.fleet.context_length, modalities)

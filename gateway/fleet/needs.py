@@ -14,6 +14,7 @@ class Needs(Struct, frozen=True, kw_only=True):
     answer_tokens: int = 0
     top_logprobs: int = 0
     prompt_logprobs: bool = False
+    images: int = 0
     constraint: ConstraintKind | None = None
     mid_constraint: bool = False  # it is part-way through the constraint
     mid_sampling: bool = False  # its seed and penalties must carry on exactly
@@ -30,6 +31,7 @@ class Needs(Struct, frozen=True, kw_only=True):
             answer_tokens=min(generated + 1, request.max_tokens) if open_ended else request.max_tokens,
             top_logprobs=request.top_logprobs or 0,
             prompt_logprobs=request.score_prompt_from is not None,
+            images=len(request.images),
             constraint=request.constraint.kind if request.constraint else None,
             work=request,
             from_start=not generated,
@@ -77,4 +79,6 @@ class Needs(Struct, frozen=True, kw_only=True):
             return 2, "constraint", f"no engine that could take this request enforces a {self.constraint}"
         if (self.mid_constraint and not able.resumes_constraints) or (self.mid_sampling and not able.resumes_sampling):
             return 3, "constraint", "no engine of this model can take up this answer part-way"
+        if self.images > able.max_images:
+            return 4, "messages", f"no engine that could take this request takes {self.images} images"
         return None

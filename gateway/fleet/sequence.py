@@ -31,6 +31,7 @@ class TokenSequence:
         request: TokenRequest,
         tenant: str = "anonymous",
         affinity: int | None = None,  # how many leading tokens identify the conversation, where that is known
+        first_image: bytes = b"",  # the digest of an image that identifies it too
         *,
         open_ended: bool = False,  # `max_tokens` is only a ceiling, to be clipped to the replica's context
         restartable: bool = False,  # nobody sees its tokens before the last
@@ -38,10 +39,15 @@ class TokenSequence:
         self.request = request
         self.ids: list[int] = []
         self.cached_tokens = 0
+        self.image_tokens = 0  # what an engine added to the prompt for its images
+        self.checkpoint_label = ""
+        self.weight_versions: list[str] = []
         self.engine_tokens = 0  # all that engines made for it, whether or not they were kept
         self.has_run = False  # an engine has given it a step, or was at work on it when it was abandoned
         self.first_step_at: float | None = None
         prefix_hash = fleet.prefixes.hash_of(request.prompt, affinity) if fleet.routes_by_prefix else None
+        if first_image and fleet.routes_by_prefix:
+            prefix_hash = hash((prefix_hash or 0, int.from_bytes(first_image[:7])))
         self.lease = Lease(fleet, tenant, prefix_hash)
         self._fleet = fleet
         self._open_ended = open_ended
@@ -65,8 +71,8 @@ class TokenSequence:
                     with replica.watchdog.watch_generation(asked) as watch:
                         async for step in steps:
                             watch.heard()
-                            if step.cached_tokens and not before:
-                                self.cached_tokens = min(step.cached_tokens, len(request.prompt))
+                            if step.cached_tokens or step.prompt_tokens or step.weight_version:
+                                self._note(step, is_first_try=not before)
                             if step.ids or step.finish or step.prompt_scores is not None:  # else just a sign of life
                                 if not advanced:
                                     advanced = True
@@ -118,6 +124,7 @@ class TokenSequence:
 
     def reset(self) -> None:
         self.ids, self._checkpoint, self._prompt_scored = [], None, False
+        self.weight_versions.clear()
 
     def close(self) -> None:
         self.lease.release()
@@ -134,8 +141,16 @@ class TokenSequence:
                 raise
         raise StartOverError
 
+    def _note(self, step: Step, *, is_first_try: bool) -> None:
+        if step.prompt_tokens:
+            self.image_tokens = step.prompt_tokens - len(self.request.prompt)
+        if step.cached_tokens and is_first_try:
+            self.cached_tokens = min(step.cached_tokens, len(self.request.prompt) + self.image_tokens)
+        if step.weight_version and [step.weight_version] != self.weight_versions[-1:]:
+            self.weight_versions.append(step.weight_version)
+
     def _began_on(self, replica: Replica, request: TokenRequest) -> None:
-        self._checkpoint = replica.checkpoint
+        self._checkpoint, self.checkpoint_label = replica.checkpoint, replica.checkpoint_label
         self._prompt_scored |= request.score_prompt_from is not None  # the scores come with the first step
         self.first_step_at = self.first_step_at or time.monotonic()
 
@@ -155,6 +170,7 @@ class TokenSequence:
         scores = [score async for step in twin.extend(twin.request) for score in step.prompt_scores or ()]
         self.ids += ids
         self._checkpoint, self.first_step_at, self.has_run = twin._checkpoint, twin.first_step_at, True
+        self.checkpoint_label, self.image_tokens = twin.checkpoint_label, twin.image_tokens
         self._prompt_scored |= owed is not None
         return Step(ids, scores[-len(ids) :], prompt_scores=scores[: len(request.prompt) - owed] if owed else None)
 

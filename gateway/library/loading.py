@@ -24,6 +24,8 @@ class Options(TypedDict, total=False):
     tokenizer: Location
     tool_format: str
     defaults: Literal["model"]
+    rollouts: bool
+    image_host: str | Sequence[str]
     backend: str | Sequence[str]
     device: str
     dtype: str

@@ -13,6 +13,7 @@ from tokenway.gateway.dialects.likelihoods import LikelihoodsBody
 from tokenway.gateway.dialects.responses import ResolvedBody, ResponsesBody
 from tokenway.gateway.dialects.shared.writer import Envelope, GenerationBody
 from tokenway.gateway.operations.prepared import OnFinish, Prepared, Stream, check_kind
+from tokenway.gateway.operations.reading import read_input
 from tokenway.gateway.schema import Usage
 from tokenway.gateway.storage import ResponseStore
 
@@ -22,8 +23,8 @@ async def generate(
 ) -> Prepared:
     """Every dialect of generation."""
     check_kind(model, embeddings=False)
-    request = await caller.compute(body.request)
-    generation = await core.generate(model, request, caller)
+    request, images = await read_input(body.request, model, caller)
+    generation = await core.generate(model, replace(request, images=images) if images else request, caller)
     envelope = Envelope(
         secrets.token_hex(12), model.name, int(time.time()), generation.prompts, model.tokenizer.spellings
     )
@@ -65,8 +66,10 @@ async def respond(body: ResponsesBody, model: ServedModel, caller: Caller, store
 async def likelihoods(body: LikelihoodsBody, model: ServedModel, caller: Caller) -> Prepared:
     check_kind(model, embeddings=False)
 
+    given, images = await read_input(body.model_input, model, caller)
+
     def prepare() -> Scoring:
-        prompt = make_prompt(model, body.model_input(), add_special_tokens=body.add_special_tokens is not False)
+        prompt = make_prompt(model, given, images=images, add_special_tokens=body.add_special_tokens is not False)
         return Scoring(model, prompt, body.candidates, body.scores_end_of_turn, caller)
 
     async def reply() -> object:

@@ -6,14 +6,17 @@ from tokenway.gateway.dialects.tokens import DetokenizeBody, DetokenizeReply, To
 from tokenway.gateway.errors import bad_field, renaming
 from tokenway.gateway.limits import MAX_SPELLED_BYTES
 from tokenway.gateway.operations.prepared import Prepared, check_kind
+from tokenway.gateway.operations.reading import read_input
 
 _IDS_AT_ONCE = 16_384  # spelling holds the GIL
 
 
 async def tokenize(body: TokenizeBody, model: ServedModel, caller: Caller) -> Prepared:
+    given, images = await read_input(body.model_input, model, caller)
+
     def reply() -> object:
         special = body.add_special_tokens is not False
-        ids = make_prompt(model, body.model_input(), add_special_tokens=special, counting=True).ids
+        ids = make_prompt(model, given, images=images, add_special_tokens=special, counting=True).ids
         return body.reply(ids, model.tokenizer.spellings, model.tokenizer.control_ids, model.fleet.context_length)
 
     return Prepared(lambda: caller.compute(reply))
@@ -22,9 +25,11 @@ async def tokenize(body: TokenizeBody, model: ServedModel, caller: Caller) -> Pr
 async def count_tokens(body: CountTokensBody, model: ServedModel, caller: Caller) -> Prepared:
     def reply() -> object:
         with renaming(body.FIELD_NAMES):
-            return TokenCountReply(len(make_prompt(model, body.chat(), counting=True).ids))
+            return TokenCountReply(len(make_prompt(model, chat, images=images, counting=True).ids))
 
-    check_kind(model, embeddings=False)
+    check_kind(model)
+    with renaming(body.FIELD_NAMES):
+        chat, images = await read_input(body.chat, model, caller)
     return Prepared(lambda: caller.compute(reply), field_names=body.FIELD_NAMES)
 
 

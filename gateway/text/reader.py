@@ -23,6 +23,7 @@ class AnswerReader:
         stops: StopMatcher | None = None,
         parser: OutputParser | None = None,
         min_tokens: int = 0,  # no stop string counts before this many
+        every_entry: bool = False,  # also for the token that ends the turn, and those of a stop string
     ) -> None:
         self.parser = parser  # None once all that follows is content
         self.tokens = 0
@@ -33,6 +34,7 @@ class AnswerReader:
         self._detokenizer = Detokenizer(bytes_of)
         self._stop_ids = stop_ids
         self._stops, self._min_tokens = stops, min_tokens
+        self._every_entry = every_entry
         self._entries: deque[Entry] = deque()  # of tokens that may yet turn out to be inside a stop string
 
     def read(self, step: Step) -> list[Event]:
@@ -62,7 +64,8 @@ class AnswerReader:
     def _read_token(self, token: int, score: Score | None) -> list[Event]:
         self.tokens += 1
         if token in self._stop_ids:
-            return [Content("", [token], index=self._index), *self._end("stop")]
+            entries = [Entry(token, score, self._detokenizer.length)] if score and self._every_entry else ()
+            return [Content("", [token], entries, self._index), *self._end("stop")]
         text, offset = self._detokenizer.add(token)
         if score:
             self._entries.append(Entry(token, score, offset))
@@ -97,7 +100,7 @@ class AnswerReader:
         settled = None  # where the text ends that is sure to be no part of a stop string
         if stops and self.tokens > self._min_tokens:
             events, cut_off = _before_stop(events, stops, last=last)
-            if stops.matched or not last:
+            if (stops.matched or not last) and not self._every_entry:
                 settled = self._detokenizer.length - cut_off - (parser.unsettled if parser else 0)
         events = events or [Content()]
         for event in events:

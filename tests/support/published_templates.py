@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tests.support.engines import converter
 from tests.support.tools import cached, run
 
-PACKAGES = ("trl==1.20.0", "canitoolcall==0.1.1")  # only their data is read
+PACKAGES = ("trl==1.20.0", "canitoolcall==0.1.1")
 _CONTROL = re.compile(
     r"<\|[\w:/-]+\|>|<\|\"\|>|<｜[\w▁:]+｜>|<\|\w+>|<\w+\|>|\[/?[A-Z_]{4,}\]|<SPECIAL_\d+>|<seed:[be]os>|〈\|EOS\|〉"
     r"|<\w+_of_\w+>|\]~!b\[|\]~b\]|\[e~\["

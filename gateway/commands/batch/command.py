@@ -18,7 +18,13 @@ from tokenway.gateway.commands.batch.routing import named_route
 from tokenway.gateway.commands.batch.runner import Runner
 from tokenway.gateway.commands.batch.survey import survey
 from tokenway.gateway.commands.failures import INTERRUPTED
-from tokenway.gateway.commands.model_flags import MODEL_HELP, add_engine_flags, add_text_flags, model_options
+from tokenway.gateway.commands.model_flags import (
+    MODEL_HELP,
+    add_engine_flags,
+    add_serving_flags,
+    add_text_flags,
+    model_options,
+)
 from tokenway.gateway.config import ConfigFile, ModelOptions, build_config
 from tokenway.gateway.edge.sockets import allow_many_connections
 from tokenway.gateway.errors import ConfigError
@@ -53,9 +59,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     model = parser.add_argument_group("for a MODEL to load")
     model.add_argument("--name", help="what the output calls the model (default: MODEL)")
-    model.add_argument("--embeddings", action="store_true", help="it is an embedding model")
     add_text_flags(model)
-    model.add_argument("--defaults", choices=["model"], help="take sampling defaults from generation_config.json")
+    add_serving_flags(model)
     add_engine_flags(model)
 
 

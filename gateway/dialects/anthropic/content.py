@@ -7,9 +7,11 @@ from msgspec import Struct
 
 from tokenway.gateway.dialects.anthropic.signatures import omitted_text
 from tokenway.gateway.dialects.shared.decoding import convert, shallow
-from tokenway.gateway.dialects.shared.history import call_arguments, leave_out, media_note, newest_user_turn
+from tokenway.gateway.dialects.shared.history import call_arguments, leave_out, newest_user_turn
+from tokenway.gateway.dialects.shared.images import image_text
 from tokenway.gateway.dialects.shared.turns import required
 from tokenway.gateway.errors import bad_field
+from tokenway.gateway.image_marks import join_parts
 from tokenway.gateway.schema import Message, ToolCall
 
 Role = Literal["system", "user", "assistant"]
@@ -21,6 +23,7 @@ _BILLING_HEADER = "x-anthropic-billing-header:"
 class Source(Struct):
     type: str | None = None
     data: str | None = None
+    url: str | None = None
     content: Any = None
 
 
@@ -45,7 +48,9 @@ class PlainBlock(Struct):
                 return _lines(self.title, self.context, data)
             case "document", Source(type="content", content=content):
                 return _lines(self.title, self.context, _text(content, f"{param}.source.content", essential=essential))
-        return media_note(self.type, param, essential=essential)
+            case "image", Source(data=data, url=url):
+                return image_text(self.type, url if data is None else data, param, essential=essential)
+        return image_text(self.type, None, param, essential=essential)
 
 
 class InputBlock(PlainBlock):
@@ -114,7 +119,7 @@ def _text(content: Any, param: str, *, essential: bool) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     blocks = convert(shallow(content, param), list[PlainBlock], param)
-    return "\n".join(block.plain_text(f"{param}[{i}]", essential=essential) for i, block in enumerate(blocks))
+    return join_parts((block.plain_text(f"{param}[{i}]", essential=essential) for i, block in enumerate(blocks)), "\n")
 
 
 def _lines(*texts: str | None) -> str:

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from tokenway.gateway.dialects.anthropic.errors import anthropic_error
 from tokenway.gateway.dialects.anthropic.signatures import sign
 from tokenway.gateway.dialects.shared.blocks import Block, BlockWriter
 from tokenway.gateway.dialects.shared.errors import HttpError
 from tokenway.gateway.dialects.shared.writer import Envelope, sse
-from tokenway.gateway.events import Entry
+from tokenway.gateway.events import Entry, Rollout
 from tokenway.gateway.schema import Usage
 
 StopReason = Literal["end_turn", "stop_sequence", "tool_use", "max_tokens", "model_context_window_exceeded"]
@@ -57,6 +57,7 @@ class MessageReply(Struct, tag="message"):
     content: list[TextBlock | ThinkingBlock | ToolUseBlock] = []
     stop_reason: StopReason | None = None
     stop_sequence: str | None = None
+    rollout: Rollout | UnsetType = UNSET
 
 
 class TokenCountReply(Struct):
@@ -78,6 +79,7 @@ class MessageWriter(BlockWriter):
             content=[self._content(block) for block in self.blocks],
             stop_reason=self._stop_reason(usage),
             stop_sequence=self._stop_sequence,
+            rollout=self.rollout,
         )
 
     def opening(self) -> bytes:
@@ -106,7 +108,8 @@ class MessageWriter(BlockWriter):
 
     def closing(self, usage: Usage) -> bytes:
         ending = {"stop_reason": self._stop_reason(usage), "stop_sequence": self._stop_sequence}
-        return _event("message_delta", delta=ending, usage=_usage(usage)) + _event("message_stop")
+        more = {"rollout": self.rollout} if self.rollout else {}
+        return _event("message_delta", delta=ending, usage=_usage(usage), **more) + _event("message_stop")
 
     def _content(self, block: Block) -> TextBlock | ThinkingBlock | ToolUseBlock:
         if block.call:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from tokenway.gateway.dialects.shared.logprobs import ChatLogprobs, PromptLogprobs, TogetherLogprobs
 from tokenway.gateway.dialects.shared.usage import UsageReply
-from tokenway.gateway.events import FinishReason
+from tokenway.gateway.events import FinishReason, Rollout
 
 ChatFinish = FinishReason | Literal["function_call"]
 
@@ -44,6 +44,7 @@ class ChatMessage(Struct, omit_defaults=True):
     reasoning: str | None = None  # the same again: clients read one or the other
     tool_calls: list[MessageToolCall | MessageCustomCall] | None = None
     function_call: CalledFunction | None = None
+    token_ids: Sequence[int] | None = None  # in a rollout, so that a client which sends the message back sends them
 
 
 class Delta(Struct, omit_defaults=True, gc=False):
@@ -61,6 +62,7 @@ class Choice(Struct, omit_defaults=True, gc=False):
     logprobs: ChatLogprobs | TogetherLogprobs | None
     finish_reason: ChatFinish
     token_ids: Sequence[int] | None = None
+    rollout: Rollout | None = None
 
 
 class ChunkChoice(Struct, omit_defaults=True, gc=False):
@@ -69,6 +71,7 @@ class ChunkChoice(Struct, omit_defaults=True, gc=False):
     logprobs: ChatLogprobs | TogetherLogprobs | None
     finish_reason: ChatFinish | None
     token_ids: Sequence[int] | None = None
+    rollout: Rollout | None = None
 
 
 class Echo(Struct):
@@ -86,6 +89,7 @@ class ChatReply(Struct, omit_defaults=True, gc=False):
     prompt: list[Echo] | None = None
     prompt_token_ids: Sequence[int] | None = None
     prompt_logprobs: PromptLogprobs | None = None
+    system_fingerprint: str | None = None
 
 
 class ChatChunk(Struct, omit_defaults=True, gc=False):
@@ -98,3 +102,4 @@ class ChatChunk(Struct, omit_defaults=True, gc=False):
     prompt: list[Echo] | None = None
     prompt_token_ids: Sequence[int] | None = None
     prompt_logprobs: PromptLogprobs | None = None
+    system_fingerprint: str | None = None

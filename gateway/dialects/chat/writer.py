@@ -14,7 +14,7 @@ from tokenway.gateway.dialects.shared.logprobs import (
 )
 from tokenway.gateway.dialects.shared.tools import custom_input
 from tokenway.gateway.dialects.shared.usage import usage_reply
-from tokenway.gateway.dialects.shared.writer import ChunkWriter, Envelope, Heartbeats, encode, sse
+from tokenway.gateway.dialects.shared.writer import ChunkWriter, Envelope, Heartbeats, encode, fingerprint_of, sse
 from tokenway.gateway.events import Call, Content, Entry, Event, Finish, FinishReason, Reasoning, fold
 from tokenway.gateway.schema import ToolCall, Usage
 
@@ -44,6 +44,7 @@ class ChatWriter(ChunkWriter):
     def whole(self, choices: Sequence[Sequence[Event]], usage: Usage) -> wire.ChatReply:
         reply = wire.ChatReply("chat.completion", *self._heading, [*map(self._choice, choices)], usage_reply(usage))
         self._add_prompt(reply, choices[0][0])
+        reply.system_fingerprint = fingerprint_of(choices)
         return reply
 
     def stream(self, event: Event) -> bytes:
@@ -59,7 +60,9 @@ class ChatWriter(ChunkWriter):
         chunks = [] if event.index in self._calls_sent else [self._open(event)]
         ids = event.ids if self._token_ids else None
         if isinstance(event, Finish):
-            chunks.append(self._chunk(wire.ChunkChoice(event.index, wire.Delta(), None, self._finish(event.reason))))
+            last = wire.ChunkChoice(event.index, wire.Delta(), None, self._finish(event.reason), rollout=event.rollout)
+            chunks.append(self._chunk(last))
+            chunks[-1].system_fingerprint = event.checkpoint or None
         elif event.text or event.entries or ids or isinstance(event, Call) or self._heartbeats.is_due(event):
             choice = wire.ChunkChoice(event.index, self._delta(event), self._logprobs(event.entries), None, ids)
             chunks.append(self._chunk(choice))
@@ -98,7 +101,9 @@ class ChatWriter(ChunkWriter):
         elif whole.calls:
             message.tool_calls = [*map(self._call, whole.calls)]
         ids = whole.ids if self._token_ids else None
-        return wire.Choice(events[0].index, message, self._logprobs(whole.entries), self._finish(whole.finish), ids)
+        message.token_ids = ids if whole.rollout else None
+        logprobs = self._logprobs(whole.entries)
+        return wire.Choice(events[0].index, message, logprobs, self._finish(whole.finish), ids, whole.rollout)
 
     def _call(self, call: ToolCall, index: int | None = None) -> wire.MessageToolCall | wire.MessageCustomCall:
         if call.name in self._custom_tools:

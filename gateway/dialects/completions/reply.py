@@ -13,8 +13,8 @@ from tokenway.gateway.dialects.shared.logprobs import (
     prompt_scores,
 )
 from tokenway.gateway.dialects.shared.usage import UsageReply, usage_reply
-from tokenway.gateway.dialects.shared.writer import ChunkWriter, Envelope
-from tokenway.gateway.events import Content, Event, Finish, FinishReason, fold
+from tokenway.gateway.dialects.shared.writer import ChunkWriter, Envelope, fingerprint_of
+from tokenway.gateway.events import Content, Event, Finish, FinishReason, Rollout, fold
 from tokenway.gateway.schema import Usage
 
 
@@ -26,6 +26,7 @@ class CompletionChoice(Struct, omit_defaults=True, gc=False):
     prompt_token_ids: Sequence[int] | None = None
     token_ids: Sequence[int] | None = None
     prompt_logprobs: PromptLogprobs | None = None
+    rollout: Rollout | None = None
 
 
 class CompletionReply(Struct, omit_defaults=True, gc=False):
@@ -37,6 +38,7 @@ class CompletionReply(Struct, omit_defaults=True, gc=False):
     model: str
     choices: list[CompletionChoice]
     usage: UsageReply | None = None
+    system_fingerprint: str | None = None
 
 
 class CompletionWriter(ChunkWriter):
@@ -55,21 +57,27 @@ class CompletionWriter(ChunkWriter):
         for events in choices:
             whole = fold(events)
             written.append(self._choice(events[0], Content(whole.content, whole.ids, whole.entries), whole.finish))
-        return self._reply(written, usage)
+            written[-1].rollout = whole.rollout
+        return self._reply(written, usage, fingerprint_of(choices))
 
     def chunks(self, event: Event) -> list[CompletionReply]:
         choice = self._choice(event, event)
         has_news = choice.text or event.entries or choice.token_ids or choice.prompt_token_ids or choice.prompt_logprobs
         chunks = [self._reply([choice])] if has_news else []
         if isinstance(event, Finish):
-            chunks.append(self._reply([CompletionChoice(event.index, "", None, event.reason)]))
+            last = CompletionChoice(event.index, "", None, event.reason, rollout=event.rollout)
+            chunks.append(self._reply([last], fingerprint=event.checkpoint or None))
         return chunks
 
     def closing_chunks(self, usage: Usage) -> list[CompletionReply]:
         return [self._reply([], usage)] if self._include_usage else []
 
-    def _reply(self, choices: list[CompletionChoice], usage: Usage | None = None) -> CompletionReply:
-        return CompletionReply("text_completion", *self._heading, choices, usage_reply(usage) if usage else None)
+    def _reply(
+        self, choices: list[CompletionChoice], usage: Usage | None = None, fingerprint: str | None = None
+    ) -> CompletionReply:
+        return CompletionReply(
+            "text_completion", *self._heading, choices, usage_reply(usage) if usage else None, fingerprint
+        )
 
     def _choice(self, first: Event, said: Event, finish: FinishReason | None = None) -> CompletionChoice:
         prompt, begun = self._prompts[first.index // self._n], first.index in self._begun

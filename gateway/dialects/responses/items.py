@@ -7,10 +7,12 @@ from msgspec import Struct
 
 from tokenway.gateway.dialects.responses.tools import TOOL_SEARCH, OfferedTool, ToolOrNamespace, qualified, read_tools
 from tokenway.gateway.dialects.shared.decoding import convert
-from tokenway.gateway.dialects.shared.history import call_arguments, leave_out, media_note, newest_user_turn
+from tokenway.gateway.dialects.shared.history import call_arguments, leave_out, newest_user_turn
+from tokenway.gateway.dialects.shared.images import image_text
 from tokenway.gateway.dialects.shared.tools import custom_arguments
 from tokenway.gateway.dialects.shared.turns import required
 from tokenway.gateway.errors import bad_field
+from tokenway.gateway.image_marks import join_parts
 from tokenway.gateway.schema import Message, ToolCall
 
 _TEXT_PARTS = frozenset({"input_text", "output_text", "reasoning_text", "summary_text", "text"})
@@ -20,13 +22,15 @@ _OUTPUTS = frozenset(f"{call}_output" for call in ("function_call", "custom_tool
 
 
 class InputPart(Struct, omit_defaults=True):
-    """It has no field for an image or a file, so neither is ever stored."""
+    """It has no field for audio or a file, so neither is ever stored."""
 
     type: str | None = None  # a shell's output has none
     text: str | None = None
     refusal: str | None = None
     stdout: str | None = None
     stderr: str | None = None
+    image_url: str | None = None
+    detail: str | None = None
 
     def read(self, param: str, *, essential: bool) -> str:
         if self.type is None and (self.stdout, self.stderr) != (None, None):
@@ -35,7 +39,8 @@ class InputPart(Struct, omit_defaults=True):
             return required(self.refusal, f"{param}.refusal")
         if self.type in _TEXT_PARTS:
             return required(self.text, f"{param}.text")
-        return media_note(required(self.type, f"{param}.type"), param, essential=essential)
+        kind = required(self.type, f"{param}.type")
+        return image_text(kind, self.image_url, param, essential=essential, detail=self.detail)
 
 
 Parts = str | list[InputPart] | InputPart
@@ -145,5 +150,5 @@ def read_items(earlier: Sequence[InputItem], given: Sequence[InputItem]) -> tupl
 
 def _text(content: Parts | None, param: str, *, essential: bool = False) -> str:
     if isinstance(content, list):
-        return "\n".join(part.read(f"{param}[{i}]", essential=essential) for i, part in enumerate(content))
+        return join_parts((part.read(f"{param}[{i}]", essential=essential) for i, part in enumerate(content)), "\n")
     return content.read(param, essential=essential) if isinstance(content, InputPart) else content or ""

@@ -9,6 +9,7 @@ from tokenway.gateway.dialects.responses.options import ReasoningOptions, TextOp
 from tokenway.gateway.dialects.responses.tools import ResponsesToolChoice, ToolOrNamespace
 from tokenway.gateway.dialects.shared.errors import ErrorDetail
 from tokenway.gateway.dialects.shared.logprobs import TokenLogprob
+from tokenway.gateway.events import Rollout
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
 
@@ -114,6 +115,7 @@ class ResponseReply(Struct, tag_field="object", tag="response", kw_only=True):
     metadata: dict[str, str]
     previous_response_id: str | None = None
     store: bool = False
+    rollout: Rollout | UnsetType = UNSET
 
 
 class DeletedResponse(Struct, tag_field="object", tag="response"):

@@ -53,7 +53,7 @@ class ResponseWriter(BlockWriter):
         if reply.usage:  # finished already, to be stored
             return reply
         reply.output = [self._finished_item(block) for block in self.blocks]
-        reply.status = "completed"
+        reply.status, reply.rollout = "completed", self.rollout
         if self.finish == "length":
             reply.status, reply.incomplete_details = "incomplete", Incomplete()
         reply.usage = ResponseUsage(

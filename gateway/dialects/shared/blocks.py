@@ -4,10 +4,10 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from tokenway.gateway.dialects.shared.writer import Heartbeats, Writer
-from tokenway.gateway.events import Call, Entry, Event, Finish, FinishReason, Reasoning
+from tokenway.gateway.events import Call, Entry, Event, Finish, FinishReason, Reasoning, Rollout
 from tokenway.gateway.schema import ToolCall, Usage
 
 Kind = Literal["reasoning", "text", "call"]
@@ -37,6 +37,7 @@ class BlockWriter(Writer):
         self.blocks: list[Block] = []
         self.finish: FinishReason | None = None
         self.stop_string: str | None = None
+        self.rollout: Rollout | UnsetType = UNSET
         self._needs_a_block = needs_a_block
         self._started = False
         self._heartbeats = Heartbeats()
@@ -97,7 +98,7 @@ class BlockWriter(Writer):
         elif event.text or (self._unplaced and self._open and self._open.kind == "text"):
             yield from self._add("text", event.text)
         if isinstance(event, Finish):
-            self.finish, self.stop_string = event.reason, event.stop_string
+            self.finish, self.stop_string, self.rollout = event.reason, event.stop_string, event.rollout or UNSET
             if self._needs_a_block and not self.blocks:
                 yield from self._add("text", "")
             if self._open:

@@ -7,17 +7,30 @@ from msgspec import Meta, Struct
 from tokenway.gateway import limits
 from tokenway.gateway.dialects.shared.chat_tools import Tools, read_toolset
 from tokenway.gateway.dialects.shared.decoding import shallow
-from tokenway.gateway.dialects.shared.history import call_arguments, leave_out, media_note, newest_user_turn
+from tokenway.gateway.dialects.shared.history import call_arguments, leave_out, newest_user_turn
+from tokenway.gateway.dialects.shared.images import image_text
 from tokenway.gateway.dialects.shared.tools import custom_arguments
 from tokenway.gateway.dialects.shared.turns import required
 from tokenway.gateway.errors import bad_field
+from tokenway.gateway.image_marks import join_parts
 from tokenway.gateway.schema import Chat, Message, ToolCall, Toolset
+
+
+class ImageUrl(Struct):
+    url: str
+    detail: str | None = None
 
 
 class Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: ImageUrl | str | None = None
+
+    def media(self, param: str, *, essential: bool) -> str:
+        if isinstance(image := self.image_url, ImageUrl):
+            return image_text(self.type, image.url, param, essential=essential, detail=image.detail)
+        return image_text(self.type, image, param, essential=essential)
 
 
 class FunctionCall(Struct):
@@ -55,6 +68,7 @@ class MessageBody(Struct):
     tool_call_id: str | None = None
     function_call: FunctionCall | None = None
     audio: dict[str, Any] | None = None
+    token_ids: list[int] | None = None
 
     def message(self, position: int, *, newest: bool) -> Message:
         text = self.content if isinstance(self.content, str) else self._text(f"messages[{position}].content", newest)
@@ -66,7 +80,8 @@ class MessageBody(Struct):
         if self.audio:
             leave_out("audio", f"messages[{position}].audio")
         role = "system" if self.role == "developer" else self.role
-        return Message(role, text, self.name, self.reasoning_content or self.reasoning, calls, self.tool_call_id)
+        reasoning = self.reasoning_content or self.reasoning
+        return Message(role, text, self.name, reasoning, calls, self.tool_call_id, self.token_ids)
 
     def _text(self, param: str, newest: bool) -> str:
         if not isinstance(self.content, list):
@@ -82,8 +97,8 @@ class MessageBody(Struct):
             elif self.role == "assistant":  # a note here would teach the model to write notes
                 leave_out(part.type, f"{param}[{i}]")
             else:
-                texts.append(media_note(part.type, f"{param}[{i}]", essential=newest))
-        return "\n".join(texts)
+                texts.append(part.media(f"{param}[{i}]", essential=newest))
+        return join_parts(texts, "\n")
 
 
 Messages = Annotated[list[MessageBody], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]

@@ -34,17 +34,18 @@ def newest_user_turn(roles: Sequence[str | None]) -> int | None:
     return last
 
 
-def media_note(part_type: str, param: str, *, essential: bool = False) -> str:
+def media_note(part_type: str, param: str, *, essential: bool = False, sees: bool = False) -> str:
     """What the model reads in place of a part that is not text. An `essential` part is refused instead.
 
     The note depends on nothing but the type, so that each turn's prompt is a prefix of the next one's.
     """
-    cause = f"{part_type!r:.60} is not supported: text only, no images, audio or files"
+    takes = "text and images given as data, with no audio or files" if sees else "text only, no images, audio or files"
+    cause = f"{part_type!r:.60} is not supported: {takes}"
     if essential:
         raise bad_field(param, cause, code="unsupported")
     adjust(param, "media", cause)
     noun = next((noun for word, noun in _MEDIA.items() if word in part_type), "content")
-    return f"[{noun} omitted: this model reads only text]"
+    return f"[{noun} omitted]" if sees else f"[{noun} omitted: this model reads only text]"
 
 
 def leave_out(item_type: str, param: str) -> None:

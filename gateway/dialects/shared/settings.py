@@ -180,6 +180,7 @@ class Settings(SamplingFields, kw_only=True):
             model=self.model or "",
             input=model_input,
             stream=bool(self.stream),
+            token_ids=bool(self.return_token_ids),
             n=self.n or 1,
             max_tokens=unless_minus_one(max_tokens),
             sampling=self.sampling(),

@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import TypeVar
 
 from tokenway.gateway.errors import bad_field
+from tokenway.gateway.image_marks import join_parts
 from tokenway.gateway.schema import Message
 
 T = TypeVar("T")
@@ -19,7 +20,7 @@ def join_turns(pieces: Iterable[Message]) -> list[Message]:
         if role == "tool":
             turns += same
         else:
-            content = "\n\n".join(piece.content for piece in same if piece.content)
+            content = join_parts((piece.content for piece in same if piece.content), "\n\n")
             reasoning = "\n\n".join(piece.reasoning for piece in same if piece.reasoning)
             calls = [call for piece in same for call in piece.tool_calls]
             turns.append(Message(role, content, reasoning=reasoning or None, tool_calls=calls))

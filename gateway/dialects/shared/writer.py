@@ -1,14 +1,14 @@
 """What every dialect of generation provides, and the pieces of wire format that they share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import msgspec
 from msgspec import Struct
 
 from tokenway.gateway.dialects.shared.errors import HttpError, openai_error
-from tokenway.gateway.events import Content, Event
+from tokenway.gateway.events import Content, Event, Finish
 from tokenway.gateway.schema import Prompt, Request, Spellings, Usage
 
 encode = msgspec.json.Encoder().encode
@@ -19,6 +19,12 @@ def sse(data: object, name: str | None = None) -> bytes:
     if name is None:
         return b"data: %b\n\n" % encode(data)
     return b"event: %b\ndata: %b\n\n" % (name.encode(), encode(data))
+
+
+def fingerprint_of(choices: Iterable[Sequence[Event]]) -> str | None:
+    """The checkpoints that wrote a reply. Its choices may have run on different ones."""
+    labels = {last.checkpoint for events in choices if isinstance(last := events[-1], Finish) and last.checkpoint}
+    return ",".join(sorted(labels)) or None
 
 
 class Heartbeats:

@@ -33,7 +33,7 @@ class Holding:
 
     async def cover(self, work: Work, patience: float) -> None:
         """Hold its prompts and its reply. A reply that is sure to be large waits its turn, before any engine works."""
-        self.add(work.known_tokens * BYTES_PER_TOKEN)
+        self.add(work.known_tokens * BYTES_PER_TOKEN + work.image_bytes * BYTES_PER_BODY_BYTE)
         work.on_growth = lambda entries: self.add(entries * BYTES_PER_ENTRY)
         if size := work.entries * BYTES_PER_ENTRY:
             try:

@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import count
 
 from msgspec import Struct
@@ -10,11 +11,13 @@ from msgspec.structs import replace
 
 from tokenway.gateway.adjustments import adjust
 from tokenway.gateway.errors import bad_field
+from tokenway.gateway.image_marks import IMAGE_MARK
 from tokenway.gateway.schema import Chat, Message, Tool, Toolset
 from tokenway.gateway.text.formats import detection, probing
 from tokenway.gateway.text.formats.call_writer import CallWriter
 from tokenway.gateway.text.formats.efforts import Efforts
 from tokenway.gateway.text.formats.families import CALL_FORMATS, REASONING_FORMATS
+from tokenway.gateway.text.formats.image_placeholder import find_image_placeholder
 from tokenway.gateway.text.formats.inference import infer_call_syntax
 from tokenway.gateway.text.formats.output import OutputParser, OutputSyntax
 from tokenway.gateway.text.formats.rendering import Renderer
@@ -31,6 +34,7 @@ _NO_TEMPLATE = ChatTemplate("")
 class Rendered(Struct, frozen=True):
     text: str  # with the control tokens that users typed still masked
     opening: str  # the text up to the end of the first user message, which later turns repeat
+    images: Sequence[int] = ()  # the numbers in their marks, in the order of the text
 
 
 class ModelFormat:
@@ -47,6 +51,7 @@ class ModelFormat:
         self._tokenizer, self._masks = tokenizer, not parse_control_tokens
         self.template = templates.get("default")
         self._plain = probing.fit_to_turns(Renderer(self.template or _NO_TEMPLATE, tokenizer, masks=self._masks))
+        self.image = find_image_placeholder(self._plain)
         self._efforts = Efforts(self._plain)
         turns = detection.Turns(self._plain, self._efforts.switched(True))
         self.reasoning_name, self.reasoning = _reasoning_format(reasoning_format, turns)
@@ -94,13 +99,13 @@ class ModelFormat:
             **self._efforts.variables(chat.reasoning_effort, chat.template_variables, thinks=bool(self.reasoning_name)),
             "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
         }
-        text = self._render(renderer, messages, tools, variables)
+        text, images = self._render(renderer, messages, tools, variables)
         if chat.continue_final_message:
             text, mark, after = text.rpartition(_END_MARK.strip())
             if not mark:
                 raise bad_field("continue_final_message", "the model's chat template leaves the final message out")
             text = text if after.startswith(" ") else text.rstrip()
-        return Rendered(text, _opening(text, chat.messages))
+        return Rendered(text, _opening(text, chat.messages), images)
 
     def expects_reasoning(self, prompt: str) -> bool:
         """Whether the model is likely to think after this prompt."""
@@ -121,13 +126,16 @@ class ModelFormat:
 
     def _render(
         self, usual: Renderer, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, object]
-    ) -> str:
+    ) -> tuple[str, list[int]]:
         refusal = None
         for fixes in [(), *probing.LAST_RESORTS]:
             renderer = usual.plus(*fixes) if fixes else usual
             turns, reordered = renderer.fitted(messages, tools)
             try:
-                text = renderer.render(turns, tools, variables)
+                images = (
+                    [int(number) for turn in turns for number in IMAGE_MARK.findall(turn.content)] if self.image else []
+                )
+                text = self._render_turns(renderer, turns, tools, variables, len(images))
             except Exception as error:  # a template is a program, and can fail in any way
                 refusal = refusal or self._tokenizer.controls.unmask(str(error))
                 continue
@@ -135,8 +143,24 @@ class ModelFormat:
                 adjust(
                     "messages", "turns", "the model's chat template refuses these turns as they stand, or drops some"
                 )
-            return text
+            return text, images
         raise bad_field("messages", f"the model's chat template refuses them: {refusal:.300}")
+
+    def _render_turns(
+        self,
+        renderer: Renderer,
+        turns: list[Message],
+        tools: Sequence[Tool],
+        variables: Mapping[str, object],
+        images: int,
+    ) -> str:
+        """Many templates take an image in a user's turn only. Elsewhere its placeholder is written for them."""
+        if not (images and self.image):
+            return renderer.render(turns, tools, variables)
+        with suppress(Exception):
+            if (text := renderer.render(turns, tools, variables)).count(self.image.text) == images:
+                return text
+        return replace(renderer.plus("images as text"), image=self.image.text).render(turns, tools, variables)
 
     def _masked(self, chat: Chat) -> Chat:
         controls = self._tokenizer.controls
@@ -168,8 +192,8 @@ class ModelFormat:
 
     def _set_up_calls(self, chosen: str | CallSyntax | None, turns: detection.Turns) -> None:
         endings = [self._tokenizer.spell([token]).decode(errors="replace") for token in self.end_ids]
-        stops = re.compile("|".join(map(re.escape, filter(None, endings))) or "(?!)")
-        turns, configured = replace(turns, stops=stops), chosen is not None
+        self.turn_ends = re.compile("|".join(map(re.escape, filter(None, endings))) or "(?!)")
+        turns, configured = replace(turns, stops=self.turn_ends), chosen is not None
         chosen = (
             chosen
             or detection.find_call_format(turns, self.reasoning)
@@ -218,9 +242,10 @@ def _first_control(tokenizer: Tokenizer, text: str) -> int | None:
 def _opening(text: str, messages: Sequence[Message]) -> str:
     end = 0
     for message in messages:
-        if (start := text.find(content := message.content.strip(), end)) < 0:
-            return text
-        end = start + len(content)
+        for part in map(str.strip, IMAGE_MARK.split(message.content)[::2]):
+            if (start := text.find(part, end)) < 0:
+                return text
+            end = start + len(part)
         if message.role == "user":
             return text[:end]
     return text

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from tokenway.gateway.image_marks import IMAGE_MARK, has_image
 from tokenway.gateway.schema import Message, Tool, ToolCall
 from tokenway.gateway.text.formats import turns as fit
 from tokenway.gateway.text.formats.call_patterns import write_calls
@@ -32,6 +33,7 @@ Spelling = Literal[
     "tools in system",
     "complete tools",
     "described tools",
+    "images as text",
 ]
 # These change its turns, which the client is told of.
 Reordering = Literal[
@@ -72,6 +74,7 @@ class Renderer(Struct, frozen=True):
     fixes: frozenset[Fix] = frozenset()
     call_format: CallFormat = CALL_FORMATS["hermes"]
     masks: bool = True  # control tokens in a call's arguments stay text
+    image: str = ""  # what the template writes for one
 
     def plus(self, *fixes: Fix) -> "Renderer":
         return msgspec.structs.replace(self, fixes=self.fixes.union(fixes))
@@ -137,8 +140,12 @@ class Renderer(Struct, frozen=True):
 
     def _message_data(self, message: Message) -> dict[str, Any]:
         data: dict[str, Any] = {"role": message.role, "content": message.content}
-        if "content as parts" in self.fixes:
-            data["content"] = [{"type": "text", "text": message.content}]
+        if "images as text" in self.fixes:
+            data["content"] = IMAGE_MARK.sub(lambda _: self.image, message.content)
+        if has_image(data["content"]):
+            data["content"] = self._parts(message.content)
+        elif "content as parts" in self.fixes:
+            data["content"] = [{"type": "text", "text": data["content"]}]
         if message.name:
             data["name"] = message.name
         if message.reasoning:
@@ -150,6 +157,12 @@ class Renderer(Struct, frozen=True):
         if message.tool_call_id:
             data["tool_call_id"] = self.call_format.prompt_id(message.tool_call_id)
         return data
+
+    def _parts(self, content: str) -> list[dict[str, str]]:
+        parts = []
+        for text in IMAGE_MARK.split(content)[::2]:  # a template may move the images, and put two texts side by side
+            parts += [{"type": "image"}, *[{"type": "text", "text": self.tokenizer.controls.seal(text)}] * bool(text)]
+        return parts[1:]
 
     def _call_data(self, call: ToolCall) -> dict[str, Any]:
         arguments = self._arguments(call)

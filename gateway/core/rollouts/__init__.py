@@ -1,0 +1,1 @@
+"""Conversations in which each prompt extends the last, token for token."""

@@ -1,0 +1,273 @@
+"""From a client's image to what an engine is given, in every dialect."""
+
+import base64
+import io
+import json
+import random
+from contextlib import asynccontextmanager
+
+import PIL.Image
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from tests.gateway.core.lab import Engine, catalog_of, replica
+from tests.gateway.text.formats.family_table import speaker
+from tests.support.published_templates import stand_in_model, templates
+from tests.support.vision import circle, data_url
+from tokenway.backends import EngineError, Score, Step
+from tokenway.gateway import operations
+from tokenway.gateway.adjustments import recording
+from tokenway.gateway.core import Caller
+from tokenway.gateway.core.images.decoding import normalize
+from tokenway.gateway.dialects.anthropic import MessagesBody
+from tokenway.gateway.dialects.chat import ChatBody
+from tokenway.gateway.dialects.likelihoods import LikelihoodsBody
+from tokenway.gateway.dialects.responses import ResponsesBody
+from tokenway.gateway.dialects.shared.decoding import decode
+from tokenway.gateway.dialects.shared.writer import encode
+from tokenway.gateway.errors import InvalidRequestError
+from tokenway.gateway.image_marks import image_mark
+from tokenway.gateway.schema import Chat, Message
+from tokenway.gateway.storage import ResponseStore, StorageSettings, open_store
+
+RED, BLUE = circle("red"), circle("blue", "JPEG")
+PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
+TEMPLATE = """{% for m in messages %}[{{ m.role }}]{% if m.content is string or m.role == "tool" %}{{ m.content }}\
+{% else %}{% for part in m.content %}{{ "PLACEHOLDER" if part.type == "image" else part.text }}{% endfor %}{% endif %}\
+{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}</s>{% endfor %}[assistant]"""
+
+
+class Seer(Engine):
+    """Each image becomes 100 more tokens."""
+
+    def __init__(self, max_images=2, dies=False):
+        super().__init__(max_images=max_images, prompt_logprobs=True)
+        self.dies = dies
+
+    async def generate(self, request):
+        self.requests.append(request)
+        scores = request.score_prompt_from and [Score(-1.0)] * (len(request.prompt) - request.score_prompt_from)
+        length = len(request.prompt) + 100 * len(request.images) if request.images else None
+        yield Step([70][: request.max_tokens], prompt_scores=scores, prompt_tokens=length)
+        if self.dies:
+            self.alive = False
+            raise EngineError("it died")
+        yield Step(finish="length")
+
+
+@pytest.fixture
+def seeing(monkeypatch, tmp_path):
+    @asynccontextmanager
+    async def seeing(*engines, **settings):
+        async def ask(body_type=ChatBody, operation=operations.generate, *more, **fields):
+            with recording(strict=False) as ask.adjustments:
+                prepared = await operation(decode(encode(fields), body_type), model, Caller(), *more)
+                return json.loads(encode(await prepared.reply()))
+
+        def seen(engine=engines[0]):
+            request = engine.requests[-1]
+            spans = [model.tokenizer.spell(request.prompt[it.start : it.end]).decode() for it in request.images]
+            assert spans == [PLACEHOLDER] * len(spans)
+            return model.tokenizer.spell(request.prompt).decode().replace(PLACEHOLDER, "@"), [
+                it.data for it in request.images
+            ]
+
+        source, by_url = (
+            stand_in_model(tmp_path, TEMPLATE.replace("PLACEHOLDER", PLACEHOLDER)),
+            dict(zip("abcd", engines, strict=False)),
+        )
+        entry = {"source": str(source), "replicas": [*map(replica, by_url)], **settings}
+        async with catalog_of(monkeypatch, by_url, entry) as catalog:
+            model = catalog.find("m")
+            yield ask, seen
+
+    return seeing
+
+
+def image(data):
+    return {"type": "image_url", "image_url": {"url": data if isinstance(data, str) else data_url(data)}}
+
+
+def user(*parts):
+    return {"role": "user", "content": [{"type": "text", "text": it} if isinstance(it, str) else it for it in parts]}
+
+
+def block(data):
+    return {
+        "type": "image",
+        "source": {"type": "base64", "media_type": "image/png", "data": base64.b64encode(data).decode()},
+    }
+
+
+async def test_every_dialect_gives_the_same_prompt_and_counts_the_images_tokens(seeing):
+    expected = "[user]@Or@?</s>[assistant]", [RED, BLUE]
+    async with seeing(engine := Seer()) as (ask, seen):
+        reply = await ask(messages=[user(image(RED), "Or", image(BLUE), "?")], n=2)
+        assert seen() == expected and reply["usage"]["prompt_tokens"] == len(engine.requests[0].prompt) + 200
+        await ask(MessagesBody, messages=[user(block(RED), "Or", block(BLUE), "?")], max_tokens=1)
+        assert seen() == expected
+        red, blue = ({"type": "input_image", "image_url": data_url(data)} for data in (RED, BLUE))
+        store = ResponseStore(open_store(StorageSettings(), None), "a")
+        stored = await ask(ResponsesBody, operations.respond, store, input=[user(red, "Or", blue, "?")])
+        assert seen() == expected
+        await ask(ResponsesBody, operations.respond, store, input="And?", previous_response_id=stored["id"])
+        assert seen()[1] == [RED, BLUE]
+        scored = await ask(LikelihoodsBody, operations.likelihoods, messages=[user(image(RED))], candidates=["a"])
+        assert seen()[1] == [RED] and scored["usage"]["prompt_tokens"] == engine.requests[-1].score_prompt_from + 100
+
+
+async def test_an_image_in_a_result_is_shown_though_the_template_takes_only_text_there(seeing):
+    called = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "look", "input": {}}]}
+    result = user({"type": "tool_result", "tool_use_id": "a", "content": [block(BLUE)]})
+    async with seeing(Seer()) as (ask, seen):
+        await ask(MessagesBody, messages=[user(block(RED)), called, result], max_tokens=1)
+        text, images = seen()
+    assert text.startswith("[user]@</s>") and text.endswith("[tool]@</s>[assistant]") and images == [RED, BLUE]
+
+
+async def test_a_typed_placeholder_stays_text(seeing):
+    async with seeing(engine := Seer()) as (ask, seen):
+        await ask(messages=[user(PLACEHOLDER, image(RED))])
+        assert seen() == ("[user]@@</s>[assistant]", [RED])
+    (shown,) = engine.requests[0].images
+    assert (shown.start, shown.end) == (len("[user]" + PLACEHOLDER), len("[user]" + PLACEHOLDER) + 3)
+
+
+async def test_old_images_make_room_for_new_ones_and_new_ones_past_the_limit_are_refused(seeing):
+    said = {"role": "assistant", "content": "Yes"}
+    async with seeing(Seer()) as (ask, seen):
+        await ask(messages=[user(image(RED), image(BLUE)), said, user(image(RED))])
+        assert seen() == ("[user][image omitted]@</s>[assistant]Yes</s>[user]@</s>[assistant]", [BLUE, RED])
+        assert [(it.field, it.kind) for it in ask.adjustments] == [("messages[0].content[0]", "media")]
+        with pytest.raises(InvalidRequestError, match=r"messages\[0\].content\[0\]: .* at most 2 images"):
+            await ask(messages=[user(*[image(RED)] * 3)])
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        (RED[: len(RED) // 2], "damaged"),
+        (b"", "not an image"),
+        (b"%!PS-Adobe-3.0 EPSF", "not an image"),
+        ("é", "neither"),
+    ],
+)
+async def test_a_bad_image_is_refused_by_its_place_and_no_engine_is_asked(seeing, given, cause):
+    async with seeing(engine := Seer()) as (ask, _):
+        with pytest.raises(InvalidRequestError, match=rf"messages\[0\].content\[1\]: .*{cause}"):
+            await ask(messages=[user("See", image(given))])
+    assert engine.requests == []
+
+
+@pytest.mark.parametrize("field", [{"echo": True}, {"prompt_logprobs": 0}, {"truncate_prompt_tokens": 5}])
+async def test_what_needs_the_expanded_prompt_is_refused(seeing, field):
+    async with seeing(Seer()) as (ask, _):
+        with pytest.raises(InvalidRequestError, match=f"{min(field)}: cannot be combined with images"):
+            await ask(messages=[user(image(RED))], **field)
+
+
+async def test_images_go_only_to_engines_that_see_and_move_with_their_answer(seeing):
+    engines = Seer(max_images=0), Seer(dies=True), Seer()
+    tiers = [replica(url, tier=tier) for tier, url in enumerate("abc")]
+    async with seeing(*engines, replicas=tiers) as (ask, seen):
+        await ask(messages=[user(image(RED))])
+        assert (engines[0].requests, seen(engines[2])[1], engines[2].requests[0].generated) == ([], [RED], [70])
+
+
+async def test_a_conversation_is_routed_by_its_first_image(seeing):
+    async with seeing(*(engines := [Seer() for _ in range(3)])) as (ask, _):
+        for shade in range(12):
+            first = user("What is this?", image(circle((shade, 0, 0), size=(9, 9))))
+            await ask(messages=[first])
+            await ask(messages=[first, {"role": "assistant", "content": "A dot."}, user(image(RED))])
+    firsts = [[request.images[0].digest for request in engine.requests] for engine in engines]
+    assert all(each and each[::2] == each[1::2] for each in firsts)
+
+
+async def test_a_url_is_fetched_only_from_a_listed_host_even_after_a_redirect(seeing):
+    async def serve(request):
+        asked.append(request.path)
+        if request.path == "/missing":
+            raise web.HTTPNotFound
+        if target := request.query.get("to"):
+            raise web.HTTPFound(target)
+        return web.Response(body=RED)
+
+    asked, apps = [], [web.Application(), web.Application()]
+    for app in apps:
+        app.router.add_get("/{name}", serve)
+    async with TestServer(apps[0]) as listed, TestServer(apps[1]) as other:
+        here, there = (f"http://127.0.0.1:{server.port}" for server in (listed, other))
+        async with seeing(Seer(), image_hosts=[f"127.0.0.1:{listed.port}"]) as (ask, seen):
+            await ask(messages=[user(image(f"{here}/a?to=/b"))])
+            assert seen()[1] == [RED]
+            refused = {
+                f"{there}/no": "fetches no image",
+                f"{here}/c?to={there}/no": "redirects",
+                f"{here}/missing": "404",
+            }
+            for url, cause in refused.items():
+                with pytest.raises(InvalidRequestError, match=cause):
+                    await ask(messages=[user(image(url))])
+    assert asked == ["/a", "/b", "/c", "/missing"]
+
+
+def saved(picture, format, **options):
+    picture.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def shown(data):
+    picture = PIL.Image.open(io.BytesIO(normalize(data, "image", 10**9)[0].data))
+    assert (picture.mode, dict(picture.getexif())) == ("RGB", {})
+    return picture
+
+
+@pytest.mark.parametrize("format", ["GIF", "WEBP", "BMP", "TIFF", "AVIF"])
+def test_other_formats_are_read(format):
+    assert shown(circle("red", format)).getpixel((128, 128)) == pytest.approx((255, 0, 0), abs=6)
+
+
+def test_a_photo_is_turned_upright_transparency_is_white_and_depth_is_scaled():
+    (exif := PIL.Image.Exif())[PIL.Image.ExifTags.Base.Orientation] = 6
+    (picture := PIL.Image.new("RGB", (64, 32))).paste("white", (0, 0, 32, 32))
+    upright = shown(saved(picture, "JPEG", exif=exif))
+    assert (upright.size, upright.getpixel((16, 8)), upright.getpixel((16, 56))) == ((32, 64), (255,) * 3, (0,) * 3)
+    assert shown(saved(PIL.Image.new("RGBA", (2, 2)), "PNG")).getpixel((0, 0)) == (255,) * 3
+    assert shown(saved(PIL.Image.new("I;16", (2, 2), 257 * 100), "PNG")).getpixel((0, 0)) == (100,) * 3
+
+
+@pytest.mark.parametrize("side", [8000, 10_000, 20_000])
+def test_too_many_pixels_are_refused_from_the_header_alone(side):
+    with pytest.raises(InvalidRequestError, match="more than 50000000 pixels"):
+        normalize(b"P6 %d %d 255 " % (side, side), "image", 10**9)
+
+
+def test_any_damage_is_a_refusal_or_a_picture():
+    rng, outcomes = random.Random(0), set()
+    for format in ["PNG", "JPEG", "GIF", "WEBP", "TIFF"] * 30:
+        data = bytearray(circle("red", format, (16, 16)))
+        data[rng.randrange(len(data))] = rng.randrange(256)
+        try:
+            outcomes.add(normalize(bytes(data), "image", 10**6)[0] is not None)
+        except InvalidRequestError as error:
+            outcomes.add(error.code)
+    assert outcomes >= {True, "invalid_image"}
+
+
+@pytest.mark.slow
+def test_published_templates_place_an_image_as_they_do_for_transformers():
+    from tests.gateway.text.formats.test_published_templates import theirs
+
+    parts, found = [{"type": "text", "text": "Look:"}, {"type": "image"}, {"type": "text", "text": "Well?"}], {}
+    for name in templates():
+        if placeholder := (model := speaker(name)).format.image:
+            found[name] = placeholder.text
+            rendered = model.format.render(Chat([Message("user", f"Look:{image_mark(0)}Well?")]))
+            assert rendered.text == theirs(model, [{"role": "user", "content": parts}], add_generation_prompt=True), (
+                name
+            )
+            assert len([*placeholder.spans(model.tokenizer.encode(rendered.text))]) == 1, name
+    expected = {"qwen2_5_vl": PLACEHOLDER, "qwen3_vl": PLACEHOLDER, "gemma3": "<start_of_image>", "gemma4": "<|image|>"}
+    assert expected.items() <= found.items() and "Qwen-Qwen3-0.6B" not in found
