@@ -21,7 +21,8 @@ def blocks(page, language, served):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/logprobs.md", "docs/agents.md", "docs/templates.md", "docs/python.md"]
+    "page",
+    ["README.md", "docs/logprobs.md", "docs/agents.md", "docs/templates.md", "docs/python.md", "docs/rollouts.md"],
 )
 def test_python_examples_run_and_print_what_their_comments_say(served, page):
     client = blocks("docs/logprobs.md", "python", served)[0] if page == "docs/templates.md" else ""

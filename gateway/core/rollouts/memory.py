@@ -31,27 +31,30 @@ class AnswerMemory:
         self._by_tenant: dict[str, LRUCache[bytes, Remembered]] = defaultdict(lambda: LRUCache(BYTES_PER_TENANT, _size))
 
     def remember(self, tenant: str, prompt: Prompt, answer: Message, ids: Sequence[int]) -> None:
-        key, trajectory = _key(prompt.text, answer), digest([*prompt.ids, *ids])
+        keys, trajectory, packed = _keys(prompt.text, answer), digest([*prompt.ids, *ids]), array("I", ids)
         with self._lock:
             answers = self._by_tenant[tenant]
-            is_unique = key not in answers or answers[key].trajectory == trajectory
-            answers[key] = Remembered(array("I", ids), answer.reasoning, trajectory if is_unique else None)
+            for key in keys:
+                is_unique = key not in answers or answers[key].trajectory == trajectory
+                answers[key] = Remembered(packed, answer.reasoning, trajectory if is_unique else None)
 
     def recall(self, tenant: str, prompt_text: str, answer: Message) -> Remembered | None:
-        key = _key(prompt_text, answer)
+        keys = _keys(prompt_text, answer)
         with self._lock:
-            return self._by_tenant[tenant].get(key)
+            return next(filter(None, map(self._by_tenant[tenant].get, keys)), None)
 
 
 def digest(ids: Sequence[int]) -> bytes:
     return blake2b(array("I", ids), digest_size=16).digest()
 
 
-def _key(prompt_text: str, answer: Message) -> bytes:
-    """Clients parse and write arguments again, and the APIs of blocks join texts in their own way."""
+def _keys(prompt_text: str, answer: Message) -> list[bytes]:
+    """The ids of its calls tell an answer from others like it, where the client has kept them."""
+    # Clients parse and write arguments again, and the APIs of blocks join texts in their own way.
     calls = [(call.name, json.dumps(json.loads(call.arguments), sort_keys=True)) for call in answer.tool_calls]
     content = "".join(answer.content.split()) if calls else answer.content
-    return blake2b(msgspec.msgpack.encode((prompt_text, content, calls)), digest_size=16).digest()
+    key = blake2b(msgspec.msgpack.encode((prompt_text, content, calls)), digest_size=16).digest()
+    return [key + "".join(call.id for call in answer.tool_calls).encode(), key] if calls else [key]
 
 
 def _size(answer: Remembered) -> int:

@@ -35,7 +35,8 @@ RED, BLUE = circle("red"), circle("blue", "JPEG")
 PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
 TEMPLATE = """{% for m in messages %}[{{ m.role }}]{% if m.content is string or m.role == "tool" %}{{ m.content }}\
 {% else %}{% for part in m.content %}{{ "PLACEHOLDER" if part.type == "image" else part.text }}{% endfor %}{% endif %}\
-{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}</s>{% endfor %}[assistant]"""
+{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}</s>\
+{% endfor %}[assistant]"""
 
 
 class Seer(Engine):
@@ -238,12 +239,14 @@ def test_a_photo_is_turned_upright_transparency_is_white_and_depth_is_scaled():
     assert shown(saved(PIL.Image.new("I;16", (2, 2), 257 * 100), "PNG")).getpixel((0, 0)) == (100,) * 3
 
 
+@pytest.mark.filterwarnings("ignore:Image size")
 @pytest.mark.parametrize("side", [8000, 10_000, 20_000])
 def test_too_many_pixels_are_refused_from_the_header_alone(side):
     with pytest.raises(InvalidRequestError, match="more than 50000000 pixels"):
         normalize(b"P6 %d %d 255 " % (side, side), "image", 10**9)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_any_damage_is_a_refusal_or_a_picture():
     rng, outcomes = random.Random(0), set()
     for format in ["PNG", "JPEG", "GIF", "WEBP", "TIFF"] * 30:
