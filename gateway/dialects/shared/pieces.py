@@ -22,7 +22,7 @@ def encode_in_pieces(value: object) -> Iterator[bytes]:
             yield from encode_in_pieces(value[start]) if step == 1 else [encode(value[start : start + step])[1:-1]]
         yield b"]"
     elif isinstance(value, Struct):
-        large = {name: it for name, it in structs.asdict(value).items() if estimate_values(it) > PIECE_VALUES // 8}
+        large = {name: it for name, it in structs.asdict(value).items() if estimate_values(it) > 1 + PIECE_VALUES // 8}
         first, *others = encode(structs.replace(value, **dict.fromkeys(large, Raw(_GAP)))).split(_GAP)
         yield first
         for field, following in zip(large.values(), others, strict=True):
