@@ -6,6 +6,8 @@ export TOKENWAY_CACHE ?= $(HOME)/.cache/tokenway
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint .ci/constraints.txt
+# A change to how llama.cpp is built needs a new name here, or an older wheel would be used again.
+WHEELS := $(TOKENWAY_CACHE)/wheels-mtmd
 TORCH := $(shell grep '^torch==' .ci/constraints.txt)
 # A GGUF file, or org/repo:Q4_K_M, needs llama.cpp and no torch.
 ENGINE := $(if $(filter %.gguf,$(MODEL))$(findstring :,$(MODEL)),llama-cpp,transformers)
@@ -49,13 +51,15 @@ $(VENV)/.transformers: $(VENV)/.base
 	$(PIP) --editable '.[transformers]'
 	touch $@
 
-# Its wheel is kept outside the checkout, since it takes minutes to compile.
-$(VENV)/.llama-cpp: $(VENV)/.base
+# Its wheel is kept outside the checkout, since it takes minutes to compile. A build that cannot see images is replaced.
+$(VENV)/.llama-cpp: $(VENV)/.base Makefile
 	@echo "Installing llama-cpp-python, which compiles for several minutes the first time"
-	mkdir -p $(TOKENWAY_CACHE)/wheels
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF $$CMAKE_ARGS" $(BIN)/pip wheel --quiet --constraint .ci/constraints.txt --no-deps \
-		--find-links $(TOKENWAY_CACHE)/wheels --wheel-dir $(TOKENWAY_CACHE)/wheels llama-cpp-python
-	$(PIP) --find-links $(TOKENWAY_CACHE)/wheels --editable '.[llama-cpp]'
+	mkdir -p $(WHEELS)
+	$(BIN)/pip wheel --quiet --no-cache-dir --constraint .ci/constraints.txt --no-deps \
+		--find-links $(WHEELS) --wheel-dir $(WHEELS) llama-cpp-python
+	$(BIN)/python -c 'import llama_cpp.mtmd_cpp' 2>/dev/null \
+		|| $(PIP) --force-reinstall --no-deps --no-index --find-links $(WHEELS) llama-cpp-python
+	$(PIP) --editable '.[llama-cpp]'
 	touch $@
 
 $(VENV)/.test: $(VENV)/.transformers $(VENV)/.llama-cpp

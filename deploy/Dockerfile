@@ -16,7 +16,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends build-essent
 RUN pip install --no-cache-dir uv \
     && uv pip install --no-cache --python /opt/tokenway/bin/python --constraint .ci/constraints.txt --torch-backend cpu torch
 # A native build would crash on a node with an older CPU than the builder's.
-RUN CMAKE_ARGS="-DGGML_NATIVE=OFF -DLLAVA_BUILD=OFF" \
+RUN CMAKE_ARGS="-DGGML_NATIVE=OFF" \
     /opt/tokenway/bin/pip install --no-cache-dir --constraint .ci/constraints.txt '.[transformers,llama-cpp]'
 
 FROM build-gateway AS build-cuda

@@ -16,6 +16,13 @@ def common_length(left: Ids, right: Ids) -> int:
     return int(differences[0]) if len(differences) else length
 
 
+def outside_images(tokens: Sequence[int] | Ids, length: int) -> int:
+    """`length`, or the start of the image that it would cut. An image is a run of one negative number."""
+    while 0 < length < len(tokens) and tokens[length - 1] == tokens[length] < 0:
+        length -= 1
+    return length
+
+
 class Slot:
     """One sequence in the cache."""
 
@@ -69,7 +76,8 @@ class PrefixCache:
             oldest = next((idle for idle in self._idle if idle.computed), None)
             if oldest is None:
                 return False
-            self._truncate(oldest, max(0, oldest.computed - max(missing, EVICTION_STEP)))
+            kept = max(0, oldest.computed - max(missing, EVICTION_STEP))
+            self._truncate(oldest, outside_images(oldest.tokens, kept))
         cells = np.array([self._free.pop() for _ in tokens], np.int64)
         self._holders[cells] = self._running_holders[cells] = 1
         slot.tokens = np.concatenate((slot.tokens, np.array(tokens, np.int64)))

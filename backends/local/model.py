@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tokenway.backends.interface import SetupError
 from tokenway.backends.local.options import Options
+from tokenway.backends.local.vision import ImageBlock, Vision
 
 Logits = NDArray[np.float32]
 Ids = NDArray[np.int64]
@@ -47,13 +48,19 @@ def fit_limits(
 
 
 class Span(Struct, frozen=True):
-    """The next tokens of one sequence."""
+    """The next tokens of one sequence: either text, or one whole block of an image."""
 
     slot: int
-    start: int  # the position of ids[0]
+    start: int  # the index of ids[0] in its sequence
     ids: Sequence[int]
     outputs: int  # logits are wanted for this many of the last positions
     cells: Ids  # where each position up to the span's end has its keys and values
+    image: ImageBlock | None = None  # `ids` then only name it
+    lag: int = 0  # how many more tokens than positions the images before `start` have taken
+
+    @property
+    def position(self) -> int:
+        return self.start - self.lag
 
     @property
     def end(self) -> int:
@@ -73,6 +80,8 @@ class Weights:
 class Model(Weights, ABC):
     """Generates. It finds a sequence's state by `Span.cells`, or by slot through the hooks below."""
 
+    vision: Vision | None = None
+
     @abstractmethod
     def forward(self, spans: Sequence[Span]) -> Logits:
         """One row for each wanted output, in order. The rows are valid until the next call."""
@@ -86,3 +95,7 @@ class Model(Weights, ABC):
 
     def share(self, source: int, target: int, length: int) -> None:
         """Give the empty slot `target` the first `length` positions of `source`."""
+
+    def close(self) -> None:
+        if self.vision:
+            self.vision.close()

@@ -29,6 +29,7 @@ class TransformersOptions(Options, frozen=True, kw_only=True):
 
 class LlamaCppOptions(Options, frozen=True, kw_only=True):
     gpu_layers: Annotated[int, Meta(ge=-1)] = -1  # all, where llama.cpp was built for a GPU
+    mmproj: str | None = None  # by default it is looked for beside the model; "none" serves text only
 
 
 OptionsT = TypeVar("OptionsT", bound=Options)

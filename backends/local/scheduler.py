@@ -4,7 +4,7 @@ from collections import deque
 
 import numpy as np
 
-from tokenway.backends.local.cache import PrefixCache, Slot, common_length
+from tokenway.backends.local.cache import PrefixCache, Slot, common_length, outside_images
 from tokenway.backends.local.job import Job
 from tokenway.backends.local.model import Ids, Model, Span
 
@@ -33,15 +33,19 @@ class Scheduler:
         for job in suspects[:1] or self.running:
             slot = self.running[job]
             start, first_output = slot.computed, job.first_output
-            if start == first_output == job.length - 1:
+            if image := job.images.get(start):
+                end = start + image.length if tokens else start
+                tokens = max(0, tokens - image.length)
+            elif start == first_output == job.length - 1:
                 end = job.length
             else:
-                end = min(job.length, start + tokens, first_output + rows)
+                end = min(job.text_end(start), start + tokens, first_output + rows)
                 tokens -= end - start
                 rows -= max(0, end - first_output)
             if end > start:
                 outputs = max(0, end - first_output)
-                plan.append((job, Span(slot.index, start, job.tokens[start:end], outputs, slot.cells[:end])))
+                span = Span(slot.index, start, job.tokens[start:end], outputs, slot.cells[:end], image, job.lag(start))
+                plan.append((job, span))
         return plan
 
     def computed(self, job: Job, span: Span) -> None:
@@ -76,7 +80,8 @@ class Scheduler:
         deferred: list[Job] = []
         while self.waiting and len(self.running) + len(deferred) < self._limits.max_concurrency:
             job = self.waiting[0]
-            reusable = np.array(job.tokens[: job.first_output if self._limits.reuses_prefixes else 0], np.int64)
+            length = outside_images(job.tokens, job.first_output) if self._limits.reuses_prefixes else 0
+            reusable = np.array(job.tokens[:length], np.int64)
             source, shared = self._cache.find(reusable)
             worth_waiting = min(len(reusable), shared + WORTH_WAITING_FOR)
             if shared < len(reusable) and self._being_computed(reusable) >= worth_waiting:

@@ -65,6 +65,7 @@ class Worker(Generic[WeightsT, JobT, ResultT]):
         release: Callable[[], None],
     ) -> None:
         self.failure: Exception | None = None  # why the thread has ended
+        self.weights: WeightsT | None = None  # while they are served; a reference that is kept would pin their memory
         self._make_engine = make_engine
         self._loaded: Future[tuple[Limits, int]] = Future()
         self._loaded.set_running_or_notify_cancel()  # a cancelled waiter must not cancel it for the others
@@ -108,6 +109,7 @@ class Worker(Generic[WeightsT, JobT, ResultT]):
             if self._loaded.done():
                 failure = EngineError(f"the engine stopped: {describe(error)}")
             failure.__cause__ = Exception(format_exc())
+        self.weights = None
         if self._loaded.done():
             gc.unfreeze()  # a server freezes all that start-up made, and some networks hold reference cycles
         gc.collect()
@@ -122,6 +124,7 @@ class Worker(Generic[WeightsT, JobT, ResultT]):
 
     def _serve(self, load: Callable[[], WeightsT]) -> None:
         with closing(load()) as model:
+            self.weights = model
             self._loaded.set_result((model.limits, model.vocabulary_size))
             engine = self._make_engine(model)
             while True:

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 import llama_cpp
 import numpy as np
 
 from tokenway.backends.local.ggml.messages import take_cause
 from tokenway.backends.local.model import Limits, Logits, Model, Span, Weights
+
+if TYPE_CHECKING:
+    from tokenway.backends.local.ggml.vision import Projector
 
 
 class LlamaContext(Weights):
@@ -33,15 +37,29 @@ class LlamaContext(Weights):
 
 
 class LlamaModel(LlamaContext, Model):
+    vision: "Projector | None"
+
+    def __init__(
+        self, context: llama_cpp.llama_context_p, limits: Limits, vocabulary_size: int, resources: ExitStack
+    ) -> None:
+        super().__init__(context, limits, vocabulary_size, resources)
+        # llama.cpp finds cells by position, which falls behind their count at each image of a model like Qwen-VL.
+        self._lags: list[dict[int, int]] = [{} for _ in range(limits.slots)]  # what each adds, by where it ends
+
     def forward(self, spans: Sequence[Span]) -> Logits:
-        batch, row = self._batch, 0
         for span in spans:
-            first_output = span.end - span.outputs
-            for position, token in enumerate(span.ids, span.start):
+            if span.image and self.vision:
+                self.vision.read(self._context, span)
+                self._lags[span.slot][span.end] = span.image.length - span.image.positions
+        batch, row = self._batch, 0
+        for span in (span for span in spans if not span.image):
+            first_output = span.position + len(span.ids) - span.outputs
+            for position, token in enumerate(span.ids, span.position):
                 batch.token[row], batch.pos[row], batch.logits[row] = token, position, position >= first_output
                 batch.n_seq_id[row], batch.seq_id[row][0] = 1, span.slot
                 row += 1
-        self._decode(row)
+        if row:
+            self._decode(row)
         shape = (sum(span.outputs for span in spans), self.vocabulary_size)
         if not shape[0]:
             return np.empty(shape, np.float32)
@@ -49,10 +67,18 @@ class LlamaModel(LlamaContext, Model):
 
     def holds(self, slot: int, length: int) -> bool:
         oldest: int = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
-        return 0 <= oldest <= max(0, length - int(llama_cpp.llama_model_n_swa(self._model)))
+        return 0 <= oldest <= max(0, self._position(slot, length) - int(llama_cpp.llama_model_n_swa(self._model)))
 
     def truncate(self, slot: int, length: int) -> None:
-        llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1)
+        llama_cpp.llama_memory_seq_rm(self._memory, slot, self._position(slot, length), -1)
+        self._lags[slot] = self._lags_before(slot, length)
 
     def share(self, source: int, target: int, length: int) -> None:
-        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, length)
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, self._position(source, length))
+        self._lags[target] = self._lags_before(source, length)
+
+    def _lags_before(self, slot: int, length: int) -> dict[int, int]:
+        return {end: lag for end, lag in self._lags[slot].items() if end <= length}
+
+    def _position(self, slot: int, length: int) -> int:
+        return length - sum(self._lags_before(slot, length).values())

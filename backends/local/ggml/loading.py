@@ -1,9 +1,11 @@
 """Loads a GGUF file and sizes its context."""
 
 import ctypes
+import logging
 import os
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import llama_cpp
 from tqdm import tqdm
@@ -13,10 +15,16 @@ from tokenway.backends.local.ggml.context import LlamaModel
 from tokenway.backends.local.ggml.load_errors import explain
 from tokenway.backends.local.ggml.lora import apply_adapter
 from tokenway.backends.local.ggml.messages import take_cause
+from tokenway.backends.local.ggml.projector_files import find_projector
 from tokenway.backends.local.machine import default_threads, memory_bytes
 from tokenway.backends.local.model import Limits, Model, fit_limits
 from tokenway.backends.local.options import AS_EMBEDDINGS, LlamaCppOptions
 from tokenway.backends.local.vocabulary import check_vocabulary
+
+if TYPE_CHECKING:
+    from tokenway.backends.local.ggml.vision import Projector
+
+log = logging.getLogger(__name__)
 
 Weights = llama_cpp.llama_model_p
 
@@ -32,13 +40,42 @@ def load_model(spec: EngineSpec, options: LlamaCppOptions) -> Model:
         if not is_causal(weights):
             raise SetupError(f"{spec.model} is an encoder, which does not generate: {AS_EMBEDDINGS}")
         limits = choose_limits(weights, options)
-        context = open_context(weights, limits, options.threads or default_threads())
+        if projector := load_projector(Path(spec.model), weights, options):
+            resources.callback(projector.close)
+        unsplit_tokens = projector.unsplit_tokens if projector else 0
+        context = open_context(weights, limits, options.threads or default_threads(), unsplit_tokens)
         resources.callback(llama_cpp.llama_free, context)
         if not llama_cpp.llama_get_memory(context):
             raise SetupError(f"{spec.model} is not a causal language model: if it is an encoder, {AS_EMBEDDINGS}")
         if options.lora:
             apply_adapter(context, options.lora)
-        return LlamaModel(context, limits, size, resources.pop_all())
+        model = LlamaModel(context, limits, size, resources.pop_all())
+        model.vision = projector
+        return model
+
+
+def load_projector(model: Path, weights: Weights, options: LlamaCppOptions) -> "Projector | None":
+    """One that was named must load. One that was only found may fail, and the model then takes text."""
+    if options.mmproj:
+        return None if options.mmproj == "none" else open_projector(Path(options.mmproj).expanduser(), weights, options)
+    try:
+        return open_projector(path, weights, options) if (path := find_projector(model)) else None
+    except SetupError as error:
+        log.warning("%s will take text only: %s", model, error)
+        return None
+
+
+def open_projector(path: Path, weights: Weights, options: LlamaCppOptions) -> "Projector":
+    if not path.is_file():
+        raise SetupError(f"{path} is not a file: the option mmproj takes the GGUF file of the model's image projector")
+    try:
+        from tokenway.backends.local.ggml.vision import Projector
+    except (OSError, RuntimeError):  # the bindings raise these when the library is missing or does not load
+        raise SetupError(
+            "images need libmtmd, which this llama-cpp-python lacks: build it again without -DLLAVA_BUILD=OFF"
+        ) from None
+    log.info("loading the image projector %s", path)
+    return Projector(path, weights, options.threads or default_threads(), gpu=uses_gpu(options))
 
 
 def open_weights(spec: EngineSpec, options: LlamaCppOptions, resources: ExitStack) -> tuple[Weights, int]:
@@ -121,9 +158,10 @@ def metadata(weights: Weights, key: str) -> str:
     return value.value.decode()
 
 
-def open_context(weights: Weights, limits: Limits, threads: int) -> llama_cpp.llama_context_p:
+def open_context(weights: Weights, limits: Limits, threads: int, unsplit_tokens: int) -> llama_cpp.llama_context_p:
     params = llama_cpp.llama_context_default_params()
-    params.n_batch = limits.batch_tokens + limits.slots
+    params.n_batch = max(limits.batch_tokens + limits.slots, unsplit_tokens)
+    params.n_ubatch = max(params.n_ubatch, unsplit_tokens)
     params.n_ctx = max(limits.cache_tokens, params.n_batch)  # llama.cpp would cut the batch down to it
     params.n_seq_max = limits.slots
     params.n_threads = params.n_threads_batch = threads

@@ -14,7 +14,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from tokenway.backends.local.model import Span
 
@@ -61,6 +61,7 @@ class Group:
             padded[: span.end], padded[span.end :] = span.cells, span.cells[0]
         self.cells = upload(cells.ravel(), device)
         self._positions = upload([range(span.start, span.end) for span in spans], device)
+        self._is_image = spans[0].image is not None
         self._masks: dict[Rule, Tensor] = {}
 
     def gather(self, pool: Tensor) -> Tensor:
@@ -71,7 +72,9 @@ class Group:
             queries = self._positions[:, None, :, None]
             keys = torch.arange(self.length, device=queries.device)
             zero = queries.new_zeros(())
-            visible = rule(zero, zero, queries, keys) & (keys <= queries)
+            visible = rule(zero, zero, queries, keys)
+            if not self._is_image:  # in some models, such as Gemma 3, an image's tokens see its later ones
+                visible = visible & (keys <= queries)
             self._masks[rule] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
         return self._masks[rule]
 
@@ -162,6 +165,14 @@ def weigh(
     if sinks is not None:
         scores = torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], dim=-1)
     return scores.softmax(-1, dtype=torch.float32)[..., : k.shape[2]].to(v.dtype) @ v
+
+
+def set_text_attention(network: PreTrainedModel, implementation: str) -> None:
+    """A vision tower keeps the attention that it has."""
+    config: Any = network.config
+    text = config.get_text_config()
+    names = [name for name in config.sub_configs if getattr(config, name) is text]
+    network.set_attn_implementation(dict.fromkeys(["", *names], implementation) if names else implementation)
 
 
 AttentionInterface.register(IMPLEMENTATION, attend)

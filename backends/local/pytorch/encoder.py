@@ -100,7 +100,7 @@ def load_encoder(spec: EngineSpec, options: TransformersOptions) -> Encoder:
         try:
             encoder = TorchEncoder(network, pooler, limits)
             if can_prepack(network):
-                prepack_linear_layers(network)
+                prepack_linear_layers(network.modules())
             width = encoder.try_out()
         except torch.OutOfMemoryError:
             raise

@@ -4,6 +4,7 @@ A general matrix product rearranges the weights on every call, which costs more 
 them. oneDNN can do that once, ahead of time.
 """
 
+from collections.abc import Iterable
 from functools import cached_property
 
 import torch
@@ -40,7 +41,8 @@ def can_prepack(network: nn.Module) -> bool:
     return weights.device.type == "cpu" and weights.dtype == torch.float32 and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
 
 
-def prepack_linear_layers(network: nn.Module) -> None:
-    for parent in [module for module in network.modules() if type(module) is not nn.Linear]:
+def prepack_linear_layers(modules: Iterable[nn.Module]) -> None:
+    """Those that are children of these modules."""
+    for parent in [module for module in modules if type(module) is not nn.Linear]:
         for name in [name for name, child in parent.named_children() if type(child) is nn.Linear]:
             setattr(parent, name, PrepackedLinear(getattr(parent, name)))

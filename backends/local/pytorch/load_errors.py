@@ -7,7 +7,12 @@ from pathlib import Path
 
 import torch
 from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, PreTrainedConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    PreTrainedConfig,
+)
 
 from tokenway.backends.interface import SetupError
 from tokenway.backends.local.engine import describe
@@ -52,7 +57,7 @@ def why_it_cannot_generate(config: PreTrainedConfig) -> str | None:
     is_decoder = getattr(config, "is_decoder", False) or name.endswith(("ForCausalLM", "LMHeadModel"))
     if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not is_decoder:
         return f"it is an encoder ({name}), which does not generate: for its vectors, {AS_EMBEDDINGS}"
-    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return None
     if config.get_text_config() is not config:
         return f"its language model is wrapped in {name}, which this backend does not load, so {_ELSEWHERE}"

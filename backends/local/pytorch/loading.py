@@ -11,7 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.utils.hub import cached_file
 
 from tokenway.backends.interface import EngineSpec, SetupError
@@ -19,13 +27,14 @@ from tokenway.backends.local.engine import describe
 from tokenway.backends.local.machine import default_threads, memory_bytes
 from tokenway.backends.local.model import Model, Span, fit_limits
 from tokenway.backends.local.options import TransformersOptions
-from tokenway.backends.local.pytorch.attention import IMPLEMENTATION
+from tokenway.backends.local.pytorch.attention import IMPLEMENTATION, set_text_attention
 from tokenway.backends.local.pytorch.linear import can_prepack, prepack_linear_layers
 from tokenway.backends.local.pytorch.load_errors import explaining, why_it_cannot_generate
 from tokenway.backends.local.pytorch.lora import apply_adapter, base_and_adapter
 from tokenway.backends.local.pytorch.packed import PackedModel
 from tokenway.backends.local.pytorch.plain import PlainModel
-from tokenway.backends.local.pytorch.trial import TRIAL_LIMITS, Trial
+from tokenway.backends.local.pytorch.trial import TRIAL_LIMITS, ImageTrial, Trial
+from tokenway.backends.local.pytorch.vision import ProcessorVision, load_processor
 from tokenway.backends.local.vocabulary import check_vocabulary
 
 log = logging.getLogger(__name__)
@@ -39,12 +48,32 @@ _LOADING = Lock()  # a load changes torch's default dtype, and sizes its cache b
 def load_model(spec: EngineSpec, options: TransformersOptions) -> Model:
     with loading(spec.model, options) as device:
         base, adapter = base_and_adapter(spec.model, options.lora)
-        network = load_network(base, device, options.dtype)
+        network = load_network(base, device, options.dtype, adapter is not None)
         if adapter:
             network = apply_adapter(network, adapter)
         trial = Trial(network)
         check_vocabulary(spec.vocabulary, trial.vocabulary_size, own_tokens(base))
-        return packed_model(network, trial, options) or plain_model(network, trial, options)
+        vision = image_trial = None
+        if type(network.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            with serving_text_on_failure(spec.model):
+                vision = ProcessorVision(load_processor(base, network.config), network)
+                image_trial = ImageTrial(network, vision.sample())  # while the network has its own attention
+        model = packed_model(network, trial, options) or plain_model(network, trial, options)
+        if image_trial:
+            with serving_text_on_failure(spec.model):
+                image_trial.check(model)
+                model.vision = vision
+        return model
+
+
+@contextmanager
+def serving_text_on_failure(source: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        package = "torchvision" if "torchvision" in str(error).lower() else "the package that it needs"
+        remedy = f"install {package}" if isinstance(error, ImportError) else "check its processor's files, or use vllm"
+        log.warning("%s will take text only: for images, %s (%.300s)", source, remedy, describe(error))
 
 
 @contextmanager
@@ -72,13 +101,30 @@ def choose_device(name: str) -> torch.device:
     return probe.device
 
 
-def load_network(source: str, device: torch.device, dtype: str) -> PreTrainedModel:
-    if cause := why_it_cannot_generate(load_config(source)):  # before its weights are fetched
+def load_network(source: str, device: torch.device, dtype: str, for_adapter: bool) -> PreTrainedModel:
+    config = load_config(source)
+    if cause := why_it_cannot_generate(config):  # before its weights are fetched
         raise SetupError(f"cannot load {source}: {cause}")
-    network, missing = load_pretrained(AutoModelForCausalLM, source, device, dtype)
-    if missing:
-        raise SetupError(f"{source} lacks the weights {missing[0]}: name a complete causal language model")
-    return network
+    for auto_class in auto_classes(config, for_adapter):
+        network, missing = load_pretrained(auto_class, source, device, dtype)
+        if not missing:
+            return network
+        del network  # before the next one takes its memory
+    raise SetupError(f"{source} lacks the weights {missing[0]}: name a complete causal language model")
+
+
+def auto_classes(config: PreTrainedConfig, for_adapter: bool) -> list[Any]:
+    """Some models, such as Qwen 3.5, also have a class for text alone, which needs no vision weights."""
+    seeing = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if not causal:
+        return [AutoModelForImageTextToText]
+    if seeing in (None, causal):
+        return [AutoModelForCausalLM]
+    if for_adapter:  # its layers are named as in the class for text
+        log.warning("with an adapter, this %s model will take text only: for images, merge it", config.model_type)
+        return [AutoModelForCausalLM]
+    return [AutoModelForImageTextToText, AutoModelForCausalLM]
 
 
 def load_config(source: str) -> PreTrainedConfig:
@@ -121,16 +167,19 @@ def packed_model(network: PreTrainedModel, trial: Trial, options: TransformersOp
         or layer_types - {"full_attention", "sliding_attention"}
     ):
         return None
-    default = network.config._attn_implementation
-    network.set_attn_implementation(IMPLEMENTATION)
+    default = config._attn_implementation
+    set_text_attention(network, IMPLEMENTATION)
     candidate = PackedModel(network, TRIAL_LIMITS, trial.vocabulary_size)
     if not trial.passes(candidate) or len(candidate.pool.layers) < config.num_hidden_layers:
-        network.set_attn_implementation(default)
+        set_text_attention(network, default)
         return None
     on_cpu = network.device.type == "cpu"
     affordable = max(MIN_CACHE_TOKENS, cache_bytes(network) // candidate.pool.bytes_per_cell)
     if can_prepack(network):
-        prepack_linear_layers(network)
+        # A vision tower never has as few rows as a decoding step.
+        prepack_linear_layers(
+            network.modules() if config is network.config else [network, *network.get_decoder().modules()]
+        )
     concurrency, batch = (16, 256) if on_cpu else (64, 2048)
     limits = fit_limits(options, model_context(config, options), affordable, concurrency, batch, reuses_prefixes=True)
     model = PackedModel(network, limits, trial.vocabulary_size)

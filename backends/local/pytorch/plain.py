@@ -10,6 +10,7 @@ from msgspec import Struct
 from transformers import PreTrainedModel
 
 from tokenway.backends.local.model import Limits, Logits, Model, Span
+from tokenway.backends.local.pytorch.vision import Pixels
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -36,24 +37,34 @@ class PlainModel(Model):
         rows = []
         for span in spans:
             history = self._histories.setdefault(span.slot, History())
-            history.tokens += span.ids
-            rows += [self._run(history, end + 1) for end in range(span.end - span.outputs, span.end)]
+            if isinstance(span.image, Pixels):
+                rows += [self._read_image(history, span, span.image)] * span.outputs
+            else:
+                history.tokens += span.ids
+                rows += [
+                    self._read_text(history, end + 1, span.lag) for end in range(span.end - span.outputs, span.end)
+                ]
         return torch.stack(rows).float().cpu().numpy() if rows else np.empty((0, self.vocabulary_size), np.float32)
 
     def truncate(self, slot: int, length: int) -> None:
         self._histories.pop(slot, None)
 
-    def _run(self, history: History, end: int) -> torch.Tensor:
+    def _read_text(self, history: History, end: int, lag: int) -> torch.Tensor:
         device = self._network.device
-        optional: dict[str, Any] = {"logits_to_keep": 1}
-        if history.cached:
-            optional["position_ids"] = torch.arange(history.cached, end, device=device)[None]
-        output = self._network(
-            input_ids=torch.tensor([history.tokens[history.cached : end]], device=device),
-            use_cache=self._use_cache,
-            **history.cache,
-            **{name: value for name, value in optional.items() if name in self._parameters},
-        )
+        inputs = {"input_ids": torch.tensor([history.tokens[history.cached : end]], device=device)}
+        if history.cached and "position_ids" in self._parameters:
+            inputs["position_ids"] = torch.arange(history.cached - lag, end - lag, device=device)[None]
+        return self._run(history, end, inputs)
+
+    def _read_image(self, history: History, span: Span, image: Pixels) -> torch.Tensor:
+        if history.cached < span.start:
+            self._read_text(history, span.start, span.lag)
+        history.tokens += image.ids
+        return self._run(history, span.end, image.step_inputs(self._network, span))
+
+    def _run(self, history: History, end: int, inputs: dict[str, Any]) -> torch.Tensor:
+        last_only = {"logits_to_keep": 1} if "logits_to_keep" in self._parameters else {}
+        output = self._network(**inputs, **history.cache, **last_only, use_cache=self._use_cache)
         caches = [output[name] for name in CACHE_NAMES if name in output]
         if self._use_cache and caches:
             name = next(name for name in CACHE_NAMES if name in self._parameters)

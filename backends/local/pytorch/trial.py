@@ -8,7 +8,8 @@ import torch
 from transformers import PreTrainedModel
 
 from tokenway.backends.local.engine import describe
-from tokenway.backends.local.model import Limits, Model, Span
+from tokenway.backends.local.model import Limits, Logits, Model, Span
+from tokenway.backends.local.pytorch.vision import Pixels
 
 log = logging.getLogger(__name__)
 
@@ -26,18 +27,52 @@ class Trial:
         self._ids = np.random.default_rng(0).integers(min(embeddings, 2000), size=(2, LENGTH))
         logits = network(input_ids=torch.tensor(self._ids, device=network.device), use_cache=False).logits
         self._expected = logits.float().cpu().numpy()
-        self._tolerance = 1e-3 if network.dtype == torch.float32 else 0.1
+        self._dtype = network.dtype
         self.vocabulary_size: int = min(embeddings, logits.shape[-1])
 
     def passes(self, model: Model) -> bool:
         steps = [(0, LENGTH - 2), (LENGTH - 2, LENGTH - 1), (LENGTH - 1, LENGTH)]
         try:
             found = np.stack([model.forward([self._span(slot, *step) for slot in (0, 1)]) for step in steps], axis=1)
-            expected = self._expected[:, -len(steps) :]
-            return bool(np.abs(found - expected).mean() <= self._tolerance * expected.std())
+            return agree(found, self._expected[:, -len(steps) :], self._dtype)
         except Exception as error:
             log.debug("%s failed its trial: %s", type(model).__name__, describe(error))
             return False
 
     def _span(self, slot: int, start: int, end: int) -> Span:
         return Span(slot, start, self._ids[slot, start:end].tolist(), 1, slot * LENGTH + np.arange(end))
+
+
+class ImageTrial:
+    """Text, an image and more text, a step for each: it shows a rule for positions or masks that steps would break."""
+
+    @torch.inference_mode()
+    def __init__(self, network: PreTrainedModel, image: Pixels) -> None:
+        text = list(range(100, 100 + LENGTH))
+        ids = torch.tensor([[*text, *image.ids, *text]], device=network.device)
+        output = network(input_ids=ids, **image.inputs(network, LENGTH, LENGTH), use_cache=False)
+        self._expected = output.logits[0, -2:].float().cpu().numpy()
+        self._dtype = network.dtype
+        self.length = ids.shape[1]
+        after, lag, cells = LENGTH + image.length, image.length - image.positions, np.arange(self.length)
+        self._spans = [
+            Span(0, 0, text, 0, cells[:LENGTH]),
+            Span(0, LENGTH, image.ids, 0, cells[:after], image),
+            Span(0, after, text[:-1], 1, cells[:-1], lag=lag),
+            Span(0, self.length - 1, text[-1:], 1, cells, lag=lag),
+        ]
+
+    def check(self, model: Model) -> None:
+        if self.length > model.limits.cache_tokens:
+            raise ValueError(f"cache_tokens has no room for a small image, which needs {self.length}")
+        try:
+            found = np.concatenate([model.forward([span]) for span in self._spans])
+        finally:
+            model.truncate(0, 0)
+        if not agree(found, self._expected, self._dtype):
+            raise ValueError("reading an image in a step of its own changes the logits")
+
+
+def agree(found: Logits, expected: Logits, dtype: torch.dtype) -> bool:
+    tolerance = 1e-3 if dtype == torch.float32 else 0.1
+    return bool(np.abs(found - expected).mean() <= tolerance * expected.std())

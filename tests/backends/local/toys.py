@@ -4,6 +4,7 @@ import zlib
 
 import numpy as np
 
+from tests.support.vision import image_at
 from tokenway.backends import Step, TokenRequest
 from tokenway.backends.local.engine import Engine
 from tokenway.backends.local.job import Job
@@ -74,6 +75,7 @@ class ToyModel(Model):
         self._slots[target] = self._slots[source][:length]
 
     def close(self):
+        super().close()
         self.closed = True
 
 
@@ -84,7 +86,18 @@ def fold(steps):
         finish=steps[-1].finish,
         prompt_scores=steps[0].prompt_scores,
         cached_tokens=sum(step.cached_tokens for step in steps),
+        prompt_tokens=steps[0].prompt_tokens,
     )
+
+
+def compose(parts, placeholder):
+    """A request's fields, from strings and pictures."""
+    prompt, images = [], []
+    for part in parts:
+        if isinstance(part, bytes):
+            images.append(image_at(len(prompt), part, len(placeholder)))
+        prompt += placeholder if isinstance(part, bytes) else part.encode()
+    return {"prompt": prompt, "images": images}
 
 
 async def answer(backend, **fields):
