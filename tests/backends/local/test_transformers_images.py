@@ -11,7 +11,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tests.backends.local.test_transformers import LINEAR, LLAMA, VISION, WINDOWED, device, spec  # noqa: F401
+from tests.backends.local.test_transformers import LINEAR, LLAMA, SHARED_KV, VISION, WINDOWED, device, spec  # noqa: F401
 from tests.backends.local.toys import ByteVocabulary, answer, compose
 from tests.backends.reference import tokenizer
 from tests.support.vision import QUESTION, VISION_MODEL, circle, image_at, vision_folder
@@ -40,6 +40,16 @@ CONFIGS = {
         "mm_tokens_per_image": 16,  # more than the window
         "image_token_index": PAD,
     },
+    "gemma4": {
+        "text_config": {
+            **WINDOWED,
+            **SHARED_KV,
+            "layer_types": 2 * WINDOWED["layer_types"],
+            "use_bidirectional_attention": "vision",  # in the sliding layers alone
+        },
+        "vision_config": {**VISION, "num_key_value_heads": 2, "head_dim": 8, "patch_size": 4, "pooling_kernel_size": 2},
+        "image_token_id": PAD,
+    },
     "llava": {
         "text_config": {**LLAMA, "model_type": "llama"},
         "vision_config": {**VISION, "model_type": "clip_vision_model", "patch_size": 8, "image_size": 32},
@@ -48,7 +58,7 @@ CONFIGS = {
         "initializer_range": 0.2,
     },
 }
-PLACEHOLDERS = dict.fromkeys(CONFIGS, (OPEN, PAD, CLOSE)) | {"gemma3": (OPEN,), "llava": (PAD,)}
+PLACEHOLDERS = dict.fromkeys(CONFIGS, (OPEN, PAD, CLOSE)) | {"gemma3": (OPEN,), "gemma4": (PAD,), "llava": (PAD,)}
 UNBATCHED = {"qwen3_5"}
 
 
@@ -61,10 +71,15 @@ def tiny_processor(architecture):
     words.pre_tokenizer, words.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
     words.add_special_tokens(list(NAMES.values()))
     roles = {"boi_token": "<open>", "image_token": "<pad>", "eoi_token": "<close>", "video_token": "<video>"}
-    text = transformers.TokenizersBackend(tokenizer_object=words, extra_special_tokens=roles)
+    roles |= dict.fromkeys(["audio_token", "boa_token", "eoa_token"], "<video>")  # Gemma 4 insists on them
+    text = transformers.TokenizersBackend(tokenizer_object=words, pad_token="<video>", extra_special_tokens=roles)
     if architecture == "gemma3":
         images = transformers.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
         return images, text, transformers.Gemma3Processor, {"image_seq_length": 16}
+    if architecture == "gemma4":
+        images = transformers.Gemma4ImageProcessorPil(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70)
+        sound = {"feature_extractor_type": "Gemma4AudioFeatureExtractor"}
+        return images, text, transformers.Gemma4Processor, {"feature_extractor": sound}
     if architecture == "llava":
         images = transformers.LlavaImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
         return images, text, transformers.LlavaProcessor, {"patch_size": 8}
