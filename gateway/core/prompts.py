@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from types import MappingProxyType
+from typing import TypeVar
 
+from tokenway.backends import Pair
 from tokenway.gateway.core.images import place_images
 from tokenway.gateway.core.model import ServedModel
 from tokenway.gateway.core.rollouts.history import History
@@ -11,6 +13,7 @@ from tokenway.gateway.limits import MAX_COUNTED_TOKENS, MAX_ENTRIES, MAX_REQUEST
 from tokenway.gateway.schema import Chat, Images, Prompt
 from tokenway.gateway.text.tokens.detokenizer import Detokenizer
 
+T = TypeVar("T", Prompt, Pair)
 Input = Chat | str | Sequence[int]
 _PIECE_CHARACTERS = 64 * 1024
 _TOKENS_PER_CUT = 64  # cutting a text in two adds far fewer tokens than this
@@ -87,11 +90,12 @@ def check_text_length(model: ServedModel, text: str, param: str, *, may_overflow
         raise bad_field(param, cause, code="context_length_exceeded")
 
 
-def make_batch(prompts: Iterable[Prompt], param: str) -> list[Prompt]:
+def make_batch(items: Iterable[T], param: str) -> list[T]:
+    """`items` are made one by one, so that no more than the limit is ever tokenized."""
     batch, tokens = [], 0
-    for prompt in prompts:
-        batch.append(prompt)
-        if (tokens := tokens + len(prompt.ids)) > MAX_REQUEST_TOKENS:
+    for item in items:
+        batch.append(item)
+        if (tokens := tokens + len(item.ids)) > MAX_REQUEST_TOKENS:
             raise bad_field(param, f"the batch has more than {MAX_REQUEST_TOKENS} tokens in all: split it")
     return batch
 

@@ -22,7 +22,7 @@ async def generate(
     body: GenerationBody, model: ServedModel, caller: Caller, on_finish: OnFinish | None = None
 ) -> Prepared:
     """Every dialect of generation."""
-    check_kind(model, embeddings=False)
+    check_kind(model)
     request, images = await read_input(body.request, model, caller)
     generation = await core.generate(model, replace(request, images=images) if images else request, caller)
     envelope = Envelope(
@@ -64,7 +64,7 @@ async def respond(body: ResponsesBody, model: ServedModel, caller: Caller, store
 
 
 async def likelihoods(body: LikelihoodsBody, model: ServedModel, caller: Caller) -> Prepared:
-    check_kind(model, embeddings=False)
+    check_kind(model)
 
     given, images = await read_input(body.model_input, model, caller)
 
