@@ -28,8 +28,9 @@ TEMPLATE = """{% if tools %}{{ tools[0].function.description }}{% endif %}
 {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
 {% endif %}"""
 TRAINER = """import json, sys
-from trl.generation.vllm_client import VLLMClient
-client = VLLMClient(base_url=sys.argv[1])
+from trl.generation import vllm_client
+vllm_client.is_vllm_available = lambda: True  # it needs vLLM itself only to send weights
+client = vllm_client.VLLMClient(base_url=sys.argv[1])
 got = client.generate(["Once upon a time", "The end."], n=2, max_tokens=6, generation_kwargs={"stop": ["e"]})
 print(json.dumps(got))"""
 
