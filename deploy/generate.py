@@ -192,6 +192,7 @@ REPLICAS = {
     "Health": [
         panel("Up", "short", "0 if any gateway has ejected it.", {EACH: gauge("replica_up", REPLICA, "min")}),
         panel("Failures", "ops", "Requests that had to go elsewhere.", {EACH: rate("replica_failures_total", REPLICA)}),
+        panel("Draining", "short", "1 while it gets no new work.", {EACH: gauge("replica_draining", REPLICA, "min")}),
         panel("Tier", "short", "Higher tiers are fallbacks.", {EACH: gauge("replica_tier", REPLICA, "max")}),
     ],
     "Load": [
@@ -210,6 +211,41 @@ REPLICAS = {
     ],
 }
 
+CHECKPOINT = "model, checkpoint"
+SIDE = "{{model}} {{checkpoint}}"
+ENDED = rate("checkpoint_requests_total", CHECKPOINT)
+FAILED = rate("checkpoint_requests_total", CHECKPOINT, f'{MODEL}, outcome="error"')
+
+
+def sides(name: str) -> dict[str, str]:
+    return {f"{SIDE} p{share}": quantile(share / 100, f"checkpoint_{name}", CHECKPOINT) for share in (50, 95)}
+
+
+CHECKPOINTS = {
+    "The split": [
+        panel("Requests", "reqps", "Only replicas with a checkpoint label are counted.", {SIDE: ENDED}),
+        panel(
+            "Share of requests",
+            "percentunit",
+            "Weights split conversations, so a few busy ones skew it.",
+            {SIDE: f"{ENDED} / on (model) group_left {rate('checkpoint_requests_total')}"},
+        ),
+    ],
+    "Errors": [
+        panel("Failed requests", "percentunit", "Errors that clients saw.", {SIDE: f"{FAILED} / {ENDED}"}),
+        panel(
+            "Retries and failovers",
+            "ops",
+            "Failures that clients may not have seen, since another replica took over.",
+            {SIDE: rate("checkpoint_failures_total", CHECKPOINT)},
+        ),
+    ],
+    "Speed": [
+        panel("Time to first token", "s", "Without the queue.", sides("time_to_first_token")),
+        panel("Time per token", "s", "Compare equal loads.", sides("time_per_token")),
+    ],
+}
+
 RULE = """\
 # Written by deploy/generate.py from rules.yaml.
 apiVersion: monitoring.coreos.com/v1
@@ -225,6 +261,7 @@ def generated(deploy: Path) -> dict[Path, str]:
     return {
         deploy / "grafana/dashboards/overview.json": dashboard("overview", OVERVIEW),
         deploy / "grafana/dashboards/replicas.json": dashboard("replicas", REPLICAS),
+        deploy / "grafana/dashboards/checkpoints.json": dashboard("checkpoints", CHECKPOINTS),
         deploy / "prometheus/prometheus-rule.yaml": RULE + textwrap.indent(rules, "  "),
     }
 

@@ -30,7 +30,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.model }} has no healthy replica."
-          action: Check the engines' pods. The gateway's log says why each replica was ejected.
+          action: Run `tokenway status`, which says why each replica is down, and check the engines' pods.
       - alert: TokenwayErrors
         expr: model:tokenway_errors:ratio5m > 0.02
         for: 5m
@@ -39,12 +39,14 @@ groups:
           summary: "Over 2% of the requests for {{ $labels.model }} fail."
           action: Find the reason on the overview dashboard, and the failing engine on the replicas dashboard.
       - alert: TokenwayReplicaDown
-        expr: min by (namespace, model, replica) (tokenway_replica_up) == 0
+        expr: |
+          min by (namespace, model, replica) (tokenway_replica_up) == 0
+          unless min by (namespace, model, replica) (tokenway_replica_draining) == 1
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "Replica {{ $labels.replica }} of {{ $labels.model }} is down."
-          action: Search the gateway's log for its name, and restart the engine or take it out of the config.
+          action: Run `tokenway status` for the cause. Mend the engine, drain it, or take it out of the config.
       - alert: TokenwayReplicasFlapping
         expr: max by (namespace, model) (increase(tokenway_ejections_total[15m]) / ignoring (model) group_left tokenway_workers) > 5
         labels: {severity: warning}

@@ -8,9 +8,12 @@ from tokenway.gateway.edge.access import new_key
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", nargs="?", default="default", help="its name in logs and metrics")
+    parser.add_argument("--admin", action="store_true", help="let it read the gateway's status")
 
 
 def run(args: argparse.Namespace) -> None:
     key, sha256 = new_key()
     print(f"# The key, which is shown only now: {key}")
     print(f'keys:\n  - name: {json.dumps(args.name, ensure_ascii=False)}\n    sha256: "{sha256}"')
+    if args.admin:
+        print("    admin: true")

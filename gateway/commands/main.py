@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from tokenway.gateway.commands import batch, check, compare, key, render, serve
+from tokenway.gateway.commands import batch, check, compare, key, render, serve, status
 from tokenway.gateway.commands.failures import reporting_failures
 
-COMMANDS = (serve, batch, check, compare, key, render)
+COMMANDS = (serve, status, batch, check, compare, key, render)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -47,6 +47,7 @@ class KeySettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     sha256: Annotated[str, Meta(pattern=r"\A[0-9a-fA-F]{64}\Z")] | None = None
     key: str | None = None
     models: tuple[str, ...] | None = None
+    admin: bool = False
     requests_per_minute: Limit | None = None
     tokens_per_minute: Limit | None = None
     max_concurrency: Limit | None = None

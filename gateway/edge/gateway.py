@@ -1,12 +1,15 @@
 """The state of one gateway process, and changing it without disturbing a request."""
 
 import asyncio
+import time
 from contextlib import suppress
 
 from tokenway.gateway.config import Config
 from tokenway.gateway.core import Catalog
 from tokenway.gateway.edge.access import Keyring, Limiter, MemoryAccounts
 from tokenway.gateway.edge.heap import Heap
+from tokenway.gateway.edge.status_reply import Reload
+from tokenway.gateway.edge.telemetry.key_use import KeyUse
 from tokenway.gateway.edge.telemetry.logs import Logs, log
 from tokenway.gateway.edge.telemetry.metrics import Metrics
 from tokenway.gateway.edge.telemetry.record import Record
@@ -29,6 +32,9 @@ class Gateway:
         self.store = open_store(config.server.stored_responses, config.server.redis_url)
         self.catalog: Catalog = Catalog(self.metrics)
         self.draining = False
+        self.workers = config.server.workers  # a reload changes `config`, and not this
+        self.last_reload: Reload | None = None
+        self.key_use: dict[str, KeyUse] = {}
 
     @property
     def ready(self) -> bool:
@@ -44,11 +50,21 @@ class Gateway:
         self.config, self.keyring = config, keyring
         self.logs.configure(config.log)
 
+    def reloaded(self, *, taken: bool, summary: str) -> None:
+        self.metrics.reloaded(accepted=taken)
+        self.last_reload = Reload(int(time.time()), taken, summary)
+
     def finished(self, record: Record) -> None:
-        self.metrics.finished(record)
-        self.logs.request(record)
         if self.spans:
             self.spans.finished(record)
+        if record.is_poll:
+            return
+        self.metrics.finished(record)
+        self.logs.request(record)
+        if record.key:
+            if record.key not in self.key_use:
+                self.key_use[record.key] = KeyUse(record.key)
+            self.key_use[record.key].add(record)
 
     async def aclose(self) -> None:
         with suppress(TimeoutError):

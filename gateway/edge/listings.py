@@ -9,15 +9,20 @@ from tokenway.gateway.core import Catalog, ServedModel
 from tokenway.gateway.dialects.models import ModelCard, ModelList
 from tokenway.gateway.dialects.responses import DeletedResponse
 from tokenway.gateway.dialects.tokens import TokenizerInfo
+from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.storage import ResponseStore
 
 
 class Lookup(Struct, frozen=True):
-    catalog: Catalog
+    gateway: Gateway
     key: KeySettings
     responses: ResponseStore
     parameters: Mapping[str, str]  # of the path and the query
+
+    @property
+    def catalog(self) -> Catalog:
+        return self.gateway.catalog
 
     def model(self) -> ServedModel:
         return self.catalog.find(self.parameters.get("model"), self.key.models)

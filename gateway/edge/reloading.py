@@ -47,7 +47,8 @@ async def _apply(file: ConfigFile, gateway: Gateway) -> bool:
         if settled := not file.changed():
             gateway.apply(config)
     except Exception as error:
-        gateway.metrics.reloaded(accepted=False)
+        # The error may quote the file, and so a secret, which the status must not hold.
+        gateway.reloaded(taken=False, summary="rejected, so the old config stays in force. The log names the fault")
         log.error("the old config stays in force: %s", error, exc_info=not isinstance(error, ConfigError))
         return False
     return settled
@@ -55,7 +56,8 @@ async def _apply(file: ConfigFile, gateway: Gateway) -> bool:
 
 async def _update_models(file: ConfigFile, gateway: Gateway) -> None:
     failures = await gateway.catalog.update(gateway.config.models)
-    gateway.metrics.reloaded(accepted=not failures)
+    partly = f"taken, except for {', '.join(failures)}, which could not be loaded. The log names the fault"
+    gateway.reloaded(taken=not failures, summary=partly if failures else "taken")
     for name, error in failures.items():
         bug = None if isinstance(error, ConfigError) else error
         log.error("the old config stays in force for the model %s: %s", name, error, exc_info=bug)

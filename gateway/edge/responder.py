@@ -3,16 +3,17 @@
 import asyncio
 import re
 import secrets
+import string
 import time
 from contextlib import aclosing
 from typing import Any
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, quote
 
 from starlette.types import Scope
 
 from tokenway.gateway.adjustments import Adjustment, recording, summarize
 from tokenway.gateway.config import KeySettings
-from tokenway.gateway.core import Caller
+from tokenway.gateway.core import Caller, Generation
 from tokenway.gateway.core.work import INLINE_BYTES, INLINE_ENTRIES
 from tokenway.gateway.dialects.responses import ResponsesBody, overflow_stream
 from tokenway.gateway.dialects.shared.decoding import decode
@@ -33,6 +34,7 @@ from tokenway.gateway.storage import ResponseStore
 
 _PLAIN_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+_HEADER_SIGNS = string.punctuation.replace("%", "")
 
 
 class Responder:
@@ -49,7 +51,7 @@ class Responder:
         self._body: object = None
         self._prepared: Prepared | None = None
         self._adjustments: list[Adjustment] = []
-        exchange.late_headers = self._adjusted_header
+        exchange.late_headers = self._late_headers
 
     async def respond(self) -> None:
         try:
@@ -71,8 +73,9 @@ class Responder:
         record.key = key.name
         if isinstance(route, GetRoute):  # looking things up is free
             parameters = dict(parse_qsl(self._scope["query_string"].decode("latin-1"))) | self._scope["path_params"]
-            lookup = Lookup(gateway.catalog, key, ResponseStore(gateway.store, key.name), parameters)
+            lookup = Lookup(gateway, key, ResponseStore(gateway.store, key.name), parameters)
             await exchange.reply([encode(await route.listing(lookup))])
+            record.is_poll = route.polled
             return
         grant = await gateway.limiter.admit(key)
         holding, charged = Holding(gateway.memory, key.name, gateway.config.clients.max_memory_per_key), 0
@@ -136,9 +139,20 @@ class Responder:
             return []
         return summarize(self._adjustments, self._prepared.field_names if self._prepared else {})
 
-    def _adjusted_header(self) -> dict[str, str]:
-        fields = dict.fromkeys([each.field for each in self._adjusted()])
-        return {"x-tokenway-adjusted": ", ".join(fields)} if fields else {}
+    def _late_headers(self) -> dict[str, str]:
+        headers = {}
+        if fields := dict.fromkeys([each.field for each in self._adjusted()]):
+            headers["x-tokenway-adjusted"] = ", ".join(fields)
+        if checkpoint := self._checkpoint():
+            headers["x-tokenway-checkpoint"] = quote(checkpoint, safe=_HEADER_SIGNS)
+        return headers
+
+    def _checkpoint(self) -> str:
+        work = self._prepared.work if self._prepared else None
+        # A keep-alive comment may begin a stream that has no token yet, and can still move to any checkpoint.
+        if work is None or (self._exchange.streams and isinstance(work, Generation) and not work.first_token_at):
+            return ""
+        return work.placement.checkpoint
 
     async def _fail(self, error: HttpError) -> None:
         self._record.status, self._record.code = error.status, error.code

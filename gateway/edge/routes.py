@@ -23,6 +23,8 @@ from tokenway.gateway.dialects.responses import DeletedResponse, ResponseReply, 
 from tokenway.gateway.dialects.shared.errors import HttpError, openai_error
 from tokenway.gateway.dialects.tokens import DetokenizeBody, DetokenizeReply, TokenizeBody, TokenizeReply, TokenizerInfo
 from tokenway.gateway.edge import listings
+from tokenway.gateway.edge.status import show_status
+from tokenway.gateway.edge.status_reply import StatusReply
 
 ErrorShape = Callable[[HttpError], object]
 
@@ -40,6 +42,7 @@ class GetRoute(ApiRoute, frozen=True):
     listing: listings.Listing
     error: ErrorShape = openai_error
     query: tuple[str, ...] = ()  # the optional parameters that it reads
+    polled: bool = False  # watchers ask all day, so a success is neither logged nor counted
     body: ClassVar = None
     method: ClassVar = "GET"
 
@@ -73,4 +76,5 @@ API: list[GetRoute | PostRoute] = [
     PostRoute("/tokenize", TokenizeReply, TokenizeBody, operations.tokenize),
     PostRoute("/detokenize", DetokenizeReply, DetokenizeBody, operations.detokenize),
     GetRoute("/tokenizer_info", TokenizerInfo, listings.show_tokenizer, query=("model",)),
+    GetRoute("/status", StatusReply, show_status, polled=True),
 ]

@@ -77,7 +77,9 @@ class Admission:
         self._replicas, self._routing, self._settings = replicas, settings.routing, settings.queue
         waiters = [waiter for line in self._lines.values() for waiter in line]
         for waiter in waiters:
-            self._set_candidates(waiter, candidates(replicas, waiter.needs, self._routing))
+            able = candidates(replicas, waiter.needs, self._routing)
+            # A drain must not lose what was accepted before it, even when no other replica can take that.
+            self._set_candidates(waiter, able or [old for old in waiter.candidates if old.draining and old.health.up])
         for replica in sorted(replicas, key=lambda replica: replica.settings.tier):
             self._offer(replica)
 
@@ -110,6 +112,7 @@ class Admission:
         _decrement(replica.running_by_tenant, tenant)
         _decrement(self._running, tenant)
         self._offer(replica)
+        replica.report_if_drained()
 
     async def _wait(self, waiter: _Waiter) -> Replica:
         try:

@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from tokenway.backends import ConstraintKind, EngineError, EngineSpec, SetupError
+from tokenway.backends import Capabilities, ConstraintKind, EngineError, EngineSpec, SetupError
 from tokenway.gateway.fleet.admission import Admission
 from tokenway.gateway.fleet.members import Members
 from tokenway.gateway.fleet.prefixes import Prefixes
 from tokenway.gateway.fleet.quarantine import Quarantine
 from tokenway.gateway.fleet.replica import Replica
-from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus
+from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus, log
 from tokenway.gateway.fleet.retries import RetryBudget
 from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
 
@@ -18,6 +18,7 @@ from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
 class Fleet:
     def __init__(self, model: str, spec: EngineSpec, observer: Observer) -> None:
         self.model = model
+        self.task = "embed" if spec.embeddings else "rerank" if spec.rerank else "generate"
         self.observer = observer
         self.settings = FleetSettings()
         self.prefixes = Prefixes(spec.vocabulary.control_ids)
@@ -32,6 +33,8 @@ class Fleet:
         await self._members.configure(replicas, settings)
         self.settings = settings
         self._replicas_changed()
+        if replicas and all(replica.drain for replica in replicas):
+            log.warning("every replica of %s has `drain: true`, so new requests for it get a 503", self.model)
 
     async def reached(self) -> None:
         """Wait for the first tries at connecting. If no replica is up then, raise the cause."""
@@ -39,7 +42,8 @@ class Fleet:
             await asyncio.sleep(0.05)
         if not self.ready:
             causes = (replica.health.connect_error for replica in self.replicas)
-            raise EngineError(str(next(filter(None, causes), "its host name has no address")))
+            lack = "every replica has `drain: true`" if self._members.configured else "its host name has no address"
+            raise EngineError(str(next(filter(None, causes), lack)))
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -53,14 +57,25 @@ class Fleet:
     async def close(self) -> None:
         """Let its users finish, then free the engines. Cancel this to skip the wait."""
         try:
+            if self._users:
+                self.observer.closing(self)
             while self._users:
+                for replica in self.replicas:  # each time, since DNS may add one
+                    replica.drain()
                 await asyncio.sleep(0.05)
         finally:
+            self.observer.closed(self)
             await self._members.close(drain=not self._users)
 
     @property
     def replicas(self) -> Sequence[Replica]:
+        """Those that take new work."""
         return self._members.replicas
+
+    @property
+    def capabilities(self) -> list[Capabilities]:
+        """Of each replica that has ever connected. Draining ones count only when there are no others."""
+        return [able for replica in self.replicas or self._members.configured if (able := replica.health.capabilities)]
 
     @property
     def ready(self) -> bool:
@@ -73,8 +88,7 @@ class Fleet:
 
     @property
     def context_length(self) -> int | None:
-        known = (replica.health.capabilities for replica in self.replicas)
-        return max((able.context_length for able in known if able), default=None)
+        return max((able.context_length for able in self.capabilities), default=None)
 
     @property
     def setup_error(self) -> SetupError | None:
@@ -91,10 +105,11 @@ class Fleet:
         return self.admission.queued
 
     def enforces(self, kind: ConstraintKind) -> bool:
-        return any(kind in able.constraints for replica in self.replicas if (able := replica.health.capabilities))
+        return any(kind in able.constraints for able in self.capabilities)
 
     def status(self) -> list[ReplicaStatus]:
-        return [replica.status() for replica in self.replicas]
+        """Removed replicas come last. One of those may have the name of its successor."""
+        return [replica.status() for replica in (*self._members.configured, *self._members.leaving)]
 
     def _replicas_changed(self) -> None:
         self.admission.update(self.replicas, self.settings)

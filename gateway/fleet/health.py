@@ -18,7 +18,8 @@ from tokenway.backends import (
     TokenRequest,
 )
 from tokenway.backends.overload import is_overload, lag_free_timeout
-from tokenway.gateway.fleet.reporting import log
+from tokenway.gateway.fleet.causes import cause_of
+from tokenway.gateway.fleet.reporting import LastFailure, log
 from tokenway.gateway.fleet.settings import HealthSettings
 from tokenway.gateway.fleet.watchdog import StallError, Watchdog
 
@@ -43,6 +44,8 @@ class Health:
     ) -> None:
         self.settings = settings
         self.up = False
+        self.since = time.time()  # when `up` last changed
+        self.last_failure: LastFailure | None = None  # of a connection, a probe or a request
         self.capabilities: Capabilities | None = None  # as last known
         self.connect_error: Exception | None = None  # why the last try at connecting failed
         self.attempted = asyncio.Event()  # the first try at connecting is over
@@ -103,8 +106,9 @@ class Health:
         since the next request may fare better there than nowhere.
         """
         stall = error if isinstance(error, StallError) else None
+        cause = self._note_failure(error)
         if is_engine_fault(error):
-            log.info("%s failed a request: %s", self._label, stall or type(error).__name__)
+            log.info("%s failed a request: %s", self._label, cause)
         else:
             # Its text may hold an address or a prompt, so only its place is logged at this level.
             place = "".join(traceback.format_tb(error.__traceback__))
@@ -116,6 +120,10 @@ class Health:
         if unwell and not last_standing:
             self._eject("it has gone silent" if stall else "its requests fail", until_it_serves=True)
         return not await self.confirm()
+
+    def _note_failure(self, error: Exception) -> str:
+        self.last_failure = LastFailure(cause_of(error), int(time.time()))
+        return self.last_failure.cause
 
     def _count_failure(self, sent_at: float) -> bool:
         """Note a failed request. True if too many have failed, one after another, with no token in between."""
@@ -131,7 +139,8 @@ class Health:
         """A wedged engine may pass its probes, so one that failed at real work has to do some before it returns."""
         self._must_serve_first |= until_it_serves and self.up
         if self.up:
-            log.warning("%s is ejected: %s", self._label, reason)
+            cause = f" ({self.last_failure.cause})" if self.last_failure else ""
+            log.warning("%s is ejected: %s%s", self._label, reason, cause)
             self._ejected_at = time.monotonic()
             self._count_ejection()
             self._ejected.set()
@@ -140,7 +149,7 @@ class Health:
             self._set_up(False)
 
     def _set_up(self, up: bool) -> None:
-        self.up = up
+        self.up, self.since = up, time.time()
         self._watchdog.suspicious = not up
         self._changed()
 
@@ -166,12 +175,15 @@ class Health:
                 await asyncio.sleep(self.settings.interval * random.uniform(0.5, 1))
 
     def _report_unreachable(self, error: Exception) -> None:
+        """It is tried every few seconds, so only a new cause is logged."""
         log.debug("%s did not connect", self._label, exc_info=error)
-        if isinstance(error, SetupError) and str(error) != str(self.connect_error):
-            log.error("%s cannot be used: %s", self._label, error)
-        elif not self.attempted.is_set():
-            log.warning("%s cannot be reached yet; the debug log has the cause", self._label)
-        self.connect_error = error
+        before, self.connect_error = self.connect_error, error
+        cause = self._note_failure(error)
+        if isinstance(error, SetupError):
+            if str(error) != str(before):
+                log.error("%s cannot be used: %s", self._label, error)
+        elif before is None or cause != cause_of(before):
+            log.warning("%s is down: %s", self._label, cause)
 
     async def _probe_until_ejected(self) -> None:
         failures = 0
@@ -197,9 +209,10 @@ class Health:
         try:
             async with lag_free_timeout(self.settings.timeout):
                 await self._backend.probe()
-        except TimeoutError:
-            return self._watchdog.steps != steps  # it is too busy to answer, but its streams advance
         except Exception as error:
             log.debug("%s failed a probe", self._label, exc_info=error)
-            return is_overload(error)  # which says nothing against the replica
+            is_busy = isinstance(error, TimeoutError) and self._watchdog.steps != steps  # its streams advance
+            if not (is_busy or is_overload(error)):  # neither says anything against the replica
+                self._note_failure(error)
+                return False
         return True

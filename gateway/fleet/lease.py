@@ -33,6 +33,21 @@ class Placement(Struct, frozen=True):
     replica: str | None = None  # the last one
     queue_seconds: float = 0.0  # the longest wait
     failovers: int = 0
+    checkpoint: str = ""  # the `checkpoint_label` of that replica
+
+    @classmethod
+    def merged(cls, choices: Sequence["Placement"]) -> "Placement":
+        """That of a whole request. It has a checkpoint only if all its choices that were placed share one."""
+        if len(choices) == 1:
+            return choices[0]
+        placed = [choice for choice in choices if choice.replica]
+        checkpoints = {choice.checkpoint for choice in placed}
+        return cls(
+            placed[-1].replica if placed else None,
+            max((choice.queue_seconds for choice in choices), default=0.0),
+            sum(choice.failovers for choice in choices),
+            checkpoints.pop() if len(checkpoints) == 1 else "",
+        )
 
 
 class Lease:
@@ -66,9 +81,7 @@ class Lease:
                 self._crashes.failed(needs.work)
                 raise
             finally:
-                name, waited, failovers = self.placement.replica, time.monotonic() - began, self._retries.moves
-                longest = max(self.placement.queue_seconds, waited)
-                self.placement = Placement(self.replica.name if self.replica else name, longest, failovers)
+                self._note_placement(waited=time.monotonic() - began)
         assert self.replica
         self._sent_at, self._was_silent = time.monotonic(), self.replica.watchdog.silent
         self._asked, self._steps_when_sent = needs, self.replica.watchdog.steps
@@ -143,6 +156,11 @@ class Lease:
                     await self.recover(error, needs)
         finally:
             self.release()
+
+    def _note_placement(self, waited: float) -> None:
+        last, replica = self.placement, self.replica
+        name, checkpoint = (replica.name, replica.checkpoint_label) if replica else (last.replica, last.checkpoint)
+        self.placement = Placement(name, max(last.queue_seconds, waited), self._retries.moves, checkpoint)
 
     def _free_slot(self) -> None:
         if replica := self.replica:

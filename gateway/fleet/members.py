@@ -17,11 +17,17 @@ from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
 class Members:
     def __init__(self, model: str, spec: EngineSpec, observer: Observer, changed: Callable[[], None]) -> None:
         self.spec = spec
-        self.replicas: list[Replica] = []
+        self.replicas: list[Replica] = []  # those that take new work
+        self.configured: list[Replica] = []  # also those with `drain`
         self.new_replica = partial(Replica, model, observer=observer, changed=changed)
         self._changed = changed
         self._entries: dict[str, _Entry] = {}
-        self._draining: set[asyncio.Task[None]] = set()
+        self._retiring: dict[asyncio.Task[None], Replica] = {}
+
+    @property
+    def leaving(self) -> list[Replica]:
+        """Those that have been removed, and still have work."""
+        return [replica for replica in self._retiring.values() if replica.running]
 
     async def configure(self, replicas: Sequence[ReplicaSettings], fleet: FleetSettings) -> None:
         """All or nothing. The old replicas serve until the new ones have had their chance to connect."""
@@ -44,6 +50,8 @@ class Members:
             if name in kept:
                 entry.apply(named[name], fleet)
             else:
+                for replica in entry.replicas.values():
+                    replica.drain()
                 entry.stop()
         self._entries = {name: kept.get(name) or added[name] for name in named}
         self.refresh()
@@ -55,18 +63,19 @@ class Members:
         self.refresh()
         if not drain:
             await asyncio.sleep(0)  # a task that is cancelled before it starts would skip its clean-up
-            for task in self._draining:
+            for task in self._retiring:
                 task.cancel()
-        await asyncio.gather(*self._draining, return_exceptions=True)
+        await asyncio.gather(*self._retiring, return_exceptions=True)
 
     def refresh(self) -> None:
-        self.replicas = [replica for entry in self._entries.values() for replica in entry.replicas.values()]
+        self.configured = [replica for entry in self._entries.values() for replica in entry.replicas.values()]
+        self.replicas = [replica for replica in self.configured if not replica.settings.drain]
         self._changed()
 
     def retire(self, replica: Replica) -> None:
         task = asyncio.create_task(replica.close())
-        self._draining.add(task)
-        task.add_done_callback(self._draining.discard)
+        self._retiring[task] = replica
+        task.add_done_callback(self._retiring.pop)
 
 
 class _Entry:
@@ -128,6 +137,7 @@ class _Entry:
                 self.replicas[new].start()
         for gone in self.replicas.keys() - addresses:
             log.info("%s has left DNS", self.replicas[gone].label)
+            self.replicas[gone].drain()
             self._members.retire(self.replicas.pop(gone))
         self._members.refresh()
 

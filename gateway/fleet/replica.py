@@ -1,19 +1,21 @@
 """One engine as the fleet sees it: its backend, its health and its load."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from hashlib import blake2b
 
 from tokenway.backends import EngineSpec
 from tokenway.backends.registry import create_backend
 from tokenway.gateway.fleet.health import Health
-from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus, log
+from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus, State, log
 from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
 from tokenway.gateway.fleet.watchdog import Watchdog
 
 _DEFAULT_CAPACITY = 256
+_LONGEST_LABEL = 128  # it goes into a header
 
 
 def stable_hash(text: str) -> int:
@@ -23,6 +25,13 @@ def stable_hash(text: str) -> int:
 
 def short_hash(text: str) -> str:
     return f"{stable_hash(text):016x}"[:8]
+
+
+@lru_cache(maxsize=256)
+def _checkpoint_label(checkpoint: str | None, source: str | None) -> str:
+    if checkpoint:
+        return checkpoint[:_LONGEST_LABEL].encode(errors="replace").decode()  # YAML can spell half a character
+    return f"source-{short_hash(source)}" if source else ""
 
 
 class Replica:
@@ -46,6 +55,8 @@ class Replica:
         self.watchdog = Watchdog(fleet.timeouts)
         ejected = partial(observer.ejected, model, name)
         self.health = Health(self.label, self.backend, self.watchdog, fleet.health, changed, ejected, spec)
+        self.draining = False  # by its settings, or because it has been removed
+        self._drain_changed_at = 0.0
         self._maintaining: asyncio.Task[None] | None = None
 
     @property
@@ -60,25 +71,55 @@ class Replica:
     @property
     def checkpoint_label(self) -> str:
         """The checkpoint as clients may see it. A `source` may be a path, so only its hash is shown."""
-        source = self.settings.source
-        return self.settings.checkpoint or (f"source-{short_hash(source)}" if source else "")
+        return _checkpoint_label(self.settings.checkpoint, self.settings.source)
+
+    @property
+    def state(self) -> State:
+        if self.draining:
+            return "draining" if self.running else "drained"
+        if self.health.up:
+            return "up"
+        return "down" if self.health.attempted.is_set() else "connecting"
 
     def apply(self, settings: ReplicaSettings, fleet: FleetSettings) -> None:
         self.settings = settings
         self.watchdog.settings = fleet.timeouts
         self.health.settings = fleet.health
+        if settings.drain:
+            self.drain()
+        elif self.draining:
+            self.draining, self._drain_changed_at = False, time.time()
+            log.info("%s is no longer draining", self.label)
+
+    def drain(self) -> None:
+        if not self.draining:
+            self.draining, self._drain_changed_at = True, time.time()
+            log.info("%s is draining, with %d running", self.label, self.running)
+            self.report_if_drained()
+
+    def report_if_drained(self) -> None:
+        if self.draining and not self.running:
+            self._drain_changed_at = time.time()
+            log.info("%s is drained: this process has nothing left on it", self.label)
 
     def status(self) -> ReplicaStatus:
         return ReplicaStatus(
             name=self.name,
             backend=self.settings.backend,
-            tier=self.settings.tier,
+            state=self.state,
+            since=int(self._drain_changed_at if self.draining else max(self._drain_changed_at, self.health.since)),
             healthy=self.health.up,
             running=self.running,
             capacity=self.capacity,
+            tier=self.settings.tier,
+            weight=self.settings.weight,
+            checkpoint=self.checkpoint_label,
+            last_failure=self.health.last_failure,
         )
 
     def start(self) -> None:
+        if self.settings.drain:
+            self.drain()
         self._maintaining = asyncio.create_task(self.health.maintain())
 
     async def close(self) -> None:

@@ -25,6 +25,7 @@ class ReplicaSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     max_concurrency: _Positive | None = None
     discover: bool = False
     checkpoint: str | None = None
+    drain: bool = False
 
     def __post_init__(self) -> None:
         if self.discover and not urlsplit(self.url or "").hostname:

@@ -47,11 +47,14 @@ tests:
         exp_samples: [{labels: '{model="bad"}', value: 1}]
       - {expr: *Errors, eval_time: 4m, exp_samples: []}
 
-  - name: a restart is not an outage
+  - name: neither a restart nor a drain is an outage
     interval: 1m
     input_series:
       - {series: 'tokenway_replica_up{replica="bad"}', values: 0x30}
+      - {series: 'tokenway_replica_draining{replica="bad"}', values: 0x30}
       - {series: 'tokenway_replica_up{replica="good"}', values: 1x14 0x6 1x8}
+      - {series: 'tokenway_replica_up{replica="drained"}', values: 0x30}
+      - {series: 'tokenway_replica_draining{replica="drained"}', values: 1x30}
     promql_expr_test:
       - expr: &ReplicaDown 'count by (replica) (ALERTS{alertname="TokenwayReplicaDown", alertstate="firing"})'
         eval_time: 20m

@@ -92,7 +92,9 @@ def test_under_load_and_faults_every_query_has_data_and_tokens_match_the_clients
     with (
         engine(0.002) as a,
         engine(0.002) as b,
-        gateway("--workers", 2, "--metrics-port", port, config=config({"a": a, "b": b}, max_concurrency=2)) as server,
+        gateway(
+            "--workers", 2, "--metrics-port", port, config=config({"a": a, "b": b}, max_concurrency=2, checkpoint="v1")
+        ) as server,
         prometheus(tmp_path, f"127.0.0.1:{port}") as query,
         ThreadPoolExecutor(12) as clients,
     ):

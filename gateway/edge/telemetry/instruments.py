@@ -45,6 +45,7 @@ class Instruments:
 
         replica = ("model", "replica")
         self.replica_up = gauge("replica_up", "1 if every worker finds it healthy.", "livemin", *replica)
+        self.replica_draining = gauge("replica_draining", "1 if no worker gives it new work.", "livemin", *replica)
         self.replica_tier = gauge("replica_tier", "Its tier.", "livemax", *replica)
         self.replica_running = gauge("replica_running_requests", "Sequences on it.", "livesum", *replica)
         self.replica_capacity = gauge("replica_capacity", "Sequences that may be put on it.", "livesum", *replica)
@@ -52,6 +53,14 @@ class Instruments:
         self.replica_failures = counter("replica_failures", "Sequences retried or moved because of it.", *replica)
         self.replica_first_token = summary("replica_time_to_first_token_seconds", "Without the queue.", *replica)
         self.replica_pace = summary("replica_time_per_token_seconds", "After the first token.", *replica)
+
+        checkpoint = ("model", "checkpoint")
+        self.checkpoint_requests = counter("checkpoint_requests", "Requests that ended on it.", *checkpoint, "outcome")
+        self.checkpoint_failures = counter("checkpoint_failures", "Sequences retried or moved off it.", *checkpoint)
+        self.checkpoint_first_token = histogram(
+            "checkpoint_time_to_first_token_seconds", "Without the queue.", WAITS, *checkpoint
+        )
+        self.checkpoint_pace = histogram("checkpoint_time_per_token_seconds", "A request's mean.", PACES, *checkpoint)
 
         self.reloads = counter("config_reloads", "Times that a worker read a changed config.", "result")
         self.config_valid = gauge("config_valid", "0 while the config file is one that was rejected.", "livemin")

@@ -44,6 +44,7 @@ class Logs(logging.Handler):
             "model": record.model,
             "key": record.key,
             "replica": placement.replica,
+            "checkpoint": placement.checkpoint or None,
             "failovers": placement.failovers,
             "prompt_tokens": usage.prompt_tokens,
             "cached_tokens": usage.cached_tokens,

@@ -2,14 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 
 from tokenway.gateway.core import ServedModel
 from tokenway.gateway.edge.telemetry.instruments import WAITS, Instruments
 from tokenway.gateway.edge.telemetry.record import Record
-from tokenway.gateway.edge.telemetry.series import KeySeries, ModelSeries, ReplicaSeries, RouteSeries
-from tokenway.gateway.fleet import Observer
+from tokenway.gateway.edge.telemetry.series import CheckpointSeries, KeySeries, ModelSeries, ReplicaSeries, RouteSeries
+from tokenway.gateway.fleet import Fleet, Observer, ReplicaStatus
 
 SAMPLE_SECONDS = 0.2
 GONE = -1  # as `model_up`, it keeps a model that a reload removed off the page
@@ -18,12 +19,14 @@ _REASONS = {408: "body_timeout", 500: "internal"}  # for errors without a code
 
 class Metrics(Observer):
     def __init__(self, models: Callable[[], Iterable[ServedModel]]) -> None:
+        self.closing_fleets: list[Fleet] = []  # the catalog has let go of these, and they still have requests
         self._models = models
         self._instruments = of = Instruments()
         self.registry = of.registry
         self._model = cache(partial(ModelSeries, of))
         self._route = cache(partial(RouteSeries, of))
         self._key = cache(partial(KeySeries, of))
+        self._checkpoint = cache(partial(CheckpointSeries, of))
         self._replicas: dict[tuple[str, str], ReplicaSeries] = {}
         self._shown_models: set[str] = set()
         self._cpu_seconds = 0.0
@@ -35,8 +38,11 @@ class Metrics(Observer):
         model, outcome, usage = record.model or "", record.outcome, record.usage
         route = self._route(model, record.route)
         route.requests[outcome].inc()
+        checkpoint = self._checkpoint(model, label) if (label := record.placement.checkpoint) else None
+        if checkpoint:
+            checkpoint.requests[outcome].inc()
         if record.model:
-            self._time(record, self._model(model))
+            self._time(record, self._model(model), checkpoint)
         if outcome == "ok":
             route.duration.observe(record.ended - record.started)
         elif outcome == "cancelled":
@@ -62,7 +68,7 @@ class Metrics(Observer):
             series = self._replicas[model, name] = ReplicaSeries(self._instruments, model, name)
         return series
 
-    def _time(self, record: Record, series: ModelSeries) -> None:
+    def _time(self, record: Record, series: ModelSeries, checkpoint: CheckpointSeries | None) -> None:
         placement = record.placement
         if (
             placement.replica or placement.queue_seconds > WAITS[0]
@@ -76,14 +82,15 @@ class Metrics(Observer):
         if record.outcome != "ok" or not choices:
             return
         is_one = choices == 1 and not placement.failovers  # only an answer from one replica says anything about it
-        replica = self._replicas.get((record.model or "", placement.replica or "")) if is_one else None
-        if replica:
-            replica.first_token.observe(first_token - placement.queue_seconds)
+        replica = self._replicas.get((record.model or "", placement.replica or ""))
+        makers = [maker for maker in (replica, checkpoint) if maker] if is_one else []
+        for maker in makers:
+            maker.first_token.observe(first_token - placement.queue_seconds)
         if (gaps := record.usage.completion_tokens / choices - 1) > 0:
             pace = (record.ended - record.first_token) / gaps
             series.pace.observe(pace)
-            if replica:
-                replica.pace.observe(pace)
+            for maker in makers:
+                maker.pace.observe(pace)
 
     def routed(self, model: str, replica: str, prefix_hit: bool) -> None:
         self._model(model).routed[prefix_hit].inc()
@@ -91,14 +98,25 @@ class Metrics(Observer):
 
     def retried(self, model: str, replica: str) -> None:
         self._model(model).retries.inc()
-        self._replica(model, replica).failures.inc()
+        self._blame(self._replica(model, replica))
 
     def failed_over(self, model: str, replica: str) -> None:
         self._model(model).failovers.inc()
-        self._replica(model, replica).failures.inc()
+        self._blame(self._replica(model, replica))
+
+    def _blame(self, replica: ReplicaSeries) -> None:
+        replica.failures.inc()
+        if replica.checkpoint:
+            replica.checkpoint.failures.inc()
 
     def ejected(self, model: str, replica: str) -> None:
         self._model(model).ejections.inc()
+
+    def closing(self, fleet: Fleet) -> None:
+        self.closing_fleets.append(fleet)
+
+    def closed(self, fleet: Fleet) -> None:
+        self.closing_fleets = [other for other in self.closing_fleets if other is not fleet]
 
     def reloaded(self, *, accepted: bool) -> None:
         self._reloads[accepted].inc()
@@ -113,17 +131,31 @@ class Metrics(Observer):
             self._instruments.lag.observe(max(0.0, time.monotonic() - due))
 
     def sample(self) -> None:
-        fleets = {model.name: model.fleet for model in self._models()}
-        replicas = {(name, status.name): status for name, fleet in fleets.items() for status in fleet.status()}
-        for name in self._shown_models | fleets.keys():
-            series, fleet = self._model(name), fleets.get(name)
-            series.up.set(fleet.ready if fleet else GONE)
-            series.running.set(sum(status.running for status in fleet.status()) if fleet else 0)
-            series.queued.set(fleet.queued if fleet else 0)
-        for labels in self._replicas.keys() - replicas.keys():
-            self._replicas.pop(labels).remove()
-        for labels, status in replicas.items():
-            self._replica(*labels).show(status)
-        self._shown_models = set(fleets)
+        serving = {model.name: model.fleet for model in self._models()}
+        fleets = [*serving.values(), *self.closing_fleets]
+        self._show_models(serving, fleets)
+        self._show_replicas(fleets)
         counted, self._cpu_seconds = self._cpu_seconds, time.process_time()
         self._instruments.cpu.inc(self._cpu_seconds - counted)
+
+    def _show_models(self, serving: Mapping[str, Fleet], fleets: Sequence[Fleet]) -> None:
+        names = {fleet.model for fleet in fleets}
+        for name in self._shown_models | names:
+            series, own = self._model(name), [fleet for fleet in fleets if fleet.model == name]
+            series.up.set(serving[name].ready if name in serving else GONE)
+            series.running.set(sum(status.running for fleet in own for status in fleet.status()))
+            series.queued.set(sum(fleet.queued for fleet in own))
+        self._shown_models = names
+
+    def _show_replicas(self, fleets: Sequence[Fleet]) -> None:
+        """A replica that drains may have a successor of its name. Their loads add up, and the rest is the new one's."""
+        namesakes: defaultdict[tuple[str, str], list[ReplicaStatus]] = defaultdict(list)
+        for fleet in fleets:
+            for status in fleet.status():
+                namesakes[fleet.model, status.name].append(status)
+        for labels in self._replicas.keys() - namesakes.keys():
+            self._replicas.pop(labels).remove()
+        for (model, name), statuses in namesakes.items():
+            series, newest = self._replica(model, name), statuses[0]
+            series.show(newest, running=sum(status.running for status in statuses))
+            series.checkpoint = self._checkpoint(model, newest.checkpoint) if newest.checkpoint else None

@@ -30,6 +30,7 @@ class Record(Struct, kw_only=True):
     finishes: Sequence[str] = ()
     placement: Placement = Placement()
     adjustments: Sequence[Adjustment] = ()
+    is_poll: bool = False  # an answered request for the status
 
     def note(self, work: Work) -> None:
         self.usage, self.placement = work.usage, work.placement

@@ -1,4 +1,4 @@
-"""The series of one model, key or replica, looked up once.
+"""The series of one model, key, checkpoint or replica, looked up once.
 
 They start at zero as soon as their owner is known: Prometheus cannot see the step that creates a counter.
 """
@@ -45,21 +45,29 @@ class KeySeries:
         self.unfinished_completion = of.unfinished_tokens.labels(model, key, "completion")
 
 
+class CheckpointSeries:
+    def __init__(self, of: Instruments, model: str, checkpoint: str) -> None:
+        self.requests = {it: of.checkpoint_requests.labels(model, checkpoint, it) for it in get_args(Outcome)}
+        self.failures = of.checkpoint_failures.labels(model, checkpoint)
+        self.first_token = of.checkpoint_first_token.labels(model, checkpoint)
+        self.pace = of.checkpoint_pace.labels(model, checkpoint)
+
+
 class ReplicaSeries:
     def __init__(self, of: Instruments, model: str, replica: str) -> None:
         self.requests = of.replica_requests.labels(model, replica)
         self.failures = of.replica_failures.labels(model, replica)
         self.first_token = of.replica_first_token.labels(model, replica)
         self.pace = of.replica_pace.labels(model, replica)
-        gauges = (of.replica_up, of.replica_tier, of.replica_running, of.replica_capacity)
+        self.checkpoint: CheckpointSeries | None = None
+        gauges = (of.replica_up, of.replica_draining, of.replica_tier, of.replica_running, of.replica_capacity)
         self._gauges = [gauge.labels(model, replica) for gauge in gauges]
         self._labels = model, replica
         self._families = (*gauges, of.replica_requests, of.replica_failures, of.replica_first_token, of.replica_pace)
 
-    def show(self, status: ReplicaStatus) -> None:
-        for gauge, figure in zip(
-            self._gauges, (status.healthy, status.tier, status.running, status.capacity), strict=True
-        ):
+    def show(self, status: ReplicaStatus, running: int) -> None:
+        figures = status.healthy, status.state in ("draining", "drained"), status.tier, running, status.capacity
+        for gauge, figure in zip(self._gauges, figures, strict=True):
             gauge.set(figure)
 
     def remove(self) -> None:

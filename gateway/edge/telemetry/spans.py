@@ -93,6 +93,7 @@ def _work_attributes(record: Record) -> dict[str, Any]:
         "gen_ai.usage.output_tokens": usage.completion_tokens,
         "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens or None,
         "tokenway.replica": placement.replica,
+        "tokenway.checkpoint": placement.checkpoint or None,
         "tokenway.queue_seconds": placement.queue_seconds,
         "tokenway.failovers": placement.failovers,
         **(_request_attributes(record.request) if record.request else {}),

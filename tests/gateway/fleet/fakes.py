@@ -173,7 +173,7 @@ class Lab:
 
 
 def healthy(pool):
-    return {status.name for status in pool.status() if status.healthy}
+    return {status.name for status in pool.status() if status.state == "up"}
 
 
 @dataclass

@@ -110,7 +110,7 @@ async def test_discovery_follows_a_name_as_it_changes(lab, dns):
     gate = lab["10.0.0.1"].hold()
     running = await begin(pool, request())
     dns ^= {"10.0.0.1", "10.0.0.2", "10.0.0.3"}
-    await until(lambda: len(healthy(pool)) == 2)
+    await until(lambda: len(healthy(pool)) == 2 and pool.status()[-1].state == "draining")
     assert lab["10.0.0.1"].closes == 0
     gate.set()
     assert await running == WHOLE

@@ -74,6 +74,13 @@ def test_times_are_those_that_one_choice_saw(choices):
     assert seconds("replica_time_to_first_token", replica="a") == (0.75 if choices == 1 else None)
 
 
+@pytest.mark.parametrize(
+    ("other", "checkpoint"), [(Placement("b", 2, 1, "old"), "old"), (Placement("b", 2, 1, "new"), "")]
+)
+def test_a_request_has_a_checkpoint_only_if_its_choices_share_one(other, checkpoint):
+    assert Placement.merged([Placement("a", 1, 1, "old"), other, Placement()]) == Placement("b", 2, 2, checkpoint)
+
+
 def test_the_docs_list_exactly_the_metrics_that_exist():
     families = Instruments().registry.collect()
     names = {family.name + "_total" * (family.type == "counter") for family in families}

@@ -49,12 +49,13 @@ def _keep_headers(fake):
     fake.handle = keeping
 
 
-def config(engines, *, max_concurrency=None, **sections):
+def config(engines, *, max_concurrency=None, checkpoint=None, **sections):
     """`engines` maps replica names to fakes."""
     replicas = [
         {"name": name, "backend": "vllm", "url": fake.url, "served_name": MODEL, "max_concurrency": max_concurrency}
         for name, fake in engines.items()
     ]
+    replicas = [{**replica, "checkpoint": checkpoint} for replica in replicas]
     model = {"name": "chat", "aliases": ["alias"], "source": str(model_folder()), "replicas": replicas, "fleet": FLEET}
     return {"models": [model], "keys": KEYS, **sections}
 

@@ -1,0 +1,22 @@
+"""The flags of `tokenway status`."""
+
+import argparse
+import os
+import sys
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("url", nargs="?", default="http://127.0.0.1:8000", metavar="URL", help="default: %(default)s")
+    parser.add_argument("--api-key", metavar="KEY", help="one with `admin: true` (default: $TOKENWAY_API_KEY)")
+    parser.add_argument("--json", action="store_true", help="print the reply of GET /status, on one line")
+    parser.add_argument("--watch", action="store_true", help="ask every second, until Ctrl-C")
+
+
+def run(args: argparse.Namespace) -> None:
+    from tokenway.gateway.commands.status.asking import show  # httpx would slow every command's start
+
+    keys = os.environ.get("TOKENWAY_API_KEY", "").split()  # a server may be given several
+    try:
+        show(args.url, args.api_key or next(iter(keys), ""), as_json=args.json, watch=args.watch)
+    except BrokenPipeError:  # as from `| head`. Python would meet it again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,79 @@
+"""`GET /status`: the models, replicas and keys as this process sees them. It holds no prompt, secret or address."""
+
+import os
+import socket
+import time
+from collections.abc import Sequence
+from functools import cache
+from importlib.metadata import version
+
+from tokenway.backends import Capabilities
+from tokenway.gateway.core import ServedModel
+from tokenway.gateway.dialects.shared.errors import HttpError
+from tokenway.gateway.edge.gateway import Gateway
+from tokenway.gateway.edge.listings import Lookup
+from tokenway.gateway.edge.status_reply import Abilities, Format, ModelStatus, Process, StatusReply
+from tokenway.gateway.edge.telemetry.key_use import KeyUse
+from tokenway.gateway.fleet import Fleet
+
+_version = cache(version)  # it searches the disk
+
+
+async def show_status(lookup: Lookup) -> StatusReply:
+    gateway = lookup.gateway
+    if gateway.config.keys and not lookup.key.admin:
+        raise HttpError("the status needs a key that has `admin: true` in the config file", 403, code="admin_only")
+    models = [_model(model.fleet, _format(model)) for model in gateway.catalog.models.values()]
+    names = [key.name for key in gateway.config.keys] or [lookup.key.name]
+    return StatusReply(
+        now=int(time.time()),
+        process=_process(gateway),
+        last_reload=gateway.last_reload,
+        models=[*models, *(_model(fleet, None, removed=True) for fleet in gateway.metrics.closing_fleets)],
+        keys=[gateway.key_use.get(name) or KeyUse(name) for name in names],
+    )
+
+
+def _process(gateway: Gateway) -> Process:
+    return Process(
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        workers=gateway.workers,
+        version=_version("tokenway"),
+        started=gateway.catalog.created,
+        shutting_down=gateway.draining,
+    )
+
+
+def _model(fleet: Fleet, format: Format | None, *, removed: bool = False) -> ModelStatus:
+    replicas = fleet.status()
+    return ModelStatus(
+        name=fleet.model,
+        task=fleet.task,
+        format=format,
+        abilities=_abilities(fleet.capabilities),
+        ready=fleet.ready and not removed,
+        removed=removed,
+        running=sum(replica.running for replica in replicas),
+        queued=fleet.queued,
+        queue_size=fleet.settings.queue.size,
+        replicas=replicas,
+    )
+
+
+def _format(model: ServedModel) -> Format | None:
+    if model.purpose.task != "generate" or not model.format.template:
+        return None
+    return Format(tool_calls=model.format.call_name, reasoning=model.format.reasoning_name)
+
+
+def _abilities(known: Sequence[Capabilities]) -> Abilities | None:
+    if not known:
+        return None
+    return Abilities(
+        context_length=max(able.context_length for able in known),
+        max_top_logprobs=max(able.max_top_logprobs for able in known),
+        prompt_logprobs=any(able.prompt_logprobs for able in known),
+        max_images=max(able.max_images for able in known),
+        constraints=sorted({kind for able in known for kind in able.constraints}),
+    )
