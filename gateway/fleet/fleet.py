@@ -33,8 +33,8 @@ class Fleet:
         await self._members.configure(replicas, settings)
         self.settings = settings
         self._replicas_changed()
-        if replicas and all(replica.drain for replica in replicas):
-            log.warning("every replica of %s has `drain: true`, so new requests for it get a 503", self.model)
+        if not self.ready and any(replica.drain for replica in replicas):
+            log.warning("every replica of %s is draining or down, so new requests for it get a 503", self.model)
 
     async def reached(self) -> None:
         """Wait for the first tries at connecting. If no replica is up then, raise the cause."""
@@ -75,7 +75,7 @@ class Fleet:
     @property
     def capabilities(self) -> list[Capabilities]:
         """Of each replica that has ever connected. Draining ones count only when there are no others."""
-        return [able for replica in self.replicas or self._members.configured if (able := replica.health.capabilities)]
+        return _known_capabilities(self.replicas) or _known_capabilities(self._members.configured)
 
     @property
     def ready(self) -> bool:
@@ -113,3 +113,7 @@ class Fleet:
 
     def _replicas_changed(self) -> None:
         self.admission.update(self.replicas, self.settings)
+
+
+def _known_capabilities(replicas: Sequence[Replica]) -> list[Capabilities]:
+    return [able for replica in replicas if (able := replica.health.capabilities)]

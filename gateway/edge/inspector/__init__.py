@@ -13,7 +13,7 @@ _POLICY = (
     "default-src 'none'",
     "script-src 'self'",
     "style-src 'self'",
-    "img-src 'self'",
+    "img-src 'self' data:",  # attached images
     "connect-src 'self'",
     "base-uri 'none'",
     "form-action 'none'",

@@ -42,15 +42,17 @@ async def test_the_queue_goes_to_another_replica(lab):
     await running
 
 
-async def test_the_last_replica_finishes_the_queue_and_takes_nothing_new(lab, caplog):
-    pool = await lab.pool(replicas("a", max_concurrency=1))
+async def test_the_last_healthy_replica_finishes_the_queue_and_takes_nothing_new(lab, caplog):
+    lab["b"].alive = False
+    pool = await lab.pool(replicas("a", "b", max_concurrency=1))
     gate = lab["a"].hold()
     accepted = [await begin(pool, request()) for _ in range(4)]
-    await pool.configure(replicas("a", max_concurrency=1, drain=True), settings(queue={"outage_timeout": 0}))
+    drained = replicas("a", max_concurrency=1, drain=True) + replicas("b")
+    await pool.configure(drained, settings(queue={"outage_timeout": 0}))
     with pytest.raises(UnavailableError, match="no engine"):
         await answer(pool, request())
     assert (pool.ready, pool.context_length) == (False, 1000)
-    assert "every replica of model has `drain: true`" in caplog.text
+    assert "every replica of model is draining or down" in caplog.text
     gate.set()
     assert await asyncio.gather(*accepted) == [WHOLE] * 4
 

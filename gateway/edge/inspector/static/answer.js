@@ -1,6 +1,7 @@
 // One model's answer: how it is generated, branched and continued, and what was measured meanwhile.
 
 import { stream } from "./api.js";
+import { hasImages } from "./conversation.js";
 import { Reasoning } from "./reasoning.js";
 import { Strip } from "./strip.js";
 import { endOfTurn, generation, identify, tokensOf } from "./wire.js";
@@ -21,8 +22,8 @@ export class Answer extends EventTarget {
   /** `input` is { messages } or { prompt }. `choose(answer, position, alternative)` is called to branch. */
   constructor(model, input, choose) {
     super();
-    Object.assign(this, { model, input });
-    this.strip = new Strip((position, alternative) => choose(this, position, alternative));
+    Object.assign(this, { model, input, resumable: !hasImages(input) });
+    this.strip = new Strip(this.resumable ? (position, alternative) => choose(this, position, alternative) : null);
   }
 
   get busy() {

@@ -29,10 +29,10 @@ export class Chat extends EventTarget {
   }
 
   /** Whether it was sent. */
-  send(text) {
+  send(message) {
     const settings = !this.busy && checkedSettings();
     if (!settings) return false;
-    this.#conversation.addTurn(text, this.#ask(text, settings));
+    this.#conversation.addTurn(message, this.#ask(message, settings));
     this.#draw();
     follow(this.#element);
     return true;
@@ -54,14 +54,15 @@ export class Chat extends EventTarget {
     const settings = checkedSettings();
     if (!settings) return false;
     this.stop();
-    this.#conversation.addVersion(turn, text, this.#ask(text, settings, turn));
+    const message = { ...turn.version.message, text };
+    this.#conversation.addVersion(turn, message, this.#ask(message, settings, turn));
     this.#draw();
     follow(this.#element);
     return true;
   }
 
-  #ask(text, settings, turn) {
-    return this.#conversation.prompts(text, settings, turn).map(({ model, input }) => {
+  #ask(message, settings, turn) {
+    return this.#conversation.prompts(message, settings, turn).map(({ model, input }) => {
       const answer = this.#newAnswer(model, input);
       this.#run(answer, (signal) => answer.generate(settings, signal));
       return answer;
@@ -75,7 +76,7 @@ export class Chat extends EventTarget {
     child.branchFrom(parent, position, alternative);
     const answers = turn.version.answers.map((answer) => (answer === parent ? child : answer));
     for (const [answer, controller] of this.#running) if (!answers.includes(answer)) controller.abort();
-    this.#conversation.addVersion(turn, turn.version.text, answers);
+    this.#conversation.addVersion(turn, turn.version.message, answers);
     this.#draw();
     this.#carryOn(child);
   }
@@ -129,7 +130,7 @@ export class Chat extends EventTarget {
   }
 
   #welcome() {
-    const tryOut = (text) => this.send(text) && this.#element.querySelector(".pane").focus();
+    const tryOut = (text) => this.send({ text, images: [] }) && this.#element.querySelector(".pane").focus();
     return emptyState(
       "See the tokens",
       "Each token of an answer is shaded by how surprising the model found it. " +

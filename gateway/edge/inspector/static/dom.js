@@ -23,6 +23,8 @@ export function setChildren(parent, children) {
 
 export const smallButton = (label, onclick, properties) => make("button.small", { onclick, ...properties }, label);
 
+export const thumbnail = ({ name, url }) => make("img.thumbnail", { src: url, alt: name, title: name });
+
 /** `remedies` are sentences and buttons, for a line of their own. */
 export function errorBox(title, message, ...remedies) {
   const remedy = remedies.some(Boolean) && make("span.remedy", {}, ...remedies);

@@ -25,3 +25,11 @@ export function perplexity(totalLogprob, count) {
 export const figure = (value, label) => make("span", {}, make("b", {}, value), ` ${label}`);
 
 export const counted = (count, noun) => figure(count, count === 1 ? noun : `${noun}s`);
+
+const UNITS = Object.entries({ d: 86_400, h: 3600, min: 60 });
+
+/** Whole seconds, in the largest unit that fits. */
+export function span(seconds) {
+  const [unit, size] = UNITS.find(([, size]) => seconds >= size) ?? ["s", 1];
+  return `${Math.floor(seconds / size)} ${unit}`;
+}

@@ -1,29 +1,38 @@
-// Joins the composer, the settings and the two views.
+// Joins the composer, the settings and the views.
 
+import { Attachments } from "./attachments.js";
 import { card } from "./card.js";
 import { Chat } from "./chat.js";
 import { Conversation } from "./conversation.js";
 import { afterTyping, byId, submitOnEnter } from "./dom.js";
+import { updateFleet } from "./fleet.js";
 import { showPrompts } from "./prompt.js";
-import { follow, forgetPlace } from "./scrolling.js";
+import { follow, forgetPlace, startAtTop } from "./scrolling.js";
 import { currentSettings, hasModel, startSettings } from "./settings.js";
 
+const VIEWS = ["chat", "prompt", "fleet"];
 const conversation = new Conversation();
 const chat = new Chat(conversation);
 const composer = byId("composer");
 const { message, send, stop } = composer.elements;
 const updatePromptSoon = afterTyping(updatePrompt); // scoring a prompt is an engine's work
+const attachments = new Attachments(updatePromptSoon);
+
+/** The message that is being written. */
+const draft = () => ({ text: message.value, images: attachments.images });
+const isEmpty = ({ text, images }) => !text && !images.length;
 
 function showView(shown) {
   if (!byId(shown).hidden) return;
   card.close();
-  for (const view of ["chat", "prompt"]) {
+  for (const view of VIEWS) {
     byId(view).hidden = view !== shown;
     byId(`show-${view}`).ariaPressed = String(view === shown);
   }
   updatePrompt();
+  updateFleet();
   forgetPlace();
-  follow(byId(shown));
+  (shown === "fleet" ? startAtTop : follow)(byId(shown));
 }
 
 function updatePrompt() {
@@ -35,11 +44,11 @@ function updatePrompt() {
 
 function promptsToShow(settings) {
   const last = conversation.turns.at(-1);
-  if (message.value || !last) {
-    const begun = message.value || (settings.system && !settings.raw);
-    return [begun ? conversation.prompts(message.value, settings) : [], "What would be sent for your message."];
+  if (!isEmpty(draft()) || !last) {
+    const begun = !isEmpty(draft()) || (settings.system && !settings.raw);
+    return [begun ? conversation.prompts(draft(), settings) : [], "What would be sent for your message."];
   }
-  const prompts = conversation.prompts(last.version.text, settings, last);
+  const prompts = conversation.prompts(last.version.message, settings, last);
   const sent = last.version.answers.map(({ model, input }) => ({ model, input }));
   const same = JSON.stringify(prompts) === JSON.stringify(sent);
   return [prompts, same ? "What was sent for your last message." : "What Retry would now send for your last message."];
@@ -61,8 +70,9 @@ function ignoreSecondClick(event) {
 
 composer.onsubmit = (event) => {
   event.preventDefault();
-  if (!message.value || !chat.send(message.value)) return;
+  if (isEmpty(draft()) || !attachments.sendable || !chat.send(draft())) return;
   message.value = "";
+  attachments.clear();
   showView("chat");
 };
 submitOnEnter(message);
@@ -70,8 +80,7 @@ message.oninput = updatePromptSoon;
 stop.onclick = () => chat.stop();
 chat.addEventListener("change", updateComposer);
 
-byId("show-chat").onclick = () => showView("chat");
-byId("show-prompt").onclick = () => showView("prompt");
+for (const view of VIEWS) byId(`show-${view}`).onclick = () => showView(view);
 byId("new-chat").onclick = () => {
   chat.clear();
   showView("chat");
@@ -86,5 +95,6 @@ document.onkeydown = (event) => {
 
 startSettings(() => {
   updateComposer();
+  attachments.update();
   updatePromptSoon();
 });

@@ -5,7 +5,10 @@ import { afterTyping, byId, errorBox, smallButton } from "./dom.js";
 
 const { key, model, rival } = byId("settings").elements;
 const chosen = new Map(); // by list: the user's choice, which outlasts a key that may not use it
+let seeing = new Set(); // the models that take images
 let listing = new AbortController();
+
+export const sees = (name) => seeing.has(name);
 
 /** Calls `listed` after each attempt to list the models. */
 export function startModels(listed) {
@@ -25,6 +28,7 @@ async function listModels(again) {
   try {
     const { data } = await call("v1/models", null, signal);
     const models = [...new Set(data.map((card) => card.root))]; // an alias is the same model again
+    seeing = new Set(data.filter((card) => card.input_modalities?.includes("image")).map((card) => card.root));
     offer(model, models, models.length ? null : "none");
     offer(rival, models, "none");
     notify(models.length ? "" : errorBox("No models.", "This key may not use any."));

@@ -42,7 +42,7 @@ export function answerPane(answer, carryOn) {
     if (status.textContent !== STATES[answer.state]) status.textContent = STATES[answer.state];
     remarks.replaceChildren(...(answer.busy ? [] : remarksOn(answer)));
     figures.replaceChildren(...figuresOf(answer));
-    more.hidden = answer.busy || answer.state === "stop" || !answer.strip.tokens.length;
+    more.hidden = !answer.resumable || answer.busy || answer.state === "stop" || !answer.strip.tokens.length;
     for (const button of copiers) button.hidden = !answer.request;
   }
   answer.addEventListener("change", update);
@@ -67,6 +67,7 @@ function remarksOn(answer) {
   return [
     error && errorBox(title, error.message, advice(error)),
     !content && make("p.note", {}, whyNoAnswer(answer), leftOut),
+    content && !answer.resumable && make("p.note", {}, "After an image, an answer cannot be branched or continued."),
   ].filter(Boolean);
 }
 

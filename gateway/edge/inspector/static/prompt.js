@@ -2,6 +2,7 @@
 
 import { advice } from "./advice.js";
 import { card } from "./card.js";
+import { hasImages } from "./conversation.js";
 import { byId, emptyState, errorBox, make, setChildren, smallButton } from "./dom.js";
 import { counted, figure, perplexity } from "./format.js";
 import { Strip } from "./strip.js";
@@ -35,8 +36,8 @@ class PromptPane {
     let tokens = null;
     try {
       tokens = await this.#render(prompt, signal);
-      await this.#shade(prompt.model, tokens, alternatives, signal);
-      this.#remarks.replaceChildren();
+      if (hasImages(prompt.input)) this.#leaveUnshaded();
+      else await this.#shade(prompt.model, tokens, alternatives, signal);
     } catch (error) {
       if (signal.aborted) return;
       this.#fail(error, Boolean(tokens), () => this.show(prompt, alternatives));
@@ -65,6 +66,12 @@ class PromptPane {
     const total = scores.slice(1).reduce((sum, { logprob }) => sum + logprob, 0); // nothing predicts the first
     if (tokens.length > 1) this.#figures.append(figure(perplexity(total, tokens.length - 1), "perplexity"));
     this.#status.textContent = "scored";
+    this.#remarks.replaceChildren();
+  }
+
+  #leaveUnshaded() {
+    this.#status.textContent = "not scored";
+    this.#remarks.replaceChildren(make("p.note", {}, "A prompt with an image has no logprobs, so it is not shaded."));
   }
 
   #fail(error, rendered, again) {

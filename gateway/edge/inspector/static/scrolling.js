@@ -26,6 +26,12 @@ export function watch(element) {
   following = false;
 }
 
+/** For a view that is read from its start. */
+export function startAtTop(element) {
+  watch(element);
+  scroller.scrollTop = 0;
+}
+
 /** Call before the view gets shorter. Blank space then takes the place of what went, so that nothing above it moves. */
 export const keepPlace = () => reserve(scroller.scrollTop);
 

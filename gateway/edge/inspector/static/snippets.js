@@ -3,6 +3,7 @@
 import { apiKey } from "./api.js";
 
 const KEY_VARIABLE = "TOKENWAY_API_KEY";
+const LONGEST_ARGUMENT = 30_000; // Linux refuses one of 128 KiB, which an image soon fills
 const EXTRA_FIELDS = ["top_k", "min_p", "stop_token_ids", "return_token_ids"]; // not arguments of OpenAI's client
 
 const absolute = (path) => new URL(path, location.origin + location.pathname).href;
@@ -13,11 +14,12 @@ export const keyNote = () => (apiKey.get() ? `Set ${KEY_VARIABLE} to your key be
 
 export function asCurl({ path, body }) {
   const fields = Object.entries(body).map(([name, value]) => `  "${name}": ${JSON.stringify(value)}`);
+  const json = `{\n${fields.join(",\n")}\n}`;
   return [
     `curl --no-buffer ${shellQuoted(absolute(path))}`,
     ...(apiKey.get() ? [`-H "authorization: Bearer \${${KEY_VARIABLE}:?set it to your API key}"`] : []),
     "-H 'content-type: application/json'",
-    `--data-raw ${shellQuoted(`{\n${fields.join(",\n")}\n}`)}`,
+    json.length > LONGEST_ARGUMENT ? `--data-binary @- <<'JSON'\n${json}\nJSON` : `--data-raw ${shellQuoted(json)}`,
   ].join(" \\\n  ");
 }
 

@@ -2,7 +2,7 @@
 
 import { compare } from "./comparison.js";
 import { turnsAfter } from "./conversation.js";
-import { make, setChildren, smallButton } from "./dom.js";
+import { make, setChildren, smallButton, thumbnail } from "./dom.js";
 import { editor } from "./editor.js";
 
 export class TurnView {
@@ -17,10 +17,11 @@ export class TurnView {
   #later = smallButton("→", () => this.#step(1), { ariaLabel: "Later version" });
   #versions = make("span.versions", {}, this.#earlier, this.#count, this.#later);
   #edit = smallButton("Edit", () => this.#openEditor(), { title: "Change the message and ask again" });
-  #retry = smallButton("Retry", () => this.#actions.ask(this.#shown.text), {
+  #retry = smallButton("Retry", () => this.#actions.ask(this.#shown.message.text), {
     title: "Ask again with the settings as they now are",
   });
   #asked = make("div.asked", {}, make("h2", {}, "You"), this.#text, this.#versions, this.#edit, this.#retry);
+  #images = make("div.images");
   #columns = make("div.columns");
   #sequelNote = make("p.note");
 
@@ -35,7 +36,8 @@ export class TurnView {
     this.#sequelNote.textContent = whereLaterTurnsAre(this.#turn);
     if (version === this.#shown) return;
     this.#shown = version;
-    this.#text.textContent = version.text;
+    this.#text.textContent = version.message.text;
+    this.#images.replaceChildren(...version.message.images.map(thumbnail));
 
     const position = versions.indexOf(version);
     this.#versions.hidden = versions.length === 1;
@@ -48,7 +50,7 @@ export class TurnView {
     this.#comparing = new AbortController();
     const verdict = version.answers.length === 2 ? [compare(...version.answers, this.#comparing.signal)] : [];
     setChildren(this.#columns, version.answers.map(this.#actions.paneOf));
-    setChildren(this.element, [this.#asked, this.#columns, ...verdict, this.#sequelNote]);
+    setChildren(this.element, [this.#asked, this.#images, this.#columns, ...verdict, this.#sequelNote]);
   }
 
   #step(by) {
@@ -58,7 +60,7 @@ export class TurnView {
   }
 
   #openEditor() {
-    const form = editor(this.#shown.text, this.#actions.ask, () => {
+    const form = editor(this.#shown.message.text, this.#actions.ask, () => {
       form.replaceWith(this.#asked);
       this.#edit.focus({ preventScroll: true });
     });

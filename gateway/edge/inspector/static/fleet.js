@@ -1,0 +1,125 @@
+// The fleet view: the gateway's status, asked for again and again while it is shown.
+
+import { call } from "./api.js";
+import { byId, errorBox, make, setChildren } from "./dom.js";
+import { span } from "./format.js";
+
+const POLL_MS = 1000;
+const PATIENCE_MS = 10_000;
+const REPLICA_COLUMNS = ["Replica", "State", "For", "Load", "Tier", "Weight", "Checkpoint", "Last failure"];
+const KEY_COLUMNS = ["Key", "Requests", "Refused", "Errors", "Prompt tokens", "Completion tokens"];
+const view = byId("fleet");
+let polling = new AbortController();
+
+/** Call when the view is shown or hidden. */
+export async function updateFleet() {
+  polling.abort();
+  const { signal } = (polling = new AbortController());
+  while (!view.hidden && !signal.aborted) {
+    if (!document.hidden) await refresh(signal);
+    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+  }
+}
+
+async function refresh(signal) {
+  // Figures that are out of date would mislead, so an error takes their place.
+  const asked = call("status", null, AbortSignal.timeout(PATIENCE_MS));
+  const parts = await asked.then(describe, (error) => [explain(error)]);
+  if (!signal.aborted) patch(view, parts);
+}
+
+/** Changes only what differs, so that scrolling, focus and selected text outlast a refresh. */
+function patch(parent, children) {
+  const merged = children.map((child, i) => {
+    const old = parent.children[i];
+    if (old?.isEqualNode(child)) return old;
+    const sameBox = old?.cloneNode().isEqualNode(child.cloneNode()) && [old, child].every(holdsOnlyElements);
+    if (!sameBox) return child;
+    patch(old, [...child.children]);
+    return old;
+  });
+  setChildren(parent, merged);
+}
+
+const holdsOnlyElements = (element) => element.childNodes.length === element.childElementCount;
+
+function explain({ status, message }) {
+  if (status !== 401 && status !== 403) return errorBox("The status cannot be read:", message);
+  return errorBox("The fleet is shown only to an admin.", "Enter a key that has “admin: true” in the settings.");
+}
+
+function describe({ now, process, last_reload: reload, models, keys }) {
+  const state = process.shutting_down ? "shutting down" : `up for ${span(now - process.started)}`;
+  const scope = process.workers > 1 && ` It is one of ${process.workers} workers, and the figures are its own.`;
+  const reloaded = reload ? `${reload.summary} (${span(now - reload.at)} ago)` : "none";
+  return [
+    make(
+      "div",
+      {},
+      make("p.note", {}, `tokenway ${process.version}, process ${process.pid} on ${process.host}, ${state}.`, scope),
+      make(reload?.taken === false ? "p.error" : "p.note", {}, `Last reload: ${reloaded}`),
+    ),
+    ...models.map((model) => modelPane(model, now)),
+    pane("Keys", "since this process started", table("Keys", KEY_COLUMNS, keys.map(keyRow))),
+  ];
+}
+
+function modelPane({ name, task, format, abilities, ready, removed, running, queued, queue_size, replicas }, now) {
+  const state = removed ? "removed" : ready ? "ready" : "not ready";
+  const facts = [
+    task,
+    format && `tool calls: ${format.tool_calls ?? "none known"}`,
+    format && `reasoning: ${format.reasoning ?? "none known"}`,
+    abilities && `context ${abilities.context_length}`,
+    ...(abilities && task === "generate" ? whenGenerating(abilities) : []),
+  ];
+  return pane(
+    name,
+    `${state}, ${running} running, ${queued} of ${queue_size} queued`,
+    table(`Replicas of ${name}`, REPLICA_COLUMNS, replicas.map((replica) => replicaRow(replica, now))),
+    make("footer.note", {}, facts.filter(Boolean).join(" · ")),
+  );
+}
+
+function whenGenerating({ max_top_logprobs, prompt_logprobs, max_images, constraints }) {
+  return [
+    `top logprobs ${max_top_logprobs}`,
+    prompt_logprobs && "prompt logprobs",
+    max_images && `images ${max_images}`,
+    ...constraints,
+  ];
+}
+
+function replicaRow({ name, state, since, running, capacity, tier, weight, checkpoint, last_failure: failure }, now) {
+  return [
+    name,
+    make(`span.state.${state}`, {}, state),
+    span(now - since),
+    `${running}/${capacity}`,
+    tier,
+    weight,
+    checkpoint || "–",
+    failure ? failureCell(failure, now) : "–",
+  ];
+}
+
+function failureCell({ cause, at }, now) {
+  return make("p.failure", {}, make("span", {}, cause), make("span", {}, ` (${span(now - at)} ago)`));
+}
+
+function keyRow({ name, requests, refused, errors, prompt_tokens, completion_tokens }) {
+  return [name, requests, refused, errors, prompt_tokens, completion_tokens];
+}
+
+function pane(title, status, ...body) {
+  const header = make("header", {}, make("h2", { title }, title), make("span.status", {}, status));
+  return make("article.pane", {}, header, ...body);
+}
+
+function table(label, columns, rows) {
+  const head = make("tr", {}, ...columns.map((column) => make("th", { scope: "col" }, column)));
+  const row = ([name, ...cells]) =>
+    make("tr", {}, make("th", { scope: "row" }, name), ...cells.map((cell) => make("td", {}, cell)));
+  const grid = make("table", {}, make("thead", {}, head), make("tbody", {}, ...rows.map(row)));
+  return make("div.table", { role: "region", ariaLabel: label, tabIndex: 0 }, grid);
+}
