@@ -3,11 +3,9 @@
 import os
 import socket
 import time
-from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import version
 
-from tokenway.backends import Capabilities
 from tokenway.gateway.core import ServedModel
 from tokenway.gateway.dialects.shared.errors import HttpError
 from tokenway.gateway.edge.gateway import Gateway
@@ -23,13 +21,13 @@ async def show_status(lookup: Lookup) -> StatusReply:
     gateway = lookup.gateway
     if gateway.config.keys and not lookup.key.admin:
         raise HttpError("the status needs a key that has `admin: true` in the config file", 403, code="admin_only")
-    models = [_model(model.fleet, _format(model)) for model in gateway.catalog.models.values()]
+    models = [_model(model.fleet, model) for model in gateway.catalog.models.values()]
     names = [key.name for key in gateway.config.keys] or [lookup.key.name]
     return StatusReply(
         now=int(time.time()),
         process=_process(gateway),
         last_reload=gateway.last_reload,
-        models=[*models, *(_model(fleet, None, removed=True) for fleet in gateway.metrics.closing_fleets)],
+        models=[*models, *(_model(fleet, None) for fleet in gateway.metrics.closing_fleets)],
         keys=[gateway.key_use.get(name) or KeyUse(name) for name in names],
     )
 
@@ -45,15 +43,16 @@ def _process(gateway: Gateway) -> Process:
     )
 
 
-def _model(fleet: Fleet, format: Format | None, *, removed: bool = False) -> ModelStatus:
+def _model(fleet: Fleet, served: ServedModel | None) -> ModelStatus:
+    """Of a model that has been removed, only the fleet is left."""
     replicas = fleet.status()
     return ModelStatus(
         name=fleet.model,
         task=fleet.task,
-        format=format,
-        abilities=_abilities(fleet.capabilities),
-        ready=fleet.ready and not removed,
-        removed=removed,
+        format=_format(served) if served else None,
+        abilities=_abilities(served) if served else None,
+        ready=fleet.ready and served is not None,
+        removed=served is None,
         running=sum(replica.running for replica in replicas),
         queued=fleet.queued,
         queue_size=fleet.settings.queue.size,
@@ -67,13 +66,13 @@ def _format(model: ServedModel) -> Format | None:
     return Format(tool_calls=model.format.call_name, reasoning=model.format.reasoning_name)
 
 
-def _abilities(known: Sequence[Capabilities]) -> Abilities | None:
-    if not known:
+def _abilities(model: ServedModel) -> Abilities | None:
+    if not (known := model.fleet.capabilities):
         return None
     return Abilities(
         context_length=max(able.context_length for able in known),
         max_top_logprobs=max(able.max_top_logprobs for able in known),
         prompt_logprobs=any(able.prompt_logprobs for able in known),
-        max_images=max(able.max_images for able in known),
+        max_images=model.max_images,
         constraints=sorted({kind for able in known for kind in able.constraints}),
     )
