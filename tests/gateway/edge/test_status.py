@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import yaml
 
 from tests.gateway.edge.telemetry.watching import Page, ask, page_with
 from tests.gateway.edge.two_replicas import ADMIN_KEY, two_replicas
@@ -114,7 +115,9 @@ def test_replies_logs_and_metrics_name_the_checkpoint(fleet, command):
     server, label = fleet.server, "größer\r\nx: \x1b[2J%"
     fleet.reload(a={"checkpoint": label}, b={"source": "/private/weights", "served_name": MODEL, "tier": 1})
     for fields in ({}, {"stream": True}, {"n": 2}):
-        assert ask(server, **fields).headers["x-tokenway-checkpoint"] == "gr%C3%B6%C3%9Fer%0D%0Ax:%20%1B[2J%25"
+        reply = ask(server, **fields)
+        assert reply.headers["x-tokenway-checkpoint"] == "gr%C3%B6%C3%9Fer%0D%0Ax:%20%1B[2J%25"
+    assert reply.json()["system_fingerprint"] == label
     page = page_with(server.url, "checkpoint_requests_total", 3, checkpoint=label, outcome="ok")
     assert page.total("checkpoint_time_per_token_seconds_count", checkpoint=label) == 2
     assert label in [json.loads(line).get("checkpoint") for line in server.output.splitlines() if line[0] == "{"]
@@ -175,3 +178,8 @@ def test_a_watch_prints_a_line_of_json_each_time_until_interrupted(fleet):
             watch.send_signal(signal.SIGINT)
         assert (watch.wait(), watch.stderr.read()) == (130, b"")
     assert second["now"] > first["now"]
+
+
+def test_the_key_command_can_make_an_admin(capsys):
+    main(["key", "root", "--admin"])
+    assert yaml.safe_load(capsys.readouterr().out)["keys"][0]["admin"] is True

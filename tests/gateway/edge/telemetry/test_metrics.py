@@ -60,7 +60,7 @@ def test_only_a_full_queue_is_a_5xx_that_counts_as_refused(status, code, outcome
 
 @pytest.mark.parametrize("choices", [1, 3])
 def test_times_are_those_that_one_choice_saw(choices):
-    metrics = Metrics(list)
+    (metrics := Metrics(list)).routed("m", "a", True)
     usage, placement = Usage(5, 0, 21 * choices), Placement(replica="a", queue_seconds=0.25)
     metrics.finished(record(first_token=11.0, key="k", usage=usage, finishes=["stop"] * choices, placement=placement))
 
@@ -71,7 +71,7 @@ def test_times_are_those_that_one_choice_saw(choices):
     assert seconds("time_to_first_token") == 1
     assert seconds("queue_wait") == 0.25
     assert seconds("time_per_token") == 0.1
-    assert seconds("replica_time_to_first_token", replica="a") == (0.75 if choices == 1 else None)
+    assert seconds("replica_time_to_first_token", replica="a") == (0.75 if choices == 1 else 0)
 
 
 @pytest.mark.parametrize(
@@ -175,16 +175,20 @@ def test_workers_add_up_and_a_dead_one_keeps_its_counts_but_not_its_gauges():
         page_with(url, "queued_requests", 28)
         assert page_with(url, "running_requests", 2).total("replica_up") == 1
 
-        server.rewrite(config({"b": spare}, keys=KEYS[1:]))
+        server.rewrite(settings | {"keys": KEYS[1:]})
+        page_with(url, "config_reloads_total", 2, result="ok")
         for pid in children(server.process):
             os.kill(pid, signal.SIGKILL)
+        fake.frozen = False
 
         def status():
             with suppress(httpx.TransportError):
                 return ask(server).status_code
 
         assert wait_for(status, "a new worker") == 401, "it must not bring back a key that was withdrawn"
-        page_with(url, "replica_up", 1, replica="b")
+        server.rewrite(config({"b": spare}, max_concurrency=1))
+        page_with(url, "replica_capacity", 2, replica="b")
+        page_with(url, "replica_capacity", None, replica="a")
         page = page_with(url, "workers", 2)
         assert page.total("running_requests") == page.total("queued_requests") == 0
         assert page.total("requests_total", outcome="ok") == page.total("time_to_first_token_seconds_count") == 20
