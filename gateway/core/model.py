@@ -62,7 +62,7 @@ class ServedModel:
         """In one prompt. It takes both a template and an engine that see."""
         if not self.format.image:
             return 0
-        return max((able.max_images for it in self.fleet.replicas if (able := it.health.capabilities)), default=0)
+        return max((able.max_images for able in self.fleet.capabilities), default=0)
 
     def remarks(self) -> Iterator[tuple[int, str]]:
         """What the operator should know of it, each with a log level."""

@@ -55,6 +55,4 @@ class Work(ABC):
 
     @property
     def placement(self) -> Placement:
-        each = [lease.placement for lease in self._leases] or [Placement()]
-        replica = next((it.replica for it in reversed(each) if it.replica), None)
-        return Placement(replica, max(it.queue_seconds for it in each), sum(it.failovers for it in each))
+        return Placement.merged([lease.placement for lease in self._leases])
