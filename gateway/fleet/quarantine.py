@@ -22,7 +22,8 @@ class _Record(Struct, frozen=True):
 def fingerprint(tenant: str, work: object) -> bytes:
     """The same for a request and its retry. It holds the tenant, so that no key can get another's request refused."""
     if isinstance(work, TokenRequest):
-        work = (work.prompt, replace(work.sampling, seed=None), work.constraint and work.constraint.source)
+        constraint, images = work.constraint and work.constraint.source, [image.digest for image in work.images]
+        work = (work.prompt, images, replace(work.sampling, seed=None), constraint)
     return blake2b(msgspec.msgpack.encode((tenant, work), enc_hook=repr), digest_size=16).digest()
 
 

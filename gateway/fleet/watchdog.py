@@ -9,6 +9,7 @@ from tokenway.gateway.fleet.settings import TimeoutSettings
 
 _BUSY_PATIENCE = 4  # times as long for a first token while other streams advance: the engine has its own queue
 _SLOWEST_TOKEN_SECONDS = 4
+_IMAGE_TOKENS = 2048  # what an image is taken to cost, since only the engine knows
 _MOST_STEP_TOKENS = 16  # more saves little, and a failover computes an unsent step again
 
 
@@ -45,6 +46,7 @@ class Watch:
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         self._watchdog.remove(self)
         ours = self._stall and self._reader and self._reader.uncancel() <= self._cancellations
+        self._reader = None  # a cancelled task holds its frames, and through them this
         if ours and self._stall and isinstance(error, asyncio.CancelledError):
             raise self._stall from None
 
@@ -87,7 +89,7 @@ class Watchdog:
         return bool(self._watches) and self._idle > 0
 
     def watch_generation(self, request: TokenRequest) -> Watch:
-        prefill = len(request.prompt) + len(request.generated)
+        prefill = len(request.prompt) + len(request.generated) + _IMAGE_TOKENS * len(request.images)
         grace = 0.0
         if request.constraint:
             grace = self.settings.first_token  # to compile the grammar
