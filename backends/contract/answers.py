@@ -16,6 +16,8 @@ class Answer:
     finish: str | None
     prompt_scores: Sequence[Score] | None
     cached_tokens: int
+    prompt_tokens: int | None = None
+    weight_versions: Sequence[str] = ()
 
 
 async def ask(
@@ -33,4 +35,9 @@ async def ask(
     ids = [token for step in steps for token in step.ids]
     assert len(ids) <= max_tokens
     scores = [score for step in steps for score in step.scores]
-    return Answer(ids, scores, steps[-1].finish, steps[0].prompt_scores, sum(step.cached_tokens for step in steps))
+    first = next((i for i, step in enumerate(steps) if step.ids), len(steps))
+    prompt_tokens = next((step.prompt_tokens for step in steps[: first + 1] if step.prompt_tokens), None)
+    assert prompt_tokens or not request.images
+    cached_tokens = sum(step.cached_tokens for step in steps)
+    versions = list(dict.fromkeys(step.weight_version for step in steps if step.weight_version is not None))
+    return Answer(ids, scores, steps[-1].finish, steps[0].prompt_scores, cached_tokens, prompt_tokens, versions)

@@ -23,6 +23,7 @@ from tokenway.backends.remote.alphabet import Alphabet
 from tokenway.backends.remote.client import Client, read_whole
 from tokenway.backends.remote.connection import Connection
 from tokenway.backends.remote.errors import ErrorFormat, overflow, unenforceable
+from tokenway.backends.remote.images import check_images
 
 T = TypeVar("T")
 
@@ -49,7 +50,7 @@ class RemoteEngine(Backend):
         self.spec = spec
         self.client = Client(spec)
         self.served_name = spec.served_name
-        self.context_length = 0
+        self.context_length = self.max_images = 0
         self._alphabet = Alphabet()
 
     @abstractmethod
@@ -64,7 +65,7 @@ class RemoteEngine(Backend):
             raise EngineError(f"the engine did not answer in {CHECK_SECONDS:g} s") from None
         except RequestError as error:
             raise SetupError(f"the engine refused the gateway's check: {error.__cause__}") from None
-        self.context_length = capabilities.context_length
+        self.context_length, self.max_images = capabilities.context_length, capabilities.max_images
         if capabilities.constraints:
             self._alphabet = await asyncio.to_thread(Alphabet, self.spec.vocabulary)
         return capabilities
@@ -107,7 +108,9 @@ class RemoteEngine(Backend):
             raise EngineError(f"{path} gave an unexpected reply: is this the right kind of engine? {error}") from None
 
     def room(self, request: TokenRequest) -> int:
-        """How many tokens to ask for. The answer is cut where the context ends."""
+        """How many tokens to ask for. The answer is cut where the context ends. Images may take more of it."""
+        if request.images:
+            check_images(request, self.max_images)
         if request.constraint and request.constraint.start < len(request.generated):
             raise unenforceable("a constraint from part-way through")
         length = len(request.prompt) + len(request.generated)

@@ -2,17 +2,20 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
 from tokenway.backends import Capabilities, EngineError, EngineSpec, RequestError, Score, SetupError, Step, TokenRequest
 from tokenway.backends.remote import llama_wire as wire
 from tokenway.backends.remote.engine import RemoteEngine, resumed_seed
-from tokenway.backends.remote.errors import unenforceable
+from tokenway.backends.remote.errors import unenforceable, unsupported
 from tokenway.backends.remote.hidden_tokens import HiddenTokens, ends_inside_character
+from tokenway.backends.remote.images import MANY_IMAGES
+from tokenway.backends.remote.llama_prompt import SAMPLE, PromptSpeller
 
 COMPLETION = "/completion"
+PLAIN_WORD = " the"  # one token, and so long that no unfinished character before it hides it
 SEARCHES = (64, 2048)  # how many alternatives to search for a hidden token, before asking for them all
 
 
@@ -25,6 +28,7 @@ def create(spec: EngineSpec) -> RemoteEngine:
 class LlamaServer(RemoteEngine):
     errors = wire.ERRORS
     _hidden: HiddenTokens
+    _speller: PromptSpeller
     _logits: int
 
     async def inspect(self) -> Capabilities:
@@ -37,9 +41,13 @@ class LlamaServer(RemoteEngine):
         self._logits = card.meta.n_vocab
         await self.check_vocabulary("content", self._logits)
         self._hidden = await asyncio.to_thread(HiddenTokens, self.spec.vocabulary)
+        if props.modalities.vision:
+            sample = await self.call("/tokenize", {"content": SAMPLE, "add_special": True}, wire.Tokenized)
+            self._speller = PromptSpeller(self.spec.vocabulary, sample.tokens)
         return Capabilities(
             context_length=props.default_generation_settings.n_ctx,
             max_concurrency=props.total_slots,
+            max_images=MANY_IMAGES if props.modalities.vision else 0,
             constraints=frozenset({"json_schema", "choice"}),
         )
 
@@ -48,19 +56,29 @@ class LlamaServer(RemoteEngine):
             raise RequestError("this model's engine gives no logprobs for a prompt", param="prompt_logprobs")
         ids = [*request.prompt, *request.generated]
         end = len(ids) + self.room(request)
+        if request.images and self._speller.whole_length(ids) < len(ids):
+            raise unsupported("images", "with them, this model's engine cannot go on from inside a character")
+        if request.images and len(ids) == end:
+            reply = await self._complete(wire.forcing_body(await self._prompt(request.prompt, request), 0, 0), request)
+            yield Step(prompt_tokens=reply.tokens_evaluated)
         body = wire.sampling_body(request, self.spec.vocabulary, self.context_length)
         if request.constraint and len(ids) < end:
             grammar = await self.translate(request.constraint, wire.grammar_body)
             body |= await self._checked_grammar(ids, grammar, request)
         seed = secrets.randbits(63) if request.sampling.seed is None else request.sampling.seed
-        cached = None
+        cached = prompt_tokens = None
         # The server stops at its own end tokens, whatever the request says, so an answer can take several streams.
         while (start := len(ids)) < end:
             body["seed"] = resumed_seed(seed, start - len(request.prompt)) % wire.RANDOM_SEED
             async with aclosing(self._stream(ids, body | {"n_predict": end - start}, request)) as steps:
                 async for step in steps:
+                    if step.prompt_tokens:
+                        end = min(end, self.context_length - step.prompt_tokens + len(request.prompt))
+                        if prompt_tokens:
+                            continue
+                        prompt_tokens = step.prompt_tokens
                     if cached is None and step.ids:
-                        cached = step.cached_tokens = min(step.cached_tokens, len(request.prompt))
+                        cached = step.cached_tokens = min(step.cached_tokens, prompt_tokens or len(request.prompt))
                     else:
                         step.cached_tokens = 0
                     if not request.stop_ids.isdisjoint(step.ids):
@@ -78,9 +96,16 @@ class LlamaServer(RemoteEngine):
     async def _stream(self, ids: list[int], body: dict[str, Any], request: TokenRequest) -> AsyncGenerator[Step, None]:
         """Follows one stream, adding its tokens to `ids`."""
         start, count = len(ids), request.top_logprobs
-        asked = {"prompt": ids, "stream": True, "n_probs": 0 if count is None else count or 1}
+        asked = {
+            "prompt": await self._prompt(ids, request),
+            "stream": True,
+            "n_probs": 0 if count is None else count or 1,
+        }
         stream = wire.EventStream(await self.open(COMPLETION, body | asked, request.headers))
         try:
+            if request.images:
+                growth = (await stream.peek()).tokens_evaluated - start
+                yield Step(prompt_tokens=len(request.prompt) + growth)
             while True:
                 sent, scores = len(ids), list[Score]()
                 for event in await stream.read():
@@ -90,7 +115,7 @@ class LlamaServer(RemoteEngine):
                             # The answer was cut inside a character, or is not UTF-8. Only a whole reply has such ids.
                             stream.close()
                             event = wire.Event(stop_type="limit", timings=event.timings)
-                            again = body | {"prompt": ids, "n_predict": missing}
+                            again = body | {"prompt": await self._prompt(ids, request), "n_predict": missing}
                             spellings = [[] if request.constraint else [*(await self._complete(again, request)).tokens]]
                         async with aclosing(self._fill(ids, scores, spellings, stream, request)) as signs_of_life:
                             async for step in signs_of_life:
@@ -119,6 +144,13 @@ class LlamaServer(RemoteEngine):
                     return
         finally:
             stream.close()
+
+    async def _prompt(self, ids: Sequence[int], request: TokenRequest) -> wire.Prompt:
+        if not request.images:
+            return ids
+        # The server draws a new marker at each start, and may start again between two probes.
+        marker = (await self.call("/props", None, wire.Props)).media_marker
+        return await asyncio.to_thread(self._speller.prompt, ids, request.images, marker)
 
     async def _fill(
         self,
@@ -161,11 +193,20 @@ class LlamaServer(RemoteEngine):
     async def _score(self, before: list[int], token: int, request: TokenRequest) -> Score:
         """One decode step, given the cache. A hidden token is found among the alternatives to a forced plain one."""
         vocabulary, count = self.spec.vocabulary, request.top_logprobs or 0
-        if not ends_inside_character(vocabulary.token_bytes(token)):
-            return wire.event_score(await self._complete(wire.forcing_body(before, token, count or 1), request), count)
+        # With images the prompt is a string, so the tokens of an unfinished character are forced after it.
+        whole = self._speller.whole_length(before) if request.images else len(before)
+        prompt, unfinished = await self._prompt(before[:whole], request), before[whole:]
+        if not unfinished and not ends_inside_character(vocabulary.token_bytes(token)):
+            return wire.event_score(await self._complete(wire.forcing_body(prompt, token, count or 1), request), count)
+        run = [*unfinished, vocabulary.encode_plain(PLAIN_WORD)[0]]
+        in_turn = {}
+        if unfinished:
+            in_turn = wire.forcing_run(run, wire.text_counts(before[:whole], request), self.context_length)
         for breadth in (*SEARCHES, self._logits):
-            body = wire.forcing_body(before, vocabulary.encode_plain("a")[0], breadth)
-            for position in (await self._complete(body, request)).completion_probabilities:
+            reply = await self._complete(wire.forcing_body(prompt, run[-1], breadth) | in_turn, request)
+            if unfinished and list(reply.tokens) != run:
+                raise unsupported("images", "with them, this model's engine cannot score a character of the answer")
+            for position in reply.completion_probabilities[-1:]:
                 for other in position.top_logprobs:
                     if other.id == token:
                         return wire.score(other.logprob, position.top_logprobs, count)
@@ -175,7 +216,8 @@ class LlamaServer(RemoteEngine):
         """The server ignores a grammar that it cannot parse. No JSON starts with `~`, so forcing that shows it."""
         if "json_schema" in grammar:
             tilde = self.spec.vocabulary.encode_plain("~")[0]
-            if tilde in (await self._complete(wire.forcing_body(ids, tilde, 0) | grammar, request)).tokens:
+            trial = wire.forcing_body(await self._prompt(ids, request), tilde, 0) | grammar
+            if tilde in (await self._complete(trial, request)).tokens:
                 raise unenforceable("this JSON Schema: one of its patterns is the likely cause")
         return grammar
 

@@ -15,6 +15,8 @@ from tokenway.backends.remote.connection import Connection
 from tokenway.backends.remote.errors import ErrorFormat, unenforceable
 from tokenway.backends.remote.schemas import llama_server_schema
 
+Prompt = Sequence[int] | dict[str, Any]  # ids, or a string with images
+
 IMPOSSIBLE = -1e30  # a probability that is zero in float32 is sent as the lowest float
 RANDOM_SEED = 2**32 - 1
 FORCE = 1e4  # a bias that outweighs any logit
@@ -34,13 +36,22 @@ NEUTRAL = {
     "chat_parser": '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}',
     "return_tokens": True,
     "timings_per_token": True,
-    "response_fields": ["tokens", "tokens_predicted", "stop_type", "timings", "completion_probabilities"],
+    "response_fields": [
+        "tokens",
+        "tokens_predicted",
+        "tokens_evaluated",
+        "stop_type",
+        "timings",
+        "completion_probabilities",
+    ],
 }
 _PARAMS = ("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "frequency_penalty", "presence_penalty")
 ERRORS = ErrorFormat(
     # A 500 about the context size is no overflow: it means that other requests have filled the cache.
     overflow_phrases={400: ("context size",), 500: ("too large to process",)},
-    constraint_keys=("json_schema", "grammar"),
+    has_constraint=lambda body: body.get("json_schema") or body.get("grammar"),
+    has_images=lambda body: isinstance(body.get("prompt"), dict),
+    image_phrases=("Failed to load image", "Failed to tokenize prompt"),
     params={key: key for key in _PARAMS} | {"repeat_penalty": "repetition_penalty", "n_predict": "max_tokens"},
     blame="Field'{}'",
 )
@@ -71,6 +82,7 @@ class Event(Struct, gc=False):
     tokens: Sequence[int] = ()
     content: str = ""
     tokens_predicted: int = 0
+    tokens_evaluated: int = 0  # the prompt's
     completion_probabilities: Sequence[Probabilities] = ()
     stop_type: str | None = None
     timings: Timings = Timings()
@@ -81,9 +93,19 @@ class SlotSettings(Struct):
     n_ctx: int
 
 
+class Modalities(Struct, frozen=True):
+    vision: bool = False
+
+
 class Props(Struct):
     default_generation_settings: SlotSettings
     total_slots: int
+    modalities: Modalities = Modalities()
+    media_marker: str = "<__media__>"  # what builds that name none use
+
+
+class Tokenized(Struct):
+    tokens: list[int]
 
 
 class ModelMeta(Struct):
@@ -112,19 +134,14 @@ class EventStream:
 
     async def read(self) -> list[Event]:
         """At least one event."""
-        while not self._unread:
-            if not (data := await self._response.read()):
-                raise EngineError("the stream ended with no finish")
-            self._unread += self._splitter.feed(data)
+        await self._wait()
         lines, self._unread = self._unread, []
-        try:
-            events = list(map(decode_event, lines))
-        except ValueError as error:
-            raise EngineError(f"the engine sent a malformed event: {error}") from None
-        for event in events:
-            if event.error:
-                raise ERRORS.classify(event.error.code, event.error.message, {})
-        return events
+        return _decoded(lines)
+
+    async def peek(self) -> Event:
+        """The next event, which `read` will give too."""
+        await self._wait()
+        return _decoded(self._unread[:1])[0]
 
     def has_advanced(self) -> bool:
         lines = [] if self._is_closed else self._splitter.feed(self._response.take())
@@ -135,6 +152,23 @@ class EventStream:
         if not self._is_closed:
             self._is_closed = True
             self._response.release()
+
+    async def _wait(self) -> None:
+        while not self._unread:
+            if not (data := await self._response.read()):
+                raise EngineError("the stream ended with no finish")
+            self._unread += self._splitter.feed(data)
+
+
+def _decoded(lines: list[bytes]) -> list[Event]:
+    try:
+        events = list(map(decode_event, lines))
+    except ValueError as error:
+        raise EngineError(f"the engine sent a malformed event: {error}") from None
+    for event in events:
+        if event.error:
+            raise ERRORS.classify(event.error.code, event.error.message, {})
+    return events
 
 
 def event_score(event: Event, count: int) -> Score:
@@ -154,7 +188,7 @@ def sampling_body(request: TokenRequest, vocabulary: Vocabulary, context_length:
     bias = dict(sampling.logit_bias)
     if sampling.frequency_penalty:
         # The server counts the prompt's tokens too, and this hands back what it takes for them.
-        for token, count in Counter(request.prompt).items():
+        for token, count in text_counts(request.prompt, request).items():
             bias[token] = bias.get(token, 0.0) + count * sampling.frequency_penalty
     if request.constraint:
         # Its grammars take a control token for the text that spells it.
@@ -174,7 +208,12 @@ def sampling_body(request: TokenRequest, vocabulary: Vocabulary, context_length:
     }
 
 
-def forcing_body(prompt: Sequence[int], token: int, alternatives: int) -> dict[str, Any]:
+def text_counts(ids: Sequence[int], request: TokenRequest) -> Counter[int]:
+    """How often the server has each id, given that it never gets the images' placeholders."""
+    return Counter(ids) - Counter(token for image in request.images for token in ids[image.start : image.end])
+
+
+def forcing_body(prompt: Prompt, token: int, alternatives: int) -> dict[str, Any]:
     return NEUTRAL | {
         "prompt": prompt,
         "n_predict": 1,
@@ -182,6 +221,24 @@ def forcing_body(prompt: Sequence[int], token: int, alternatives: int) -> dict[s
         "samplers": ["top_k"],
         "top_k": 1,
         "logit_bias": [(token, FORCE)],
+    }
+
+
+def forcing_run(run: Sequence[int], counts: Counter[int], context_length: int) -> dict[str, Any]:
+    """Makes a forcing body force several different tokens in turn, after a prompt that has `counts` of each.
+
+    Their biases fall in that order, and a penalty takes each out once it is used. No grammar can do this, since
+    none admits plain text after part of a character.
+    """
+    penalty = FORCE * (len(run) + 1)
+    return {
+        "n_predict": len(run),
+        "samplers": ["penalties", "top_k"],
+        "logit_bias": [(token, FORCE * (len(run) - i) + penalty * counts[token]) for i, token in enumerate(run)],
+        "frequency_penalty": penalty,
+        "presence_penalty": 0,
+        "repeat_penalty": 1,
+        "repeat_last_n": context_length,
     }
 
 

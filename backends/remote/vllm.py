@@ -3,10 +3,12 @@
 import logging
 import re
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from math import exp
 from typing import Any
+
+from msgspec.structs import replace
 
 from tokenway.backends.interface import (
     Capabilities,
@@ -22,18 +24,19 @@ from tokenway.backends.interface import (
     Step,
     TokenRequest,
 )
+from tokenway.backends.remote import vllm_tokens as tokens
 from tokenway.backends.remote import vllm_wire as wire
 from tokenway.backends.remote.client import EventSplitter, read_whole
 from tokenway.backends.remote.engine import RemoteEngine, resumed_seed
+from tokenway.backends.remote.images import MANY_IMAGES
 from tokenway.backends.remote.vllm_process import VllmProcess
 from tokenway.backends.remote.vllm_sampling import check_sampling, runs_on_gpu, speculative_fields
+from tokenway.backends.remote.vllm_scoring import echoed_scores, one_token, resending_images, token_route_scores
+from tokenway.backends.remote.vllm_wire import CHAT, COMPLETIONS, GENERATE, MAX_TOP_LOGPROBS
 
 log = logging.getLogger(__name__)
 
-COMPLETIONS = "/v1/completions"
-CHAT = "/v1/chat/completions"
 SCORE = "/score"
-MAX_TOP_LOGPROBS = 20
 CHECK_HEADERS = {"x-request-id": "tokenway-check"}
 CHECK_PROMPT, UNLIKELY_WORD = "The capital of France is", "zebra"
 
@@ -48,6 +51,8 @@ class Vllm(RemoteEngine):
     _takes_top_k = True
     _can_sleep = False
     _pairs_agree = True
+    _has_token_route = False
+    _max_logprobs = MAX_TOP_LOGPROBS
     _constrained_route = COMPLETIONS
 
     async def inspect(self) -> Capabilities:
@@ -57,14 +62,16 @@ class Vllm(RemoteEngine):
         await self.check_vocabulary("prompt")
         if self.spec.embeddings or self.spec.rerank:
             return Capabilities(context_length=context_length)
-        max_top_logprobs = await self._check_logprobs(MAX_TOP_LOGPROBS)
+        self._max_logprobs = await self._check_logprobs(tokens.logprobs_for(MAX_TOP_LOGPROBS))
         # A CPU build checks drafts against a `top_k` from uninitialised memory, and dies of it.
         self._takes_top_k = not self._speculates or runs_on_gpu(await read_whole(await self.client.send("/metrics")))
+        self._has_token_route = bool(await self._try_route(GENERATE))
         self._constrained_route = await self._find_constrained_route()
         return Capabilities(
             context_length=context_length,
-            max_top_logprobs=max_top_logprobs,
+            max_top_logprobs=min(self._max_logprobs, MAX_TOP_LOGPROBS),
             prompt_logprobs=True,
+            max_images=await self._count_images() if self._has_token_route else 0,
             constraints=frozenset({"json_schema", "regex", "choice"}),
         )
 
@@ -73,8 +80,8 @@ class Vllm(RemoteEngine):
         await self._check_awake()
 
     def generate(self, request: TokenRequest) -> AsyncGenerator[Step, None]:
-        is_plain = request.score_prompt_from is None and request.constraint is None
-        return self._stream(request) if is_plain else self._stream_and_score(request)
+        is_plain = request.score_prompt_from is None and request.constraint is None and not request.images
+        return self._stream(request, self._route(request)) if is_plain else self._stream_and_score(request)
 
     async def rerank(self, pairs: Sequence[Pair], headers: Mapping[str, str]) -> list[float]:
         """As text, since no route of vLLM's takes token types beside ids, and BERT scores wrongly without them."""
@@ -87,8 +94,8 @@ class Vllm(RemoteEngine):
         reply = await self.call(SCORE, body, wire.PairScores, headers)
         if len(reply.data) != len(pairs):
             raise EngineError(f"the engine gave {len(reply.data)} scores for {len(pairs)} pairs")
-        tokens = sum(len(pair.ids) for pair in pairs)  # 1 in a health check, whose pair has no separators
-        if self._pairs_agree and tokens not in (1, reply.usage.prompt_tokens):
+        length = sum(len(pair.ids) for pair in pairs)  # 1 in a health check, whose pair has no separators
+        if self._pairs_agree and length not in (1, reply.usage.prompt_tokens):
             self._pairs_agree = False
             log.warning(
                 "a vLLM of %s tokenized a query and its documents otherwise than the gateway, so its scores may differ "
@@ -97,25 +104,34 @@ class Vllm(RemoteEngine):
             )
         return [item.score for item in sorted(reply.data, key=lambda item: item.index)]
 
-    async def _stream(
-        self, request: TokenRequest, grammar: object = None, route: str = COMPLETIONS
-    ) -> AsyncGenerator[Step, None]:
+    def _fits_token_route(self, top_logprobs: int | None) -> bool:
+        return self._has_token_route and tokens.logprobs_for(top_logprobs or 0) <= self._max_logprobs
+
+    def _route(self, request: TokenRequest) -> str:
+        if request.images:
+            return GENERATE
+        if request.constraint:
+            return self._constrained_route
+        return GENERATE if self._fits_token_route(request.top_logprobs) else COMPLETIONS
+
+    async def _stream(self, request: TokenRequest, route: str, grammar: object = None) -> AsyncGenerator[Step, None]:
         check_sampling(request)
         ids = [*request.prompt, *request.generated]
         end = len(ids) + self.room(request)
         body = wire.stream_body(self.served_name, request, self.spec.vocabulary.size) | {"structured_outputs": grammar}
         if self._speculates:
             body |= speculative_fields(request, takes_top_k=self._takes_top_k)
-        count = request.top_logprobs or 0
-        cached = 0
+        count = request.top_logprobs
+        prompt_tokens, is_measured, cached = len(request.prompt), not request.images, 0
         while len(ids) < end:
             if request.sampling.seed is not None:
                 body["seed"] = resumed_seed(request.sampling.seed, len(ids) - len(request.prompt))
             body |= {"prompt": ids, "max_tokens": end - len(ids)}
             if "min_tokens" in body:
                 body["min_tokens"] = body["max_tokens"]
-            response = await self.open(route, wire.chat_body(body) if route == CHAT else body, request.headers)
-            events, finish = EventSplitter(), None
+            sent = _body_for(route, body, request)
+            response = await self.open(route, sent, request.headers)
+            events, finish, versions = EventSplitter(), None, None
             fresh: list[int] = []
             scores: list[Score] = []
             try:
@@ -125,18 +141,23 @@ class Vllm(RemoteEngine):
                         if finish and b"[DONE]" in event:
                             continue
                         chunk = wire.decode_chunk(event)
+                        if not is_measured and chunk.choices:
+                            if not chunk.prompt_token_ids:
+                                raise EngineError("the engine did not say how long the prompt became")
+                            growth, is_measured = len(chunk.prompt_token_ids) - len(ids), True
+                            prompt_tokens, end = prompt_tokens + growth, min(end, self.context_length - growth)
+                            yield Step(prompt_tokens=prompt_tokens)
                         for choice in chunk.choices:
                             fresh += choice.token_ids
-                            finish = choice.finish_reason
-                            if logprobs := choice.logprobs:
-                                for logprob, top in zip(logprobs.token_logprobs, logprobs.top_logprobs, strict=True):
-                                    scores.append(wire.score(logprob, top, count))
-                            elif body["logprobs"] is not None and choice.token_ids:
-                                raise EngineError("the engine sent a token without its logprob")
+                            finish, versions = choice.finish_reason, choice.weight_versions
+                            if count is not None and choice.logprobs:
+                                scores += choice.logprobs.scores(count)
+                        if count is not None and len(scores) != len(fresh):
+                            raise EngineError("the engine sent a token without its logprob")
                         if chunk.usage and (details := chunk.usage.prompt_tokens_details):
-                            cached = min(details.cached_tokens or 0, len(request.prompt))
+                            cached = min(details.cached_tokens or 0, prompt_tokens)
                         if chunk.error:
-                            raise self.errors.classify(chunk.error.code, event.decode(), body)
+                            raise self.errors.classify(chunk.error.code, event.decode(), sent)
                     if fresh and not finish:
                         ids += fresh
                         yield Step(fresh, scores)
@@ -150,67 +171,73 @@ class Vllm(RemoteEngine):
             ids += fresh
             if request.constraint and finish == "stop" and ids[-1] not in request.stop_ids:
                 del fresh[-1:]  # the engine's own EOS is no part of the answer
+            step = Step(fresh, scores)
+            if versions:
+                for earlier in versions[:-1]:  # the weights changed under this answer
+                    yield Step(weight_version=earlier.version)
+                step.weight_version = versions[-1].version
+            # The server adds stop ids of its own for some models, whatever the request says. Those end no answer.
             if finish == "length" or request.constraint or ids[-1] in request.stop_ids:
-                yield Step(fresh, scores, "stop" if finish == "stop" else "length", None, cached)
+                step.finish, step.cached_tokens = "stop" if finish == "stop" else "length", cached
+                yield step
                 return
-            # The server adds stop ids of its own for some models, whatever the request says.
-            yield Step(fresh, scores)
+            yield step
         yield Step(finish="length")
 
-    async def _stream_first_accepted(self, request: TokenRequest, ways: Sequence[object]) -> AsyncGenerator[Step, None]:
-        """Tries each way to ask for a grammar. vLLM's refusal comes in place of the stream's first token."""
-        for way in ways:
-            async with aclosing(self._stream(request, way, self._constrained_route if way else COMPLETIONS)) as steps:
-                try:
-                    first = await anext(steps)
-                except RequestError:
-                    if way is ways[-1]:
-                        raise
-                    continue
-                yield first
-                async for step in steps:
-                    yield step
-                return
+    async def _begin(self, request: TokenRequest, grammar: object) -> tuple[Step, AsyncGenerator[Step, None]]:
+        """A stream's first step, and the rest of it. vLLM's refusal comes in place of that step."""
+        steps = self._stream(request, self._route(request), grammar)
+        return await anext(steps), steps
+
+    async def _begin_first_accepted(
+        self, request: TokenRequest, ways: Sequence[object]
+    ) -> tuple[Step, AsyncGenerator[Step, None]]:
+        """Tries each way to ask for a grammar."""
+        for way in ways[:-1]:
+            with suppress(RequestError):
+                return await resending_images(request, partial(self._begin, request, way))
+        return await resending_images(request, partial(self._begin, request, ways[-1]))
 
     async def _stream_and_score(self, request: TokenRequest) -> AsyncGenerator[Step, None]:
         self.room(request)
         ways: Sequence[object] = [None]
         if request.constraint:
             ways = await self.translate(request.constraint, wire.structured_outputs)
-        prompt_scores = None
+        prompt_scores = prompt_tokens = None
         if request.score_prompt_from is not None:
-            prompt_scores = await self._score(request.prompt, request.score_prompt_from, request)
-        # Under a grammar vLLM reports logprobs after the mask. Raw ones take a pass over the whole text, so there is
-        # just one, and the tokens wait for it.
-        holds_tokens = request.constraint is not None and request.top_logprobs is not None
+            prompt_scores, prompt_tokens = await self._score(request.prompt, request.score_prompt_from, request)
+        if request.images and not request.max_tokens and prompt_tokens is None:
+            prompt_tokens = (await one_token(self, request.prompt, request, logprobs=0)).usage.prompt_tokens
+        # Under a grammar vLLM reports logprobs after the mask, and with images its limit may leave it one alternative
+        # short. The right ones take a pass over the whole text, so there is just one, and the tokens wait for it.
+        is_short = request.images and not self._fits_token_route(request.top_logprobs)
+        holds_tokens = request.top_logprobs is not None and (request.constraint or is_short)
         held: list[int] = []
-        async with aclosing(self._stream_first_accepted(request, ways)) as steps:
-            async for step in steps:
+        streamed = replace(request, top_logprobs=None) if holds_tokens else request
+        step, steps = await self._begin_first_accepted(streamed, ways)
+        step.prompt_scores, step.prompt_tokens = prompt_scores, step.prompt_tokens or prompt_tokens
+        async with aclosing(steps):
+            while not step.finish:
                 if holds_tokens:
                     held += step.ids
                     step.ids = ()
-                    if step.finish:
-                        before = [*request.prompt, *request.generated]
-                        step.ids, step.scores = held, await self._score(before + held, len(before), request)
-                step.prompt_scores, prompt_scores = prompt_scores, None
                 yield step
+                step = await anext(steps)
+        if holds_tokens:
+            before, step.ids = [*request.prompt, *request.generated], [*held, *step.ids]
+            step.scores, _ = await self._score([*before, *step.ids], len(before), request)
+        yield step
 
-    async def _score(self, ids: Sequence[int], start: int, request: TokenRequest) -> list[Score]:
-        if start >= len(ids):
-            return []
+    async def _score(self, ids: Sequence[int], start: int, request: TokenRequest) -> tuple[list[Score], int | None]:
+        """The scores of ids[start:], and with images how long the ids became."""
         count, wanted = request.top_logprobs or 0, len(ids) - start
+        if wanted <= 0:
+            return [], None
+        if request.images or self._fits_token_route(count):
+            scores, length = await token_route_scores(self, ids, wanted, request, self._max_logprobs)
+            return scores, length if request.images else None
         body = wire.scoring_body(self.served_name, ids, count, echo=wanted > 1)
-        return await self._scores(body, wanted, request.headers)
-
-    async def _scores(self, body: dict[str, Any], wanted: int, headers: Mapping[str, str]) -> list[Score]:
-        """The scores of the last `wanted` tokens of a whole reply."""
-        logprobs = (await self.call(COMPLETIONS, body, wire.Echo, headers)).choices[0].logprobs
-        pairs = zip(logprobs.token_logprobs[-wanted:], logprobs.top_logprobs[-wanted:], strict=False)
-        count = body["logprobs"]
-        scores = [wire.score(value, wire.decode_top(top), count) for value, top in pairs if value is not None]
-        if len(scores) != wanted:
-            raise EngineError(f"the engine scored {len(scores)} tokens of {wanted}")
-        return scores
+        return await echoed_scores(self, body, wanted, request.headers), None
 
     async def _find_model(self) -> int:
         """Settle which of the engine's models is meant, and give its context length."""
@@ -236,33 +263,46 @@ class Vllm(RemoteEngine):
         if self._can_sleep and (await self.call("/is_sleeping", None, wire.Sleep)).is_sleeping:
             raise EngineError("the engine is asleep")
 
-    async def _find_constrained_route(self) -> str:
-        """A reasoning parser holds a grammar back until the model has thought. Finds a route where it does not."""
-        vocabulary = self.spec.vocabulary
+    async def _try_route(self, route: str, regex: str | None = None) -> list[int]:
+        """The token that a route gives for a trial prompt. Empty if the server or a proxy does not offer it."""
         request = TokenRequest(
-            prompt=vocabulary.encode_plain(CHECK_PROMPT),
+            prompt=self.spec.vocabulary.encode_plain(CHECK_PROMPT),
             max_tokens=1,
             sampling=Sampling(temperature=0),
-            constraint=Constraint("regex", UNLIKELY_WORD),
+            top_logprobs=None if regex else 0,  # to see their shape, which has changed between versions
+            constraint=Constraint("regex", regex) if regex else None,
             headers=CHECK_HEADERS,
         )
-        for route in (COMPLETIONS, CHAT):
-            try:
-                ids = [
-                    token async for step in self._stream(request, {"regex": UNLIKELY_WORD}, route) for token in step.ids
-                ]
-            except OverloadedError:
-                raise
-            except (RequestError, EngineError):  # a proxy may not pass the route
-                continue
-            if ids and UNLIKELY_WORD.encode().startswith(vocabulary.token_bytes(ids[0])):
+        try:
+            return [i async for step in self._stream(request, route, regex and {"regex": regex}) for i in step.ids]
+        except OverloadedError:
+            raise
+        except (RequestError, EngineError):
+            return []
+
+    async def _count_images(self) -> int:
+        """How many images a prompt may have. vLLM says so only in refusing more."""
+        response = await self.client.send(GENERATE, tokens.counting_body(self.served_name, MANY_IMAGES), CHECK_HEADERS)
+        report = (await read_whole(response)).decode(errors="replace")
+        if response.status > 500:  # such as a full queue, which says nothing about images
+            raise self.errors.classify(response.status, report, {})
+        if limit := re.search(r"At most (\d+) (image|vision_chunk)", report):
+            return int(limit[1])
+        return MANY_IMAGES if "multi_modal_data" in report else 0  # it took them all, and then missed their data
+
+    async def _find_constrained_route(self) -> str:
+        """A reasoning parser holds a grammar back until the model has thought. Finds a route where it does not."""
+        usual = GENERATE if self._has_token_route else COMPLETIONS
+        for route in (usual, CHAT):
+            ids = await self._try_route(route, UNLIKELY_WORD)
+            if ids and UNLIKELY_WORD.encode().startswith(self.spec.vocabulary.token_bytes(ids[0])):
                 return route
         log.warning(
             "a vLLM of %s did not enforce a trial constraint: if it has a reasoning parser, "
             "start it with --structured-outputs-config.enable_in_reasoning true",
             self.spec.model,
         )
-        return COMPLETIONS
+        return usual
 
     async def _check_logprobs(self, count: int, speculates: bool = False) -> int:
         """Force a token to see that logprobs are raw. Gives how many alternatives the engine will report."""
@@ -278,7 +318,7 @@ class Vllm(RemoteEngine):
             "return_tokens_as_token_ids": True,
         }
         try:
-            [forced] = await self._scores(body, 1, CHECK_HEADERS)
+            [forced] = await echoed_scores(self, body, 1, CHECK_HEADERS)
         except RequestError as error:
             cap = re.search(r"max allowed: (\d+)", str(error.__cause__))
             if cap and int(cap[1]) < count:
@@ -292,6 +332,12 @@ class Vllm(RemoteEngine):
             raise SetupError("the engine's logprobs are not raw: start vLLM with --logprobs-mode raw_logprobs")
         self._speculates = speculates
         return count
+
+
+def _body_for(route: str, completion: dict[str, Any], request: TokenRequest) -> dict[str, Any]:
+    if route == GENERATE:
+        return tokens.stream_body(completion, request.images)
+    return wire.chat_body(completion) if route == CHAT else completion
 
 
 class SupervisedVllm(Vllm):

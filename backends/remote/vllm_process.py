@@ -18,10 +18,13 @@ from msgspec import Struct
 from tokenway.backends.interface import EngineError, EngineSpec, OverloadedError, SetupError
 from tokenway.backends.overload import lag_free_timeout
 from tokenway.backends.remote import lifeline
+from tokenway.backends.remote.vllm_tokens import logprobs_for
+from tokenway.backends.remote.vllm_wire import MAX_TOP_LOGPROBS
 
 HUNG_SECONDS = 30.0
 ENTRY_POINT = "vllm.entrypoints.launchers.api_server.entry"  # the server behind `vllm serve`
 MIDDLEWARE_FOLDER = Path(__file__).with_name("vllm_middleware")
+TOKEN_ROUTE_FLAGS = ["--enable-scale-out", f"--max-logprobs={logprobs_for(MAX_TOP_LOGPROBS)}"]
 STDERR = 2  # the gateway's standard output is kept for its own log
 
 
@@ -49,9 +52,9 @@ class VllmProcess:
         self._environment = {**os.environ, "VLLM_API_KEY": key, "PYTHONPATH": path}
         self._python = os.fspath(Path(options.python).expanduser())
         self._args = ["--model", spec.model, "--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
+        self._args += ["--runner", "pooling"] if spec.embeddings or spec.rerank else TOKEN_ROUTE_FLAGS
         self._args += ["--dtype", options.dtype] if options.dtype else []
         self._args += ["--max-model-len", str(options.context_length)] if options.context_length else []
-        self._args += ["--runner", "pooling"] if spec.embeddings or spec.rerank else []
         self._args += [*args, "--middleware", "tokenway_key_check.KeyCheck", "--host", "127.0.0.1", "--port", str(port)]
         self._process: Process | None = None
         self._is_starting, self._has_served = True, False

@@ -1,12 +1,13 @@
-"""vLLM's /v1/completions, as far as it carries ids and logprobs."""
+"""vLLM's /v1/completions, as far as it carries ids and logprobs, and the chunks of all its streams."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import inf
 from operator import itemgetter
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import astuple
 
 from tokenway.backends.interface import Constraint, Score, TokenRequest
 from tokenway.backends.remote.alphabet import Alphabet
@@ -14,17 +15,24 @@ from tokenway.backends.remote.errors import ErrorFormat
 from tokenway.backends.remote.pattern_checks import check_pattern
 from tokenway.backends.remote.schemas import vllm_schema
 
+GENERATE = "/inference/v1/generate"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+REQUEST_FAILED = "Internal server error"  # all that it says when its engine gives up on one request
 IMPOSSIBLE = -9999.0  # stands for -inf
+MAX_TOP_LOGPROBS = 20
 MAX_WHITESPACE = 20  # characters in a row between JSON tokens; unbounded, a model can pad until max_tokens
 _by_logprob = itemgetter(1)
 _PARAMS = ("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "stop_token_ids", "logprobs", "max_tokens")
 ERRORS = ErrorFormat(
     overflow_phrases={400: ("context length", "max_model_len", "maximum model length")},
-    constraint_keys=("structured_outputs",),
+    has_constraint=lambda body: body.get("sampling_params", body).get("structured_outputs"),
+    has_images=lambda body: body.get("content_parts"),
+    image_phrases=("Failed to apply", "Failed to load image", "Expected there to be", "image(s)", "embedding tokens"),
     params={key: key for key in (*_PARAMS, "frequency_penalty", "presence_penalty", "repetition_penalty")},
     blame='"param":"{}"',
     busy_phrases=("try again later",),
-    failed_grammar_phrases=("Internal server error",),
+    failed_grammar_phrases=(REQUEST_FAILED,),
 )
 # Makes a completion's body one for the chat route, where a reasoning parser can be told that no thinking is to come.
 AS_CHAT = {
@@ -33,15 +41,35 @@ AS_CHAT = {
 }
 
 
+class Alternative(Struct, gc=False):
+    token_id: int
+    logprob: float
+
+
+class Position(Alternative):
+    top_logprobs: Sequence[Alternative] = ()
+
+
 class Logprobs(Struct, gc=False):
-    token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]]
+    content: Sequence[Position] = ()  # on the token route
+    token_logprobs: Sequence[float] = ()  # these two in a completion
+    top_logprobs: Sequence[dict[str, float]] = ()
+
+    def scores(self, count: int) -> list[Score]:
+        if self.content:
+            return [best_of(at.logprob, map(astuple, at.top_logprobs), count) for at in self.content]
+        return [score(*pair, count) for pair in zip(self.token_logprobs, self.top_logprobs, strict=True)]
+
+
+class WeightVersion(Struct, gc=False):
+    version: str
 
 
 class Choice(Struct, gc=False):
     token_ids: Sequence[int] = ()  # a chat's first chunk has none
     logprobs: Logprobs | None = None
     finish_reason: str | None = None
+    weight_versions: list[WeightVersion] | None = None  # with the finish on the token route: all that took part
 
 
 class UsageDetails(Struct, gc=False):
@@ -74,6 +102,7 @@ class Chunk(Struct, gc=False):
     choices: Sequence[Choice] = ()
     usage: Usage | None = None
     error: Error | None = None
+    prompt_token_ids: list[int] | None = None
 
 
 class EchoedLogprobs(Struct):
@@ -114,6 +143,14 @@ def score(logprob: float, alternatives: dict[str, float], count: int) -> Score:
     return Score(logprob if logprob > IMPOSSIBLE else -inf, top[:count])
 
 
+def best_of(logprob: float, alternatives: Iterable[tuple[int, float]], count: int) -> Score:
+    """As `score`, for alternatives that come as ids."""
+    top = sorted(alternatives, key=_by_logprob, reverse=True)[:count]
+    if top and top[-1][1] <= IMPOSSIBLE:
+        top = [(token, value if value > IMPOSSIBLE else -inf) for token, value in top]
+    return Score(logprob if logprob > IMPOSSIBLE else -inf, top)
+
+
 def stream_body(model: str | None, request: TokenRequest, vocabulary_size: int) -> dict[str, Any]:
     """All but the prompt and its length. A setting left out would come from the model's generation_config.json."""
     sampling = request.sampling
@@ -124,7 +161,7 @@ def stream_body(model: str | None, request: TokenRequest, vocabulary_size: int) 
         "stream_options": {"include_usage": True},
         "return_token_ids": True,
         "return_tokens_as_token_ids": True,
-        "logprobs": None if request.constraint else request.top_logprobs,
+        "logprobs": request.top_logprobs,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p or 1.0,  # vLLM refuses 0, which keeps the best token alone
         "top_k": top_k if sampling.top_p else 1,

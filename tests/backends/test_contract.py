@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tests.backends.reference import shared_reference, tokenizer
 from tests.support.engines import MODEL, free_port, gguf_file, model_folder
 from tokenway.backends import Constraint, ConstraintKind, EngineError, EngineSpec, RequestError
-from tokenway.backends.contract import BackendContract, ask
+from tokenway.backends.contract import GREEDY, BackendContract, ask
 from tokenway.backends.registry import create_backend
 
 pytestmark = pytest.mark.slow
@@ -33,7 +33,7 @@ class BuiltIn(BackendContract):
         declared = engine.capabilities
         assert (declared.constraints, declared.prompt_logprobs) == (self.constraints, self.prompt_logprobs)
         assert declared.resumes_constraints == declared.resumes_sampling == engine.backend.in_process
-        assert declared.max_top_logprobs >= 20
+        assert (declared.max_top_logprobs >= 20, declared.max_images) == (True, 0)
 
 
 class Remote(BuiltIn):
@@ -80,6 +80,14 @@ class TestVllm(Remote):
 
     async def is_busy(self, spec):
         return not re.search(r"^vllm:num_requests_running\S* 0\.0$", (await get(f"{spec.url}/metrics")).text, re.M)
+
+    @pytest.mark.parametrize(("alternatives", "versions"), [(19, ["default"]), (20, [])])
+    async def test_the_token_route_is_used_unless_it_would_lose_an_alternative(self, engine, alternatives, versions):
+        prompt, sampling = tokenizer().encode("The capital of France is"), replace(GREEDY, logit_bias={9000: 100})
+        answer = await engine.ask([*prompt, 9000], 1, sampling, top_logprobs=alternatives, score_prompt_from=2)
+        scores = [*answer.prompt_scores, *answer.scores]
+        engine.assert_raw(prompt[:2], [*prompt[2:], 9000, 9000], scores)
+        assert ({len(score.top) for score in scores}, answer.weight_versions) == ({alternatives}, versions)
 
 
 class TestLlamaServer(Remote):

@@ -156,6 +156,7 @@ def vllm_server(
     command = [vllm_python(), "-m", ENTRY_POINT, "--model", model_folder(model)]
     command += ["--served-model-name", model, "--host", "127.0.0.1", "--port", str(port), "--dtype", "float32"]
     command += ["--max-model-len", str(context_length), "--enforce-eager", "--enable-prompt-tokens-details"]
+    command += ["--enable-scale-out"]
     with serve([*command, *args], port, VLLM_ENVIRONMENT) as server:
         _warm_up(server, model)
         yield server

@@ -117,11 +117,28 @@ async def test_one_read_gives_one_step():
         assert [(step.ids, step.finish) async for step in steps] == [([5, 6, 7], "length")]
 
 
-async def test_an_impossible_token_has_minus_infinity():
-    logprobs = {"token_logprobs": [-9999.0], "top_logprobs": [{"token_id:5": -9999.0, "token_id:6": -0.5}]}
+IMPOSSIBLE = {"token_id": 5, "logprob": -9999.0}
+
+
+@pytest.mark.parametrize(
+    "logprobs",
+    [
+        {"token_logprobs": [-9999.0], "top_logprobs": [{"token_id:5": -9999.0, "token_id:6": -0.5}]},
+        {"content": [{**IMPOSSIBLE, "top_logprobs": [IMPOSSIBLE, {"token_id": 6, "logprob": -0.5}]}]},
+    ],
+    ids=["completions", "token route"],
+)
+async def test_an_impossible_token_has_minus_infinity(logprobs):
     async with scripted(whole(events(chunk(5, "length", logprobs=logprobs)))) as server:
-        [score] = (await ask(unchecked(vllm, server.url), [1], 1, top_logprobs=1)).scores
-    assert (score.logprob, score.top) == (-inf, [(6, -0.5)])
+        [score] = (await ask(unchecked(vllm, server.url), [1], 1, top_logprobs=2)).scores
+    assert (score.logprob, score.top) == (-inf, [(6, -0.5), (5, -inf)])
+
+
+async def test_weights_that_change_under_an_answer_are_all_named():
+    spans = [{"version": "a", "start": 0, "end": 1}, {"version": "b", "start": 1, "end": 2}]
+    async with scripted(whole(events(chunk(5), chunk(6, "length", weight_versions=spans)))) as server:
+        answer = await ask(unchecked(vllm, server.url), [1], 2)
+    assert (answer.ids, answer.weight_versions) == ([5, 6], ["a", "b"])
 
 
 async def test_a_stop_id_that_vllm_adds_does_not_end_the_answer():

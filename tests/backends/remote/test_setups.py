@@ -17,6 +17,8 @@ from tokenway.backends.remote.vllm_sampling import runs_on_gpu
 
 pytestmark = pytest.mark.slow
 
+on_one_route = pytest.mark.parametrize("tuned", ["token route"], indirect=True)
+
 QUEUE = 4
 NGRAMS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2, "prompt_lookup_max": 3}
 
@@ -64,9 +66,13 @@ def tuned_url():
         yield url
 
 
-@pytest.fixture
-async def tuned(tuned_url):
-    return await connected(vllm, tuned_url)
+@pytest.fixture(params=["token route", "older routes"])
+async def tuned(request, tuned_url, monkeypatch):
+    if request.param == "older routes":
+        monkeypatch.setattr(vllm, "GENERATE", "/no/token/route")
+    backend = await connected(vllm, tuned_url)
+    assert bool((await ask(backend, [5], 1)).weight_versions) == (request.param == "token route")
+    return backend
 
 
 async def test_a_speculating_vllm_gives_raw_logprobs(tuned):
@@ -90,6 +96,7 @@ async def test_a_bias_bars_stop_ids_on_a_speculating_vllm(tuned):
     assert (len(answer.ids), stop_ids & set(answer.ids)) == (12, set())
 
 
+@on_one_route
 @pytest.mark.parametrize(
     ("param", "value"), [("min_p", 0.1), ("top_k", 5), ("logit_bias", {5: 3}), ("logit_bias", {5: -100})]
 )
@@ -110,6 +117,7 @@ def test_only_a_vllm_that_shows_a_gpus_block_size_is_taken_to_have_one(block_siz
     assert runs_on_gpu(metrics.encode()) == on_gpu
 
 
+@on_one_route
 async def test_random_constraints_leave_a_speculating_vllm_well(tuned):
     served = 0
     for constraint, sampling in random_cases(seed=1, count=40, kinds={"choice", "json_schema", "regex"}):
@@ -127,6 +135,7 @@ async def test_a_reasoning_parser_does_not_hold_a_constraint_back(tuned):
     assert (len(answer.scores), answer.finish) == (len(answer.ids), "stop")
 
 
+@on_one_route
 async def test_a_sleeping_vllm_is_out_of_use_until_it_wakes(tuned, tuned_url):
     async with httpx.AsyncClient(base_url=tuned_url, timeout=60) as http:
         (await http.post("/sleep?level=0")).raise_for_status()
@@ -137,6 +146,13 @@ async def test_a_sleeping_vllm_is_out_of_use_until_it_wakes(tuned, tuned_url):
         finally:
             await http.post("/wake_up")
     await tuned.probe()
+
+
+@on_one_route
+async def test_an_answer_names_the_version_of_its_weights(tuned, tuned_url):
+    async with httpx.AsyncClient(base_url=tuned_url, timeout=60) as http:
+        (await http.post("/update_weight_version", json={"new_version": "step-7"})).raise_for_status()
+    assert (await ask(tuned, [5], 2)).weight_versions == ["step-7"]
 
 
 async def test_a_full_queue_is_overload(tuned):

@@ -35,6 +35,8 @@ spec:
             - --max-model-len=32768
             - --max-num-seqs=256
             - --enable-prompt-tokens-details
+            - --enable-scale-out
+            - --max-logprobs=21
           resources:
             requests: {cpu: "4", memory: 24Gi}
             limits: {memory: 24Gi, nvidia.com/gpu: 1}

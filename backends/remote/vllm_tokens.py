@@ -1,0 +1,79 @@
+"""vLLM's /inference/v1/generate, which takes images and detokenizes nothing. Its streams are read by `vllm_wire`."""
+
+from base64 import b64encode
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from tokenway.backends.interface import Image, Score
+from tokenway.backends.remote import vllm_wire as wire
+
+MAX_BIAS = 100.0  # /v1/completions clamps to this, and this route would not
+_NOT_SAMPLING = {"model", "prompt", "stream", "stream_options", "return_token_ids", "return_tokens_as_token_ids"}
+
+
+class Choice(Struct):
+    logprobs: wire.Logprobs
+
+
+class Usage(Struct):
+    prompt_tokens: int
+
+
+class Reply(Struct):
+    choices: tuple[Choice]
+    usage: Usage
+    prompt_logprobs: list[Raw] | None = None  # most of a long prompt's are never read
+
+
+class _PromptLogprob(Struct, gc=False):
+    logprob: float
+
+
+_decode_position = msgspec.json.Decoder(dict[int, _PromptLogprob]).decode
+
+
+def logprobs_for(count: int) -> int:
+    """What to ask for to get `count` alternatives. The sampled token takes one place here, whatever its rank."""
+    return count and count + 1
+
+
+def stream_body(completion: dict[str, Any], images: Sequence[Image]) -> dict[str, Any]:
+    """Makes a completion's body one for this route."""
+    sampling = {key: value for key, value in completion.items() if key not in _NOT_SAMPLING}
+    if count := sampling["logprobs"]:
+        sampling["logprobs"] = logprobs_for(count)
+    if bias := sampling["logit_bias"]:
+        sampling["logit_bias"] = {token: max(-MAX_BIAS, min(value, MAX_BIAS)) for token, value in bias.items()}
+    return _body(completion["model"], completion["prompt"], images, sampling) | {
+        "stream": True,
+        "stream_options": completion["stream_options"],
+        "return_token_ids": bool(images),  # the expanded prompt, in the first chunk
+        "reasoning_ended": True,  # or a reasoning parser would hold a grammar back
+    }
+
+
+def one_token_body(model: str | None, ids: Sequence[int], images: Sequence[Image], **sampling: Any) -> dict[str, Any]:
+    return _body(model, ids, images, {"max_tokens": 1, "temperature": 0, **sampling})
+
+
+def counting_body(model: str | None, count: int) -> dict[str, Any]:
+    """Has `count` images with no data. vLLM counts them before it reads any, and its refusal names its limit."""
+    return one_token_body(model, [0], ()) | {"content_parts": [{"type": "image_url"}] * count}
+
+
+def prompt_score(position: Raw, token: int, count: int) -> Score:
+    logprobs = {other: entry.logprob for other, entry in _decode_position(position).items()}
+    return wire.best_of(logprobs[token], logprobs.items(), count)
+
+
+def _body(model: str | None, ids: Sequence[int], images: Sequence[Image], sampling: dict[str, Any]) -> dict[str, Any]:
+    urls = [f"data:{image.media_type};base64,{b64encode(image.data).decode()}" for image in images]
+    return {
+        "model": model,
+        "token_ids": ids,
+        "content_parts": [{"type": "image_url", "url": url} for url in urls] or None,
+        "sampling_params": sampling | {"detokenize": False},
+    }
