@@ -8,9 +8,9 @@ from tokenway.backends.interface import TokenRequest
 from tokenway.backends.remote.errors import unsupported
 
 MANY_IMAGES = 1_000  # declared for an engine that has no limit of its own, or a higher one
-# transformers can take a side of 1 or 3 for the channels, and vLLM's worker dies of features that it did not expect.
+# Some processors take a side of 1 or 3 for the channels, and vLLM's worker raises if features and placeholders differ.
 MIN_SIDE = 4
-# Beyond this, scaling can leave the short side no pixel, which llama.cpp asserts on. It is Qwen-VL's own limit too.
+# Beyond this, scaling can leave a tile no pixel, which llama.cpp's cropping asserts on. It is Qwen-VL's limit too.
 MAX_ASPECT_RATIO = 200
 
 

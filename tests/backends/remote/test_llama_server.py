@@ -7,9 +7,11 @@ import pytest
 from tests.backends.reference import tokenizer
 from tests.backends.remote.scripted import spec_for
 from tests.support.engines import llama_server
+from tests.support.vision import image_at
 from tokenway.backends.contract import ask
 from tokenway.backends.interface import Constraint, RequestError, Sampling
 from tokenway.backends.remote.hidden_tokens import HiddenTokens, ends_inside_character
+from tokenway.backends.remote.llama_prompt import PromptSpeller
 from tokenway.backends.remote.llama_server import create
 
 
@@ -29,6 +31,18 @@ def test_every_spelling_of_a_gap_is_found():
     assert sorted(hidden.spellings("🦙", 2, [4])) == [[0, 1], [2, 3]]
     assert hidden.spellings("🦙", 3, [4]) == [[0, 5, 3]]
     assert hidden.spellings("🦙", 1, [4]) == hidden.spellings("\ufffda", 1, [6]) == hidden.spellings("", 1, []) == []
+
+
+@pytest.mark.parametrize(
+    ("sample_ids", "expected"),
+    [([3], "<s> a@@ a<\u200bs>@\u200b@\u200b@<s>"), ([0, 2], "a@@a<\u200bs>@\u200b@\u200b@<s>")],
+    ids=["it adds nothing", "it adds a BOS, and a space before text"],
+)
+def test_a_prompt_with_an_image_is_spelled_for_the_server_to_read_back(sample_ids, expected):
+    pieces = Pieces(b"<s>", b"<image>", b" a", b"a", b"<", b"s>", b"@@@")
+    pieces.control_ids = {0, 1}
+    prompt = PromptSpeller(pieces, sample_ids).prompt([0, 2, 1, 2, 4, 5, 6, 0], [image_at(2, b"png")], marker="@@")
+    assert prompt == {"prompt_string": expected, "multimodal_data": [b"png"]}
 
 
 def test_each_proper_prefix_of_a_character_ends_inside_it():
