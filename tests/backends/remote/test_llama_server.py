@@ -70,7 +70,8 @@ async def test_an_emoji_with_two_spellings_is_read_as_the_likelier(llama_server_
 @pytest.mark.slow
 async def test_the_servers_flags_change_nothing_and_one_slot_is_enough(llama_server_url):
     flags = "--api-key k --mirostat 2 --xtc-probability 1 --dry-multiplier 5 --repeat-penalty 3 --ignore-eos -l 28+50"
-    prompt, sampling = tokenizer().encode("你好世界，你好世界，你"), Sampling(temperature=0.7, seed=5)
+    # No other test's prompt begins like this one: a cached prefix differs enough in its rounding to change a draw.
+    prompt, sampling = tokenizer().encode("Flags: 你好世界，你好世界，你"), Sampling(temperature=0.7, seed=5)
     with llama_server(*flags.split(), slots=1, context_length=256) as server:
         flagged = await ask(await connected(server.url, api_key="k"), prompt, 12, sampling, top_logprobs=1)
     plain = await ask(await connected(llama_server_url), prompt, 12, sampling, top_logprobs=1)
