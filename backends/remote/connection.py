@@ -76,6 +76,7 @@ class Connection(asyncio.Protocol):
 
     def close(self) -> None:
         self._fail("the connection was closed")
+        self._unread.clear()  # the parser refers back to this, so only a collection would free it
 
     def _more(self) -> asyncio.Future[None]:
         if self._failure:

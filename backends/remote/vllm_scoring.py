@@ -1,7 +1,9 @@
 """Has vLLM score ids that are already known: a prompt, or an answer whose stream had no raw logprobs."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 from tokenway.backends.interface import EngineError, RequestError, Score, TokenRequest
@@ -12,6 +14,7 @@ from tokenway.backends.remote.engine import RemoteEngine
 T = TypeVar("T")
 
 RESENDS = 2
+_SCORES_AT_ONCE = 128  # about a millisecond, with 20 alternatives each
 
 
 async def resending_images(request: TokenRequest, send: Callable[[], Awaitable[T]]) -> T:
@@ -35,7 +38,9 @@ async def echoed_scores(
     logprobs = (await engine.call(wire.COMPLETIONS, body, wire.Echo, headers)).choices[0].logprobs
     pairs = zip(logprobs.token_logprobs[-wanted:], logprobs.top_logprobs[-wanted:], strict=False)
     count = body["logprobs"]
-    scores = [wire.score(value, wire.decode_top(top), count) for value, top in pairs if value is not None]
+    scores = await _in_pieces(
+        wire.score(value, wire.decode_top(top), count) for value, top in pairs if value is not None
+    )
     if len(scores) != wanted:
         raise EngineError(f"the engine scored {len(scores)} tokens of {wanted}")
     return scores
@@ -52,7 +57,8 @@ async def token_route_scores(
     reply = await one_token(engine, ids[:-1], request, logprobs=asked, **forcing)
     positions = (reply.prompt_logprobs or [])[1 - wanted :] if wanted > 1 else []
     try:
-        scores = [tokens.prompt_score(at, token, count) for at, token in zip(positions, ids[-wanted:-1], strict=True)]
+        pairs = zip(positions, ids[-wanted:-1], strict=True)
+        scores = await _in_pieces(tokens.prompt_score(position, token, count) for position, token in pairs)
         [last] = reply.choices[0].logprobs.scores(count)
         if count and asked == count and last.top[-1][0] == ids[-1]:  # it may stand in a likelier token's place
             [best] = (await one_token(engine, ids[:-1], request, logprobs=count)).choices[0].logprobs.scores(count)
@@ -65,3 +71,12 @@ async def token_route_scores(
 async def one_token(engine: RemoteEngine, ids: Sequence[int], request: TokenRequest, **sampling: Any) -> tokens.Reply:
     body = tokens.one_token_body(engine.served_name, ids, request.images, **sampling)
     return await resending_images(request, partial(engine.call, wire.GENERATE, body, tokens.Reply, request.headers))
+
+
+async def _in_pieces(unread: Iterator[Score]) -> list[Score]:
+    """Reading a long prompt's scores in one go would hold up every stream."""
+    scores = list(islice(unread, _SCORES_AT_ONCE))
+    while piece := list(islice(unread, _SCORES_AT_ONCE)):
+        scores += piece
+        await asyncio.sleep(0)
+    return scores

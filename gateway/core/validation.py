@@ -111,8 +111,13 @@ def validate(request: Request, model: ServedModel, tenant: str = "anonymous") ->
             constrained and chat and not chat.continue_final_message and format.lead_to_answer(prompt, thought=False)
         ),
         reasoning_budget=0 if must_close else request.reasoning_budget,
-        field_names=request.field_names,
+        field_names=_with_images(request.field_names) if request.images else request.field_names,
     )
+
+
+def _with_images(names: Mapping[str, str]) -> Mapping[str, str]:
+    """An engine's refusal of an image does not say which."""
+    return {**names, "images": names.get("messages", "messages")}
 
 
 def _stop_ids(request: Request, end_ids: frozenset[int], *, constrained: bool) -> frozenset[int]:
