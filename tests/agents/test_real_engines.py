@@ -83,6 +83,7 @@ def post(running, path, **body):
 @pytest.mark.parametrize("schema", SCHEMAS, ids=range(len(SCHEMAS)))
 def test_sampled_replies_validate_or_run_out(quantized, schema):
     asked = {"response_format": formatted(schema), "n": 10, "temperature": 1, "seed": 1, "max_tokens": 28}
+    asked["logit_bias"] = {tokenizer().id_of(closer): 4 for closer in ("}", "}}")}  # or it may nest for ever
     messages = [{"role": "user", "content": "Give a short example in JSON."}]
     choices = post(quantized, "/v1/chat/completions", messages=messages, **asked)["choices"]
     ended = [choice["message"]["content"] for choice in choices if choice["finish_reason"] != "length"]
