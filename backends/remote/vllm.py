@@ -228,7 +228,7 @@ class Vllm(RemoteEngine):
             step.scores, _ = await self._score([*before, *step.ids], len(before), request)
         yield step
 
-    async def _score(self, ids: Sequence[int], start: int, request: TokenRequest) -> tuple[list[Score], int | None]:
+    async def _score(self, ids: Sequence[int], start: int, request: TokenRequest) -> tuple[Sequence[Score], int | None]:
         """The scores of ids[start:], and with images how long the ids became."""
         count, wanted = request.top_logprobs or 0, len(ids) - start
         if wanted <= 0:

@@ -1,20 +1,18 @@
 """Has vLLM score ids that are already known: a prompt, or an answer whose stream had no raw logprobs."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from itertools import islice
 from typing import Any, TypeVar
 
 from tokenway.backends.interface import EngineError, RequestError, Score, TokenRequest
 from tokenway.backends.remote import vllm_tokens as tokens
 from tokenway.backends.remote import vllm_wire as wire
 from tokenway.backends.remote.engine import RemoteEngine
+from tokenway.backends.remote.packed_scores import PackedScores
 
 T = TypeVar("T")
 
 RESENDS = 2
-_SCORES_AT_ONCE = 128  # about a millisecond, with 20 alternatives each
 
 
 async def resending_images(request: TokenRequest, send: Callable[[], Awaitable[T]]) -> T:
@@ -33,12 +31,12 @@ async def resending_images(request: TokenRequest, send: Callable[[], Awaitable[T
 
 async def echoed_scores(
     engine: RemoteEngine, body: dict[str, Any], wanted: int, headers: Mapping[str, str]
-) -> list[Score]:
+) -> Sequence[Score]:
     """The scores of the last `wanted` tokens of a whole completion."""
     logprobs = (await engine.call(wire.COMPLETIONS, body, wire.Echo, headers)).choices[0].logprobs
     pairs = zip(logprobs.token_logprobs[-wanted:], logprobs.top_logprobs[-wanted:], strict=False)
     count = body["logprobs"]
-    scores = await _in_pieces(
+    scores = await PackedScores.read(
         wire.score(value, wire.decode_top(top), count) for value, top in pairs if value is not None
     )
     if len(scores) != wanted:
@@ -48,7 +46,7 @@ async def echoed_scores(
 
 async def token_route_scores(
     engine: RemoteEngine, ids: Sequence[int], wanted: int, request: TokenRequest, max_logprobs: int
-) -> tuple[list[Score], int]:
+) -> tuple[Sequence[Score], int]:
     """The scores of the last `wanted` ids, and the length of all the ids once their images are expanded."""
     count = request.top_logprobs or 0
     asked = min(tokens.logprobs_for(count), max_logprobs)
@@ -58,25 +56,17 @@ async def token_route_scores(
     positions = (reply.prompt_logprobs or [])[1 - wanted :] if wanted > 1 else []
     try:
         pairs = zip(positions, ids[-wanted:-1], strict=True)
-        scores = await _in_pieces(tokens.prompt_score(position, token, count) for position, token in pairs)
+        scores = await PackedScores.read(tokens.prompt_score(position, token, count) for position, token in pairs)
         [last] = reply.choices[0].logprobs.scores(count)
         if count and asked == count and last.top[-1][0] == ids[-1]:  # it may stand in a likelier token's place
             [best] = (await one_token(engine, ids[:-1], request, logprobs=count)).choices[0].logprobs.scores(count)
             last = Score(last.logprob, best.top)
     except (ValueError, LookupError) as error:
         raise EngineError(f"the engine did not score every token: {error!r}") from None
-    return [*scores, last], reply.usage.prompt_tokens + 1
+    scores.append(last)
+    return scores, reply.usage.prompt_tokens + 1
 
 
 async def one_token(engine: RemoteEngine, ids: Sequence[int], request: TokenRequest, **sampling: Any) -> tokens.Reply:
     body = tokens.one_token_body(engine.served_name, ids, request.images, **sampling)
     return await resending_images(request, partial(engine.call, wire.GENERATE, body, tokens.Reply, request.headers))
-
-
-async def _in_pieces(unread: Iterator[Score]) -> list[Score]:
-    """Reading a long prompt's scores in one go would hold up every stream."""
-    scores = list(islice(unread, _SCORES_AT_ONCE))
-    while piece := list(islice(unread, _SCORES_AT_ONCE)):
-        scores += piece
-        await asyncio.sleep(0)
-    return scores

@@ -7,6 +7,14 @@ import gc
 LARGE_BYTES = 2**20  # held by one request
 _QUIET_SECONDS = 3.0
 _RARER = 100
+_LIBC = ctypes.CDLL(None)
+_M_ARENA_MAX = -8
+
+
+def use_one_malloc_arena() -> None:
+    """glibc gives each thread its own, and cannot trim their ends. An in-process engine's threads do need theirs."""
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.mallopt(_M_ARENA_MAX, 1)
 
 
 class Heap:
@@ -19,7 +27,7 @@ class Heap:
 
     async def keep_tidy(self) -> None:
         young, middle, full = gc.get_threshold()
-        trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it, and needs it
+        trim = getattr(_LIBC, "malloc_trim", None)  # only glibc has it, and needs it
         while await self._littered.wait():
             # Each large request would set off full collections, which stop every stream while they walk the others.
             gc.set_threshold(young, middle, full * _RARER)

@@ -18,6 +18,7 @@ from tokenway.gateway.config import Config, ConfigFile
 from tokenway.gateway.edge.app import create_app
 from tokenway.gateway.edge.connections import Connection
 from tokenway.gateway.edge.gateway import Gateway
+from tokenway.gateway.edge.heap import use_one_malloc_arena
 from tokenway.gateway.edge.last_good import InForce, LastGood
 from tokenway.gateway.edge.reloading import follow
 from tokenway.gateway.edge.sockets import allow_many_connections, drop_stalled_peers, listen
@@ -116,6 +117,8 @@ def serve(
     if file:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     sys.setswitchinterval(SWITCH_SECONDS)
+    if all(model.replicas and all(replica.url for replica in model.replicas) for model in config.models):
+        use_one_malloc_arena()
     allow_many_connections()
     drop_stalled_peers(listener, config.clients.stall_timeout)
     uvloop.run(main())
