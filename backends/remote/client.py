@@ -133,6 +133,8 @@ class EventSplitter:
         self._rest = b""
 
     def feed(self, data: bytes) -> list[bytes]:
+        if not self._rest and data.find(b"\n") == len(data) - 2 and data[:5] == b"data:" and data[-2:] == b"\n\n":
+            return [data[5:-2]]  # one whole event, as most reads are
         lines = (self._rest + data).split(b"\n")
         self._rest = lines.pop()
         if len(self._rest) > MAX_EVENT_BYTES:

@@ -58,6 +58,8 @@ class Logprobs(Struct, gc=False):
     def scores(self, count: int) -> list[Score]:
         if self.content:
             return [best_of(at.logprob, map(astuple, at.top_logprobs), count) for at in self.content]
+        if len(self.token_logprobs) == len(self.top_logprobs) == 1:  # as in most chunks
+            return [score(self.token_logprobs[0], self.top_logprobs[0], count)]
         return [score(*pair, count) for pair in zip(self.token_logprobs, self.top_logprobs, strict=True)]
 
 

@@ -4,12 +4,13 @@ import asyncio
 import resource
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from tokenway.gateway.dialects.shared.errors import HttpError, openai_error
 from tokenway.gateway.dialects.shared.writer import encode
+from tokenway.gateway.edge.writing import HeadHolder
 
 MAX_HEAD_BYTES = 64 * 1024
 MAX_HEADERS = 256
@@ -64,6 +65,8 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = 0
         self._stop_waiting()
         super().on_headers_complete()
+        if not self.expect_100_continue and self.scope["method"] == "POST":
+            self.cycle.transport = cast(asyncio.Transport, HeadHolder(self.cycle))
         if self._ahead:
             self.flow.resume_reading()  # or nobody would see the client leave
 

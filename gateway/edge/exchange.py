@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from time import monotonic
 
 from starlette.types import Receive, Scope, Send
 
@@ -11,6 +12,7 @@ from tokenway.gateway.core.threads import on_thread
 from tokenway.gateway.dialects.shared.errors import HttpError
 from tokenway.gateway.edge.access.memory import BYTES_PER_BODY_BYTE, Holding
 from tokenway.gateway.edge.compression import decompress
+from tokenway.gateway.edge.writing import chunk_writer
 
 _JSON = [(b"content-type", b"application/json")]
 _EVENTS = [
@@ -40,6 +42,8 @@ class Exchange:
         self._task, self._loop = task, task.get_loop()
         self._receive, self._send, self._settings = receive, send, settings
         self._helpers: list[asyncio.Task[None]] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._write_chunk = chunk_writer(send)
         self._sending = False
         self._last_write = 0.0  # when it began
 
@@ -88,12 +92,18 @@ class Exchange:
 
     def keep_alive(self) -> None:
         """The reply is a stream. From now on a quiet one gets comments, and one that is not read is cut off."""
-        self.streams, self._last_write = True, self._loop.time()
-        self._helpers += map(asyncio.create_task, (self._comment_when_quiet(), self._watch_for_stalling()))
+        self.streams, self._last_write = True, monotonic()
+        self._look_in(min(self._settings.keep_alive_interval, self._settings.stall_timeout))
+
+    def write_at_once(self, events: bytes) -> bool:
+        """Most tokens go this way. If it gives False, they have yet to be written."""
+        if written := self.started and self._write_chunk(events):
+            self._last_write = monotonic()
+        return written
 
     async def write(self, events: bytes, *, last: bool = False) -> None:
         """The first write sends the headers: until then, an error can still be an HTTP error."""
-        self._sending, self._last_write = True, self._loop.time()
+        self._sending, self._last_write = True, monotonic()
         if not self.started:
             self.started = True
             self.headers |= self.late_headers()
@@ -104,6 +114,8 @@ class Exchange:
             self.close()
 
     def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
         while self._helpers:  # each one refers to this, so keeping it would make a cycle
             self._helpers.pop().cancel()
 
@@ -112,23 +124,22 @@ class Exchange:
             pass
         self._abandon()
 
-    async def _comment_when_quiet(self) -> None:
-        while True:
-            await self._wait_for_silence(self._settings.keep_alive_interval)
-            if not self._sending:
-                await self.write(b": keep-alive\n\n")
+    def _look_in(self, seconds: float) -> None:
+        self._timer = self._loop.call_later(seconds, self._look_at_stream)
 
-    async def _watch_for_stalling(self) -> None:
-        await self._wait_for_silence(self._settings.stall_timeout)
-        while not self._sending:
-            await self._wait_for_silence(self._settings.stall_timeout)
-        self._abandon()
-
-    async def _wait_for_silence(self, seconds: float) -> None:
-        """Until no write has begun for `seconds`."""
-        await asyncio.sleep(seconds)
-        while (left := self._last_write + seconds - self._loop.time()) > 0:
-            await asyncio.sleep(left)
+    def _look_at_stream(self) -> None:
+        quiet, interval, patience = (
+            monotonic() - self._last_write,
+            self._settings.keep_alive_interval,
+            self._settings.stall_timeout,
+        )
+        if self._sending and quiet >= patience:
+            self._abandon()
+            return
+        if not self._sending and quiet >= interval:
+            self._helpers[1:] = [asyncio.create_task(self.write(b": keep-alive\n\n"))]
+            quiet = 0
+        self._look_in(min((due - quiet for due in (interval, patience) if due > quiet), default=interval))
 
     def _abandon(self) -> None:
         self.close()

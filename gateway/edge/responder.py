@@ -130,7 +130,8 @@ class Responder:
         async with aclosing(generation.events()) as events:
             async for event in events:
                 is_large = scores_much and type(event) is PromptScores
-                if data := await caller.offload(write, event) if is_large else write(event):
+                data = await caller.offload(write, event) if is_large else write(event)
+                if data and not exchange.write_at_once(data):
                     await exchange.write(data)
         return await stream.closing()
 

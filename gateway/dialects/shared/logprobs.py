@@ -89,7 +89,9 @@ class Translator:
             top = []
             for token_id, logprob in entry.score.top[:most]:
                 name, data = spell(token_id)
-                top.append(Alternative(name, finite(logprob), data, token_id if with_ids else None))
+                top.append(
+                    Alternative(name, logprob if logprob > FLOOR else FLOOR, data, token_id if with_ids else None)
+                )
             name, data = spell(entry.id)
             tokens.append(TokenLogprob(name, finite(entry.score.logprob), data, top, entry.id if with_ids else None))
         return tokens
