@@ -128,11 +128,8 @@ class Exchange:
         self._timer = self._loop.call_later(seconds, self._look_at_stream)
 
     def _look_at_stream(self) -> None:
-        quiet, interval, patience = (
-            monotonic() - self._last_write,
-            self._settings.keep_alive_interval,
-            self._settings.stall_timeout,
-        )
+        quiet = monotonic() - self._last_write
+        interval, patience = self._settings.keep_alive_interval, self._settings.stall_timeout
         if self._sending and quiet >= patience:
             self._abandon()
             return

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,8 +16,19 @@ from tokenway.gateway.limits import MAX_RESTORING_CHARACTERS
 from tokenway.gateway.schema import Chat, Message, Tool, ToolCall, Toolset
 
 
+class _Asked(Struct, frozen=True):
+    """The prompt of an earlier answer, without its text: all of those together would grow with the square."""
+
+    length: int
+    hash: int
+    opens_thinking: bool
+
+    def begins(self, text: str) -> bool:
+        return hash(text[: self.length]) == self.hash
+
+
 class _Turn(Struct, frozen=True):
-    prompt: str  # the text that it answered
+    asked: _Asked
     message: Message
     ids: Sequence[int]
     remembered: Remembered | None
@@ -40,9 +52,11 @@ class History:
         asking = replace(chat, continue_final_message=False, add_generation_prompt=True)
         for i, message in enumerate(messages[:-1] if chat.continue_final_message else messages):
             if message.role == "assistant" and i and characters <= MAX_RESTORING_CHARACTERS:
-                prompt = model.format.render(replace(asking, messages=messages[:i])).text
+                prompt = ""
+                with suppress(InvalidRequestError):  # the template refuses it, so no answer was given to it
+                    prompt = model.format.render(replace(asking, messages=messages[:i])).text
                 characters += len(prompt) + 100 * i
-                self._turns.append(turn := self._find(prompt, message, f"messages[{i}].token_ids"))
+                self._turns.append(turn := self._find(prompt, message, f"messages[{i}].token_ids") if prompt else None)
                 messages[i] = turn.message if turn else message
             elif message.role == "assistant":
                 self._turns.append(None)
@@ -55,13 +69,12 @@ class History:
         done, ending, restored, trajectory = 0, "", 0, None
         for turn in self._turns:
             trajectory = None
-            if not (turn and text.startswith(turn.prompt) and len(turn.prompt) >= done):
+            if not (turn and turn.asked.begins(text) and (start := turn.asked.length) >= done):
                 continue
-            end = format.turn_ends.search(text, len(turn.prompt))
-            written = text[len(turn.prompt) : end.start()] if end else ""
-            if not end or self._read(written, turn.prompt, turn.message) != _gist(turn.message):
+            end = format.turn_ends.search(text, start)
+            if not end or self._read(text[start : end.start()], turn.asked, turn.message) != _gist(turn.message):
                 continue  # the template has rewritten it
-            ids += tokenizer.encode(ending + text[done : len(turn.prompt)])[bool(ending) :]
+            ids += tokenizer.encode(ending + text[done:start])[bool(ending) :]
             ids += turn.ids
             trajectory = len(ids)
             if not (turn.ids and turn.ids[-1] in format.end_ids):
@@ -78,21 +91,22 @@ class History:
 
     def _find(self, prompt: str, message: Message, param: str) -> _Turn | None:
         remembered = self._model.answers.recall(self._tenant, self._model.tokenizer.controls.unmask(prompt), message)
+        asked = _Asked(len(prompt), hash(prompt), self._model.format.reasoning.opened_by(prompt))
         if message.token_ids is not None:
-            reasoning = self._check(message.token_ids, prompt, message, param)
-            return _Turn(prompt, replace(message, reasoning=reasoning), message.token_ids, remembered)
+            reasoning = self._check(message.token_ids, asked, message, param)
+            return _Turn(asked, replace(message, reasoning=reasoning), message.token_ids, remembered)
         if remembered and _bare(message.reasoning) in ("", _bare(remembered.reasoning)):
-            return _Turn(prompt, replace(message, reasoning=remembered.reasoning), remembered.ids, remembered)
+            return _Turn(asked, replace(message, reasoning=remembered.reasoning), remembered.ids, remembered)
         return None
 
-    def _check(self, ids: Sequence[int], prompt: str, message: Message, param: str) -> str | None:
+    def _check(self, ids: Sequence[int], asked: _Asked, message: Message, param: str) -> str | None:
         """Raises unless `ids` spell the message. Returns their reasoning."""
         tokenizer, end_ids = self._model.tokenizer, self._model.format.end_ids
         said = ids[:-1] if ids and ids[-1] in end_ids else ids
         if (ids and not 0 <= min(ids) <= max(ids) < tokenizer.size) or not end_ids.isdisjoint(said):
             raise _mismatch(param)
         text = tokenizer.spell(said).decode(errors="replace")
-        content, reasoning, calls = self._parse(text, prompt, message)
+        content, reasoning, calls = self._parse(text, asked, message)
         if self._stops and content != message.content:
             content = re.split("|".join(map(re.escape, self._stops)), content)[0]
         read = _gist(Message("assistant", content, tool_calls=calls))
@@ -100,16 +114,16 @@ class History:
             raise _mismatch(param)
         return reasoning or None
 
-    def _read(self, text: str, prompt: str, message: Message) -> _Gist:
-        content, reasoning, calls = self._parse(text, prompt, message)
+    def _read(self, text: str, asked: _Asked, message: Message) -> _Gist:
+        content, reasoning, calls = self._parse(text, asked, message)
         unmask = self._model.tokenizer.controls.unmask
         calls = [replace(call, arguments=unmask(call.arguments)) for call in calls]
         return _gist(Message("assistant", unmask(content), reasoning=unmask(reasoning), tool_calls=calls))
 
-    def _parse(self, text: str, prompt: str, message: Message) -> tuple[str, str, list[ToolCall]]:
+    def _parse(self, text: str, asked: _Asked, message: Message) -> tuple[str, str, list[ToolCall]]:
         format, thinks = self._model.format, self._model.settings.reasoning
         tools = [self._tools.get(call.name, Tool(call.name)) for call in message.tool_calls]
-        opened = thinks and format.reasoning.opened_by(prompt)
+        opened = thinks and asked.opens_thinking
         parser = format.parser(Toolset(tools) if tools else None, may_think=thinks, opened=opened)
         events = parser.feed(parser.stand_ins.put_into(text), last=True)
         return text_of(events, Content), text_of(events, Reasoning), [it.call for it in events if isinstance(it, Call)]
