@@ -1,13 +1,15 @@
 """The books of the KV cache: which sequence holds which cell, and which prefixes can be used again."""
 
-from array import array
 from collections.abc import Sequence
 
 import numpy as np
 
-from tokenway.backends.local.model import Ids, Model
+from tokenway.backends.local.arrays import Ids
+from tokenway.backends.local.model import Model
 
 EVICTION_STEP = 64  # tokens; evicting one at a time would call the model on every step of a full cache
+RUN_CELLS = 256  # a growing sequence takes this many at once, so that attention can read them as one block
+NO_CELLS = np.empty(0, np.int64)
 
 
 def common_length(left: Ids, right: Ids) -> int:
@@ -30,6 +32,7 @@ class Slot:
         self.index = index
         self.tokens: Ids = np.empty(0, np.int64)
         self.cells: Ids = np.empty(0, np.int64)  # one for each token
+        self.spare: Ids = NO_CELLS  # for its next tokens, unless another sequence has more need of them
         self.computed = 0  # how many of the cells are filled
 
 
@@ -41,7 +44,8 @@ class PrefixCache:
         size = model.limits.cache_tokens
         self._slots = [Slot(index) for index in range(model.limits.slots)]
         self._idle = list(self._slots)  # least recently used first
-        self._free = array("q", range(size - 1, -1, -1))  # a stack, so that untouched memory stays untouched
+        self._is_free = np.ones(size, np.bool_)
+        self._run_cells = min(RUN_CELLS, size // (16 * model.limits.max_concurrency))
         self._holders = np.zeros(size, np.int32)
         self._running_holders = np.zeros(size, np.int32)
 
@@ -72,27 +76,49 @@ class PrefixCache:
 
     def extend(self, slot: Slot, tokens: Sequence[int]) -> bool:
         """Reserve a cell for each token. False when the running sequences leave too few."""
-        while (missing := len(tokens) - len(self._free)) > 0:
-            oldest = next((idle for idle in self._idle if idle.computed), None)
-            if oldest is None:
+        if (missing := len(tokens) - len(slot.spare)) > 0:
+            if not self._make_room(missing, slot):
                 return False
-            kept = max(0, oldest.computed - max(missing, EVICTION_STEP))
-            self._truncate(oldest, outside_images(oldest.tokens, kept))
-        cells = np.array([self._free.pop() for _ in tokens], np.int64)
+            taken = np.flatnonzero(self._is_free)[: missing + self._run_cells]  # low, so unused memory stays untouched
+            self._is_free[taken] = False
+            slot.spare = np.concatenate((slot.spare, taken))
+        cells, slot.spare = slot.spare[: len(tokens)], slot.spare[len(tokens) :]
         self._holders[cells] = self._running_holders[cells] = 1
         slot.tokens = np.concatenate((slot.tokens, np.array(tokens, np.int64)))
         slot.cells = np.concatenate((slot.cells, cells))
         return True
 
+    def take_back(self, slot: Slot) -> None:
+        """Forget a running slot's tokens beyond `computed`. Its next tokens get their cells."""
+        cells = slot.cells[slot.computed :]
+        self._truncate(slot, slot.computed)
+        self._running_holders[cells], self._is_free[cells] = 0, False
+        slot.spare = np.concatenate((cells, slot.spare))
+
     def release(self, slot: Slot, *, keep: bool = True) -> None:
         self._running_holders[slot.cells] -= 1
         self._truncate(slot, slot.computed if keep and self._model.limits.reuses_prefixes else 0)
+        self._free_spare(slot)
         self._idle.append(slot)
+
+    def _make_room(self, wanted: int, taker: Slot) -> bool:
+        while (missing := wanted - int(np.count_nonzero(self._is_free))) > 0:
+            if oldest := next((idle for idle in self._idle if idle.computed), None):
+                kept = max(0, oldest.computed - max(missing, EVICTION_STEP))
+                self._truncate(oldest, outside_images(oldest.tokens, kept))
+            elif other := next((slot for slot in self._slots if len(slot.spare) and slot is not taker), None):
+                self._free_spare(other)
+            else:
+                return False
+        return True
+
+    def _free_spare(self, slot: Slot) -> None:
+        self._is_free[slot.spare], slot.spare = True, NO_CELLS
 
     def _truncate(self, slot: Slot, length: int) -> None:
         dropped = slot.cells[length:]
         if len(dropped):
             self._model.truncate(slot.index, length)
             self._holders[dropped] -= 1
-            self._free.extend(dropped[self._holders[dropped] == 0][::-1].tolist())
+            self._is_free[dropped] = self._holders[dropped] == 0
         slot.tokens, slot.cells, slot.computed = slot.tokens[:length], slot.cells[:length], length

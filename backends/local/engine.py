@@ -4,6 +4,7 @@ import logging
 from traceback import format_exc
 
 from tokenway.backends.interface import EngineError, RequestError, Step
+from tokenway.backends.local.drafts import least_chance
 from tokenway.backends.local.job import Job
 from tokenway.backends.local.model import Model
 from tokenway.backends.local.scheduler import Scheduler
@@ -29,8 +30,9 @@ class Engine:
         plan = self._scheduler.plan()
         if not plan:
             return []
+        picks = [pick for job, span in plan for pick in job.picks(span)]
         try:
-            rows = self._model.forward([span for _, span in plan])
+            results = self._model.pick([span for _, span in plan], picks)
         except Exception as error:
             if len(plan) == 1:
                 return [self._fail(plan[0][0], EngineError(describe(error)))]
@@ -38,18 +40,20 @@ class Engine:
             self._scheduler.isolate(plan)
             return []
         outcomes: list[tuple[Job, Outcome]] = []
+        limits = self._model.limits
+        chance = least_chance(len(plan), limits.step_cost)
         for job, span in plan:
-            own, rows = rows[: span.outputs], rows[span.outputs :]
-            self._scheduler.computed(job, span)
+            own, results = results[: span.outputs], results[span.outputs :]
             try:
-                step = job.advance(own, span.end)
+                step = job.advance(own, span)
+                if step and not step.finish:
+                    job.write_draft(limits.draft_tokens, chance)
             except Exception as error:
                 outcomes.append(self._fail(job, error))
                 continue
-            if step is not None:
+            self._scheduler.record(job, span, finished=bool(step and step.finish))
+            if step:
                 outcomes.append((job, step))
-                if step.finish:
-                    self._scheduler.finish(job)
         return outcomes
 
     def _fail(self, job: Job, error: Exception) -> tuple[Job, Outcome]:

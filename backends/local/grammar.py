@@ -23,6 +23,14 @@ class Grammar:
         self._stop_ids = [token for token in stop_ids if 0 <= token < vocabulary_size]
         self.allowed = np.zeros(vocabulary_size, np.bool_)
         self.finished = False  # the answer is whole, and nothing can be added
+        self.forced: int | None = None  # the next token, where only one is allowed
+
+    def allows(self, token: int) -> bool:
+        return token < len(self.allowed) and bool(self.allowed[token])
+
+    def roll_back(self, count: int) -> None:
+        self._matcher.rollback(count)
+        self.consume([])
 
     def consume(self, tokens: Sequence[int]) -> None:
         matcher = self._matcher
@@ -36,6 +44,7 @@ class Grammar:
             self.allowed[self._stop_ids] = True
         elif self.finished:
             raise refusal("no token of this model continues the answer")
+        self.forced = int(self.allowed.argmax()) if np.count_nonzero(self.allowed) == 1 else None
 
 
 class GrammarCompiler:

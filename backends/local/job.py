@@ -1,11 +1,13 @@
-"""One request inside the engine: it is given logits, and turns them into steps."""
+"""One request inside the engine: it says what it wants of each step, and turns the results into tokens."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 from tokenway.backends.interface import Score, Step, TokenRequest
-from tokenway.backends.local.logprobs import score
-from tokenway.backends.local.model import Logits
+from tokenway.backends.local.drafts import Draft, write_draft
+from tokenway.backends.local.lookup import Lookup
+from tokenway.backends.local.model import Span
+from tokenway.backends.local.picks import Pick, Picked
 from tokenway.backends.local.sampler import Sampler
 from tokenway.backends.local.vision import ImageBlock
 
@@ -23,13 +25,16 @@ class Job:
     ) -> None:
         self.images = images or {}  # by where they start in the prompt, which has been expanded
         self.tokens = [*request.prompt, *request.generated]
+        self.draft = Draft()  # of what follows `tokens`
         self.cancelled = False  # the one field that another thread writes
         self.alone_until = 0  # after a failed step, the job has steps to itself up to this position
         self._request = request
         self._vocabulary_size = vocabulary_size
         self._grammar = grammar
         self._sampler = Sampler(request.sampling, self._prompt_ids(), request.generated)
-        self._remaining = 0 if grammar and grammar.finished else request.max_tokens
+        self._lookup: Lookup | None = None  # made on the engine's thread, since it reads the whole prompt
+        self._stopped = bool(grammar and grammar.finished)
+        self._remaining = 0 if self._stopped else request.max_tokens
         self._next_scored = request.score_prompt_from or len(request.prompt)
         self._prompt_scores: list[Score] | None = None if request.score_prompt_from is None else []
         self._cached_tokens: int | None = None
@@ -64,34 +69,59 @@ class Job:
         if self._cached_tokens is None:
             self._cached_tokens = min(cached_tokens, len(self._request.prompt))
 
-    def advance(self, rows: Logits, end: int) -> Step | None:
-        """Take the logits of the positions just before `end`. None while the prompt is still being read."""
+    def picks(self, span: Span) -> list[Pick]:
+        """One for each of the span's outputs."""
+        return [self._pick(index) for index in range(span.end - span.outputs + 1, span.end + 1)]
+
+    def advance(self, results: Sequence[Picked], span: Span) -> Step | None:
+        """Take the results of `picks`. None while the prompt is still being read."""
         if self._prompt_scores is not None:
-            for logits in rows[: len(self._request.prompt) - self._next_scored]:
-                self._prompt_scores.append(self._score(logits, self.tokens[self._next_scored]))
+            for result in results[: len(self._request.prompt) - self._next_scored]:
+                self._prompt_scores.append(cast(Score, result()[1]))
                 self._next_scored += 1
-        if end < self.length:
+        if span.end < self.length:
             return None
         if not self._remaining:
             return self.step()
-        logits = rows[-1]
-        token = self._sampler.sample(logits[: self._vocabulary_size], self._grammar.allowed if self._grammar else None)
-        self.tokens.append(token)
-        self._remaining -= 1
-        stopped = token in self._request.stop_ids
-        if self._grammar and not stopped:
-            self._grammar.consume([token])
-        step = self.step(stopped=stopped)
-        step.ids = [token]
-        if self._request.top_logprobs is not None:
-            step.scores = [self._score(logits, token)]
+        drafted = self.draft.tokens[: span.end - self.length]
+        ids, scores, self.draft = [], [], Draft()
+        for result, expected in zip(results[-len(drafted) - 1 :], [*drafted, None], strict=True):
+            token, score = result()
+            self._append(token)
+            ids.append(token)
+            scores.append(score)
+            if token != expected or not self._remaining:
+                break
+        step = self.step()
+        step.ids, step.scores = ids, [score for score in scores if score]
         return step
 
-    def step(self, *, stopped: bool = False) -> Step:
+    def write_draft(self, most: int, least_chance: float) -> None:
+        """The step that checks a draft adds a token of its own, so the draft stops one short of `max_tokens`."""
+        if most := min(most, self._remaining - 1):
+            self._lookup = self._lookup or Lookup(self.tokens)
+            self.draft = write_draft(self._lookup.guesses(), self._grammar, self._request.stop_ids, most, least_chance)
+
+    def _pick(self, index: int) -> Pick:
+        top_logprobs = self._request.top_logprobs
+        if (drafted := index - len(self.tokens)) < 0:
+            is_scored = index < len(self._request.prompt)
+            return Pick(self.tokens[index], top_logprobs if is_scored else None, self._vocabulary_size)
+        allowed = self.draft.allowed[drafted - 1] if drafted else self._grammar.allowed if self._grammar else None
+        return Pick(self._sampler.draw(allowed, self.draft.tokens[:drafted]), top_logprobs, self._vocabulary_size)
+
+    def _append(self, token: int) -> None:
+        self.tokens.append(token)
+        self._sampler.record(token)
+        self._stopped = token in self._request.stop_ids
+        if self._grammar and not self._stopped:
+            self._grammar.consume([token])
+            self._stopped = self._grammar.finished
+        self._remaining = 0 if self._stopped else self._remaining - 1
+
+    def step(self) -> Step:
         """A step with no tokens: the finish if it has come, and what is reported once about the prompt."""
-        finish: Literal["stop", "length"] | None = None if self._remaining else "length"
-        if stopped or (self._grammar and self._grammar.finished):
-            finish = "stop"
+        finish: Literal["stop", "length"] | None = "stop" if self._stopped else None if self._remaining else "length"
         step = Step(finish=finish, prompt_scores=self._prompt_scores, cached_tokens=self._cached_tokens or 0)
         step.prompt_tokens = self._prompt_tokens
         self._prompt_scores, self._cached_tokens, self._prompt_tokens = None, 0, None
@@ -103,6 +133,3 @@ class Job:
             return self._request.prompt
         text = [token for token in self._request.prompt if token >= 0]
         return text + [token for image in self.images.values() for token in image.ids if token < self._vocabulary_size]
-
-    def _score(self, logits: Logits, token: int) -> Score:
-        return score(logits, token, self._request.top_logprobs or 0, self._vocabulary_size)

@@ -5,14 +5,17 @@ from math import isfinite, log
 import numpy as np
 
 from tokenway.backends.interface import EngineError, Score
-from tokenway.backends.local.model import Ids, Logits
+from tokenway.backends.local.arrays import Ids, Logits
 
 SAMPLE_STRIDE = 16
 
 
 def largest(logits: Logits) -> float:
     """The largest logit. A NaN anywhere in the row shows here."""
-    peak = float(logits.max())
+    return check_peak(float(logits.max()))
+
+
+def check_peak(peak: float) -> float:
     if not isfinite(peak):
         raise EngineError(f"the model's logits hold {peak}: its weights are damaged, or its dtype is too narrow")
     return peak

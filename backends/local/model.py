@@ -1,18 +1,20 @@
-"""What the scheduler asks of loaded weights: run some tokens, return some logits."""
+"""What the scheduler asks of loaded weights: run some tokens, and pick the next ones."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 
-import numpy as np
 from msgspec import Struct
-from numpy.typing import NDArray
 
 from tokenway.backends.interface import SetupError
+from tokenway.backends.local.arrays import Ids, Logits
 from tokenway.backends.local.options import Options
+from tokenway.backends.local.picks import Pick, Picked, pick_from
 from tokenway.backends.local.vision import ImageBlock, Vision
 
-Logits = NDArray[np.float32]
-Ids = NDArray[np.int64]
+DRAFT_TOKENS = 7  # with the token that is certain they make 8 rows, which CPU kernels take in whole tiles
+MAX_DRAFT_ROWS = 128  # drafted tokens in one step, of all sequences together
+CPU_STEP_COST, GPU_STEP_COST = 4, 128
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -21,6 +23,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     cache_tokens: int  # cells in the KV cache, for all sequences together; at least `context_length`
     batch_tokens: int  # prompt tokens in one step
     reuses_prefixes: bool = True  # false where a sequence's state cannot be cut short or shared
+    draft_tokens: int = 0  # for one sequence in one step
+    step_cost: int = CPU_STEP_COST  # what any step takes, counted in the time that one more token adds to it
 
     @property
     def slots(self) -> int:
@@ -29,7 +33,7 @@ class Limits(Struct, frozen=True, kw_only=True):
 
 
 def fit_limits(
-    options: Options, model_context: int, affordable_tokens: int, concurrency: int, batch: int, *, reuses_prefixes: bool
+    options: Options, model_context: int, affordable_tokens: int, concurrency: int, *, gpu: bool, reuses_prefixes: bool
 ) -> Limits:
     """The operator's options, completed from what the model allows and from the adapter's defaults."""
     if options.context_length and options.context_length > model_context:
@@ -38,12 +42,15 @@ def fit_limits(
         raise SetupError(f"cache_tokens must be at least context_length, which is {options.context_length}")
     concurrency = options.max_concurrency or concurrency
     context = options.context_length or min(model_context, options.cache_tokens or affordable_tokens)
+    draft_tokens = DRAFT_TOKENS if options.draft_tokens is None else options.draft_tokens
     return Limits(
         context_length=context,
         max_concurrency=concurrency,
         cache_tokens=options.cache_tokens or max(context, min(affordable_tokens, context * concurrency)),
-        batch_tokens=options.batch_tokens or batch,
+        batch_tokens=options.batch_tokens or (2048 if gpu else 256),
         reuses_prefixes=reuses_prefixes,
+        draft_tokens=draft_tokens if reuses_prefixes else 0,  # a wrong draft must be taken back
+        step_cost=GPU_STEP_COST if gpu else CPU_STEP_COST,
     )
 
 
@@ -85,6 +92,10 @@ class Model(Weights, ABC):
     @abstractmethod
     def forward(self, spans: Sequence[Span]) -> Logits:
         """One row for each wanted output, in order. The rows are valid until the next call."""
+
+    def pick(self, spans: Sequence[Span], picks: Sequence[Pick]) -> Sequence[Picked]:
+        """Run a step, with one pick for each wanted output. The results are valid until the next call."""
+        return [partial(pick_from, *pair) for pair in zip(self.forward(spans), picks, strict=True)]
 
     def holds(self, slot: int, length: int) -> bool:
         """Whether the slot could go on from `length`. A sliding window may have let those positions go."""

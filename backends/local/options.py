@@ -1,7 +1,7 @@
 """The options of the in-process adapters, and the checks that `create` can make at once."""
 
 from importlib.util import find_spec
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from tokenway.backends.interface import EngineSpec, SetupError
 
 AS_EMBEDDINGS = "serve it with --embeddings, or `embeddings: true`"
+MAX_DRAFT_TOKENS = 15
 
 Positive = Annotated[int, Meta(gt=0)]
 
@@ -18,12 +19,14 @@ class Options(Struct, frozen=True, kw_only=True):
     max_concurrency: Annotated[int, Meta(gt=0, le=128)] | None = None  # llama.cpp has 256 slots
     cache_tokens: Positive | None = None
     batch_tokens: Positive | None = None
+    draft_tokens: Annotated[int, Meta(ge=0, le=MAX_DRAFT_TOKENS)] | None = None
     threads: Positive | None = None
     lora: str | None = None
 
 
 class TransformersOptions(Options, frozen=True, kw_only=True):
     device: str = "auto"
+    device_map: Literal["auto", "balanced", "balanced_low_0", "sequential"] | None = None
     dtype: str = "auto"
 
 
@@ -36,9 +39,9 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 
 
 def read_options(spec: EngineSpec, kind: type[OptionsT], backend: str) -> OptionsT:
-    if (spec.embeddings or spec.rerank) and "cache_tokens" in spec.options:
-        raise SetupError("a model that embeds or reranks keeps no cache: remove the option cache_tokens")
     for name in spec.options:
+        if (spec.embeddings or spec.rerank) and name in ("cache_tokens", "draft_tokens"):
+            raise SetupError(f"a model that embeds or reranks keeps no cache and drafts nothing: remove {name}")
         if name not in kind.__struct_fields__:
             known = ", ".join(sorted(kind.__struct_fields__))
             raise SetupError(f"the {backend} backend has no option {name!r}: choose from {known}")

@@ -5,15 +5,42 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from tokenway.backends.interface import Sampling
+from tokenway.backends.local.arrays import Allowed, Ids, Logits
 from tokenway.backends.local.logprobs import best_ids, largest
-from tokenway.backends.local.model import Logits
 
 GREEDY_BELOW = 1e-6  # a temperature under the rounding error of a logit
 BLOCK = 256
 LOGIT_LIMIT = 1e30  # keeps extreme penalties finite, also after the division by temperature
+
+
+Offsets = tuple[Ids, Logits]  # ids, and what is added to the logit of each
+NO_IDS = np.empty(0, np.int64)
+NO_OFFSETS = NO_IDS, np.empty(0, np.float32)
+
+
+class Draw(Struct, frozen=True, kw_only=True):
+    """All that decides one token, except its logits."""
+
+    sampling: Sampling
+    seed: int
+    position: int  # in the answer
+    biases: Offsets
+    repeated: Ids  # those that the repetition penalty applies to
+    penalties: Offsets  # for frequency and presence
+    allowed: Allowed | None
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.sampling.temperature < GREEDY_BELOW or self.sampling.top_k == 1
+
+    def noise(self, vocabulary_size: int) -> NDArray[np.float64]:
+        """A number for each block of ids, then one for each id of a block. Every engine and device uses these."""
+        blocks = -(-vocabulary_size // BLOCK)
+        return np.random.default_rng([self.seed, self.position]).standard_exponential(blocks + BLOCK)
 
 
 class Sampler:
@@ -25,51 +52,67 @@ class Sampler:
         self._position = len(generated)
         self._counts = Counter(generated)
         self._seen = {*prompt, *generated} if sampling.repetition_penalty != 1 else set()
-        self._biased = np.array(list(sampling.logit_bias), np.int64)
-        self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
+        biases = sampling.logit_bias
+        self._biases = np.array(list(biases), np.int64), np.array(list(biases.values()), np.float32)
 
-    def sample(self, logits: Logits, allowed: NDArray[np.bool_] | None = None) -> int:
-        largest(logits)
-        logits = self._adjusted(logits)
-        if allowed is not None:
-            logits = np.where(allowed[: len(logits)], logits.clip(min=-LOGIT_LIMIT), -np.inf)
-        if self._sampling.temperature < GREEDY_BELOW or self._sampling.top_k == 1:
-            token = int(logits.argmax())
-        else:
-            token = draw(self._weights(logits), np.random.default_rng([self._seed, self._position]))
+    def draw(self, allowed: Allowed | None = None, drafted: Sequence[int] = ()) -> Draw:
+        """For the next token, or for the one that would follow `drafted`."""
+        sampling, repeated, penalties = self._sampling, NO_IDS, NO_OFFSETS
+        if sampling.repetition_penalty != 1:
+            repeated = np.fromiter(self._seen.union(drafted), np.int64)
+        if sampling.frequency_penalty or sampling.presence_penalty:
+            counts = self._counts.copy()
+            counts.update(drafted)
+            amounts = sampling.frequency_penalty * np.fromiter(counts.values(), np.float32) + sampling.presence_penalty
+            penalties = np.fromiter(counts, np.int64), -amounts
+        return Draw(
+            sampling=sampling,
+            seed=self._seed,
+            position=self._position + len(drafted),
+            biases=self._biases,
+            repeated=repeated,
+            penalties=penalties,
+            allowed=allowed,
+        )
+
+    def record(self, token: int) -> None:
         self._position += 1
         self._counts[token] += 1
         self._seen.add(token)
-        return token
 
-    def _adjusted(self, logits: Logits) -> Logits:
-        sampling = self._sampling
-        logits = logits.copy()
-        logits[self._biased] += self._biases
-        if (penalty := sampling.repetition_penalty) != 1:
-            ids = np.fromiter(self._seen, np.int64)
-            seen = logits[ids].astype(np.float64)
-            with np.errstate(over="ignore"):
-                logits[ids] = np.where(seen > 0, seen / penalty, seen * penalty).clip(-LOGIT_LIMIT, LOGIT_LIMIT)
-        if sampling.frequency_penalty or sampling.presence_penalty:
-            ids, counts = np.fromiter(self._counts, np.int64), np.fromiter(self._counts.values(), np.float32)
-            logits[ids] -= sampling.frequency_penalty * counts + sampling.presence_penalty
-        return logits
 
-    def _weights(self, logits: Logits) -> Logits:
-        """Probabilities up to a factor, the largest being 1, with zero for what the filters remove."""
-        sampling = self._sampling
+def sample(logits: Logits, draw: Draw) -> int:
+    largest(logits)
+    logits = _adjusted(logits, draw)
+    if draw.allowed is not None:
+        logits = np.where(draw.allowed, logits.clip(min=-LOGIT_LIMIT), -np.inf)
+    return int(logits.argmax()) if draw.is_greedy else race(_weights(logits, draw.sampling), draw.noise(len(logits)))
+
+
+def _adjusted(logits: Logits, draw: Draw) -> Logits:
+    logits = logits.copy()
+    np.add.at(logits, *draw.biases)
+    if len(draw.repeated):
+        seen, penalty = logits[draw.repeated].astype(np.float64), draw.sampling.repetition_penalty
         with np.errstate(over="ignore"):
-            weights: Logits = np.exp((logits - logits.max()) / min(sampling.temperature, LOGIT_LIMIT))
-        if sampling.min_p:
-            weights *= weights >= sampling.min_p
-        if 0 < sampling.top_k < len(weights):
-            kept = best_ids(logits, sampling.top_k)
-            weights, unfiltered = np.zeros_like(weights), weights
-            weights[kept] = unfiltered[kept]
-        if sampling.top_p < 1:
-            weights *= weights >= nucleus_floor(weights, sampling.top_p)
-        return weights
+            logits[draw.repeated] = np.where(seen > 0, seen / penalty, seen * penalty).clip(-LOGIT_LIMIT, LOGIT_LIMIT)
+    np.add.at(logits, *draw.penalties)
+    return logits
+
+
+def _weights(logits: Logits, sampling: Sampling) -> Logits:
+    """Probabilities up to a factor, the largest being 1, with zero for what the filters remove."""
+    with np.errstate(over="ignore"):
+        weights: Logits = np.exp((logits - logits.max()) / min(sampling.temperature, LOGIT_LIMIT))
+    if sampling.min_p:
+        weights *= weights >= sampling.min_p
+    if 0 < sampling.top_k < len(weights):
+        kept = best_ids(logits, sampling.top_k)
+        weights, unfiltered = np.zeros_like(weights), weights
+        weights[kept] = unfiltered[kept]
+    if sampling.top_p < 1:
+        weights *= weights >= nucleus_floor(weights, sampling.top_p)
+    return weights
 
 
 def nucleus_floor(weights: Logits, top_p: float) -> float:
@@ -81,15 +124,13 @@ def nucleus_floor(weights: Logits, top_p: float) -> float:
     return float(heavy[min(last, len(heavy) - 1)])
 
 
-def draw(weights: Logits, random: np.random.Generator) -> int:
+def race(weights: Logits, noise: NDArray[np.float64]) -> int:
     """An exponential race between blocks of ids, then one within the winning block.
 
     The rounding of logits varies with the batch. It changes a race only in a near tie, whereas it would move every
     boundary of a cumulative sum. Two rounds need a few hundred random numbers in place of one for each token.
     """
-
-    def race(entrants: Logits) -> int:
-        return int((entrants / random.standard_exponential(len(entrants))).argmax())
-
-    start = BLOCK * race(np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)))
-    return start + race(weights[start : start + BLOCK])
+    totals = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK))
+    start = BLOCK * int((totals / noise[:-BLOCK]).argmax())
+    block = weights[start : start + BLOCK]
+    return start + int((block / noise[-BLOCK:][: len(block)]).argmax())

@@ -4,9 +4,10 @@ from collections import deque
 
 import numpy as np
 
+from tokenway.backends.local.arrays import Ids
 from tokenway.backends.local.cache import PrefixCache, Slot, common_length, outside_images
 from tokenway.backends.local.job import Job
-from tokenway.backends.local.model import Ids, Model, Span
+from tokenway.backends.local.model import MAX_DRAFT_ROWS, Model, Span
 
 MAX_SCORED_ROWS = 128  # prompt positions whose logits one step holds
 WORTH_WAITING_FOR = 8  # tokens that prompts share in part; fewer are cheaper to compute twice
@@ -15,9 +16,10 @@ Plan = list[tuple[Job, Span]]
 
 
 class Scheduler:
-    """First come, first served. Every step gives each generating job a token, and prompts a bounded share."""
+    """First come, first served. Each step has every generating job and its draft, and a share of the prompts."""
 
     def __init__(self, model: Model) -> None:
+        self._model = model
         self._limits = model.limits
         self._cache = PrefixCache(model)
         self.waiting: deque[Job] = deque()
@@ -29,27 +31,39 @@ class Scheduler:
         self._admit()
         suspects = [job for job, slot in self.running.items() if slot.computed < job.alone_until]
         plan = []
-        tokens, rows = self._limits.batch_tokens, MAX_SCORED_ROWS
+        tokens, rows, draft_rows = self._limits.batch_tokens, MAX_SCORED_ROWS, MAX_DRAFT_ROWS
         for job in suspects[:1] or self.running:
             slot = self.running[job]
             start, first_output = slot.computed, job.first_output
+            drafted: list[int] = []
             if image := job.images.get(start):
                 end = start + image.length if tokens else start
                 tokens = max(0, tokens - image.length)
             elif start == first_output == job.length - 1:
                 end = job.length
+                if 0 < len(job.draft.tokens) <= draft_rows and self._cache.extend(slot, job.draft.tokens):
+                    drafted = job.draft.tokens
+                    draft_rows -= len(drafted)
             else:
                 end = min(job.text_end(start), start + tokens, first_output + rows)
                 tokens -= end - start
                 rows -= max(0, end - first_output)
             if end > start:
+                ids, end = job.tokens[start:end] + drafted, end + len(drafted)
                 outputs = max(0, end - first_output)
-                span = Span(slot.index, start, job.tokens[start:end], outputs, slot.cells[:end], image, job.lag(start))
-                plan.append((job, span))
+                plan.append((job, Span(slot.index, start, ids, outputs, slot.cells[:end], image, job.lag(start))))
         return plan
 
-    def computed(self, job: Job, span: Span) -> None:
-        self.running[job].computed = span.end
+    def record(self, job: Job, span: Span, *, finished: bool) -> None:
+        """After the job has taken the step's results. What it did not take of a draft is forgotten."""
+        slot = self.running[job]
+        slot.computed = min(span.end, len(job.tokens) - 1)
+        if slot.computed < span.end:
+            self._cache.take_back(slot)
+        if finished:
+            self.finish(job)
+        elif slot.computed < span.end and not self._model.holds(slot.index, slot.computed):
+            self._preempt(job)  # the draft pushed positions that are still needed out of a sliding window
 
     def finish(self, job: Job, *, keep_prefix: bool = True) -> None:
         self._cache.release(self.running.pop(job), keep=keep_prefix)

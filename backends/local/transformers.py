@@ -12,6 +12,8 @@ def create(spec: EngineSpec) -> Backend:
     options = read_options(spec, TransformersOptions, "transformers")
     if options.dtype not in DTYPES:
         raise SetupError(f"there is no dtype {options.dtype!r}: choose from {', '.join(DTYPES)}")
+    if options.device_map and options.device not in ("auto", "cuda"):
+        raise SetupError("device_map uses every visible GPU: remove device, and choose with CUDA_VISIBLE_DEVICES")
     require_extra("transformers", "torch", "transformers", "numpy")
     from tokenway.backends.local.backend import LocalBackend
     from tokenway.backends.local.encoder import Encoder

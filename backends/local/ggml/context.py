@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 import llama_cpp
 import numpy as np
 
+from tokenway.backends.local.arrays import Logits
 from tokenway.backends.local.ggml.messages import take_cause
-from tokenway.backends.local.model import Limits, Logits, Model, Span, Weights
+from tokenway.backends.local.model import Limits, Model, Span, Weights
 
 if TYPE_CHECKING:
     from tokenway.backends.local.ggml.vision import Projector

@@ -17,7 +17,7 @@ from tokenway.backends.local.ggml.lora import apply_adapter
 from tokenway.backends.local.ggml.messages import take_cause
 from tokenway.backends.local.ggml.projector_files import find_projector
 from tokenway.backends.local.machine import default_threads, memory_bytes
-from tokenway.backends.local.model import Limits, Model, fit_limits
+from tokenway.backends.local.model import MAX_DRAFT_ROWS, Limits, Model, fit_limits
 from tokenway.backends.local.options import AS_EMBEDDINGS, LlamaCppOptions
 from tokenway.backends.local.vocabulary import check_vocabulary
 
@@ -136,8 +136,9 @@ def choose_limits(weights: Weights, options: LlamaCppOptions) -> Limits:
     affordable = max(MIN_CACHE_TOKENS, min(wanted, spare_bytes // bytes_per_token(weights)))
     recurrent = llama_cpp.llama_model_is_recurrent(weights) or llama_cpp.llama_model_is_hybrid(weights)
     # Slots are not free: attention steps over the cells of every other sequence, and a recurrent slot holds a state.
-    concurrency, batch = (8 if recurrent else 32, 2048) if uses_gpu(options) else (8, 256)
-    return fit_limits(options, model_context, affordable, concurrency, batch, reuses_prefixes=not recurrent)
+    gpu = uses_gpu(options)
+    concurrency = 32 if gpu and not recurrent else 8
+    return fit_limits(options, model_context, affordable, concurrency, gpu=gpu, reuses_prefixes=not recurrent)
 
 
 def bytes_per_token(weights: Weights) -> int:
@@ -160,7 +161,7 @@ def metadata(weights: Weights, key: str) -> str:
 
 def open_context(weights: Weights, limits: Limits, threads: int, unsplit_tokens: int) -> llama_cpp.llama_context_p:
     params = llama_cpp.llama_context_default_params()
-    params.n_batch = max(limits.batch_tokens + limits.slots, unsplit_tokens)
+    params.n_batch = max(limits.batch_tokens + limits.slots + MAX_DRAFT_ROWS, unsplit_tokens)
     params.n_ubatch = max(params.n_ubatch, unsplit_tokens)
     params.n_ctx = max(limits.cache_tokens, params.n_batch)  # llama.cpp would cut the batch down to it
     params.n_seq_max = limits.slots

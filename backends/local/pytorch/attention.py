@@ -5,11 +5,10 @@ model's own rule (causal, sliding window) through to the attention function, whi
 positions. Everything else in the model treats tokens one by one, and needs no change.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
-import numpy as np
 import torch
 from msgspec import Struct
 from torch import Tensor
@@ -17,95 +16,35 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from tokenway.backends.local.model import Span
+from tokenway.backends.local.options import MAX_DRAFT_TOKENS
+from tokenway.backends.local.pytorch.kv_pool import Group, Layout, Pool, Rule
 
 IMPLEMENTATION = "tokenway"
-MAX_GROUP_CELLS = 1 << 16  # bounds the copy that a group's keys are gathered into
-CHEAP_PADDING = {"cpu": 64, "cuda": 4096}  # cells that cost about as much as one more call does
-
-Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # may (batch, head, query position) see key position?
-
-
-def upload(values: Any, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.asarray(values, np.int64)).to(device, non_blocking=True)
-
-
-class Pool:
-    """Keys and values of every cell. A layer's shapes are learnt from its first call."""
-
-    def __init__(self, cells: int) -> None:
-        self._cells = cells
-        self.layers: list[tuple[Tensor, Tensor]] = []
-
-    @property
-    def bytes_per_cell(self) -> int:
-        return sum(keys[0].nbytes + values[0].nbytes for keys, values in self.layers)
-
-    def store(self, layer: int, cells: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Takes (tokens, heads, width), and returns the layer's whole pool."""
-        if layer == len(self.layers):
-            keys, values = (new.new_empty(self._cells, *new.shape[1:]) for new in (key, value))
-            self.layers.append((keys, values))
-        keys, values = self.layers[layer]
-        return keys.index_copy_(0, cells, key), values.index_copy_(0, cells, value)
-
-
-class Group:
-    """Spans that attend in one call: a chunk of a prompt alone, or single tokens of sequences of like length."""
-
-    def __init__(self, spans: Sequence[Span], first_row: int, device: torch.device) -> None:
-        self.size, self.length = len(spans), max(span.end for span in spans)
-        self.rows = slice(first_row, first_row + sum(len(span.ids) for span in spans))
-        cells = np.empty((self.size, self.length), np.int64)
-        for padded, span in zip(cells, spans, strict=True):
-            # A sequence is padded with its own cell: masking would not hide a NaN in somebody else's.
-            padded[: span.end], padded[span.end :] = span.cells, span.cells[0]
-        self.cells = upload(cells.ravel(), device)
-        self._positions = upload([range(span.start, span.end) for span in spans], device)
-        self._is_image = spans[0].image is not None
-        self._masks: dict[Rule, Tensor] = {}
-
-    def gather(self, pool: Tensor) -> Tensor:
-        return pool.index_select(0, self.cells).view(self.size, self.length, *pool.shape[1:]).transpose(1, 2)
-
-    def mask(self, rule: Rule, dtype: torch.dtype) -> Tensor:
-        if rule not in self._masks:
-            queries = self._positions[:, None, :, None]
-            keys = torch.arange(self.length, device=queries.device)
-            zero = queries.new_zeros(())
-            visible = rule(zero, zero, queries, keys)
-            if not self._is_image:  # in some models, such as Gemma 3, an image's tokens see its later ones
-                visible = visible & (keys <= queries)
-            self._masks[rule] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
-        return self._masks[rule]
+MAX_SCORES = {"cpu": 1 << 20, "cuda": 1 << 26}  # held at once, where no fused kernel has the model's attention
 
 
 class Batch:
-    def __init__(self, spans: Sequence[Span], pool: Pool, device: torch.device) -> None:
-        self.pool = pool
+    def __init__(self, spans: Sequence[Span], pool: Pool) -> None:
+        self.spans, self.pool = spans, pool
         self.layer = 0  # counts calls, since not every attention module knows its own index
-        self.spans: list[Span] = []  # in the order of the packed row
-        self.groups: list[Group] = []
-        row = 0
-        for members in grouped(spans, CHEAP_PADDING.get(device.type, CHEAP_PADDING["cuda"])):
-            self.spans += members
-            self.groups.append(Group(members, row, device))
-            row = self.groups[-1].rows.stop
-        self.new_cells = upload(np.concatenate([span.cells[span.start :] for span in self.spans]), device)
+        self._layouts: dict[torch.device, Layout] = {}
 
-
-def grouped(spans: Sequence[Span], cheap_padding: int) -> Iterator[list[Span]]:
-    yield from ([span] for span in spans if len(span.ids) > 1)
-    group: list[Span] = []
-    for span in sorted((span for span in spans if len(span.ids) == 1), key=lambda span: -span.end):
-        if group and (group[0].end - span.end > cheap_padding or group[0].end * len(group) > MAX_GROUP_CELLS):
-            yield group
-            group = []
-        group.append(span)
-    if group:
-        yield group
+    def layout(self, key: Tensor) -> Layout:
+        if key.device not in self._layouts:
+            self._layouts[key.device] = Layout(self.spans, 2 * key[0].nbytes, key.device)
+        return self._layouts[key.device]
 
 
 current_batch: ContextVar[Batch] = ContextVar("current_batch")
+
+
+class Weighing(Struct, frozen=True):
+    """How a layer turns its scores into weights."""
+
+    rule: Rule
+    scale: float
+    softcap: float | None
+    sinks: Tensor | None  # a logit for each query head, which takes weight and has no value
 
 
 class Mask(Struct):
@@ -134,37 +73,50 @@ def attend(
         if isinstance(other, Tensor) and name not in ("position_ids", "cache_position"):
             raise NotImplementedError(f"attention with {name}")  # fails the trial, so the plain path serves the model
     batch = current_batch.get()
-    keys, values = batch.pool.store(batch.layer, batch.new_cells, key[0].transpose(0, 1), value[0].transpose(0, 1))
+    query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
+    layout = batch.layout(key)
+    keys, values = batch.pool.store(batch.layer, layout.new_cells, key, value)
     batch.layer += 1
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    queries = torch.unflatten(query[0], 0, (key.shape[1], -1))  # (KV heads, query heads for each, tokens, width)
+    weighing = Weighing(attention_mask.rule, query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, s_aux)
     outputs = []
-    for group in batch.groups:
-        q, k, v = queries[:, :, group.rows], group.gather(keys), group.gather(values)
-        mask = group.mask(attention_mask.rule, query.dtype)
-        # Either way a KV head serves its query heads without being copied for each.
-        if q.shape[2] == group.size:
-            sinks = None if s_aux is None else s_aux.view(1, *q.shape[:2], 1)
-            outputs.append(weigh(q.permute(2, 0, 1, 3), k, v, mask, scale, softcap, sinks))
-        else:
-            sinks = None if s_aux is None else s_aux.view(*q.shape[:2], 1, 1)
-            k, v = (part.transpose(0, 1).expand(-1, q.shape[1], -1, -1) for part in (k, v))
-            outputs.append(weigh(q, k, v, mask, scale, softcap, sinks).permute(2, 0, 1, 3))
-    return torch.cat(outputs).flatten(1, 2)[None].contiguous(), None
+    for group, rows in zip(layout.groups, layout.split(query), strict=True):
+        # (sequences, KV heads, query heads for each, tokens, width): no KV head is copied for its query heads.
+        q = rows.view(group.size, group.tokens, key.shape[1], -1, rows.shape[-1]).permute(0, 2, 3, 1, 4)
+        k, v = group.read(keys), group.read(values)
+        weigh = _fused if len(k) == 1 and softcap is None and s_aux is None else _in_tiles
+        outputs.append(weigh(q, k, v, group, weighing).permute(0, 3, 1, 2, 4).reshape(*rows.shape[:2], -1))
+    return layout.join(outputs)[None].contiguous(), None
 
 
-def weigh(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, softcap: float | None, sinks: Tensor | None
-) -> Tensor:
-    if softcap is None and sinks is None:
-        return scaled_dot_product_attention(q, k, v, mask, scale=scale)
-    scores = q @ k.mT * scale
-    if softcap is not None:
-        scores = torch.tanh(scores / softcap) * softcap
-    scores = scores + mask
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], dim=-1)
-    return scores.softmax(-1, dtype=torch.float32)[..., : k.shape[2]].to(v.dtype) @ v
+def _fused(q: Tensor, keys: list[Tensor], values: list[Tensor], group: Group, weighing: Weighing) -> Tensor:
+    (k,), (v,), shared = keys, values, q.shape[2]
+    if group.size == 1 and group.tokens > MAX_DRAFT_TOKENS + 1:  # a prompt's mask is too large to repeat
+        k, v = (part.transpose(0, 1).expand(-1, shared, -1, -1) for part in (k, v))
+        return scaled_dot_product_attention(q[0], k, v, group.mask(weighing.rule, q.dtype), scale=weighing.scale)[None]
+    mask = group.mask(weighing.rule, q.dtype, shared if group.tokens > 1 else 1)
+    return scaled_dot_product_attention(q.flatten(2, 3), k, v, mask, scale=weighing.scale).view(*q.shape[:-1], -1)
+
+
+def _in_tiles(q: Tensor, keys: list[Tensor], values: list[Tensor], group: Group, weighing: Weighing) -> Tensor:
+    """A few tokens at a time, so that the scores of a long prompt never exist all at once."""
+    most = MAX_SCORES.get(q.device.type, MAX_SCORES["cuda"])
+    tokens = max(1, most // (q.shape[:3].numel() * group.length))
+    mask = group.mask(weighing.rule, q.dtype)[:, :, None]
+    tiles = [slice(start, start + tokens) for start in range(0, group.tokens, tokens)]
+    return torch.cat([_tile(q[..., at, :], keys, values, mask[..., at, :], weighing) for at in tiles], dim=3)
+
+
+def _tile(q: Tensor, keys: list[Tensor], values: list[Tensor], mask: Tensor, weighing: Weighing) -> Tensor:
+    rows, lengths = q.flatten(2, 3) * weighing.scale, [piece.shape[2] for piece in keys]
+    scores = torch.cat([rows @ piece.mT for piece in keys], dim=-1).view(*q.shape[:-1], -1)
+    if weighing.softcap is not None:
+        scores = torch.tanh(scores / weighing.softcap) * weighing.softcap
+    scores += mask
+    if weighing.sinks is not None:
+        scores = torch.cat([scores, weighing.sinks.view(*q.shape[1:3], 1, 1).expand(*q.shape[:-1], 1)], dim=-1)
+    weights = scores.softmax(-1, dtype=torch.float32)[..., : sum(lengths)].to(q.dtype).flatten(2, 3)
+    parts = [part @ piece for part, piece in zip(weights.split_with_sizes(lengths, -1), values, strict=True)]
+    return torch.stack(parts).sum(0).view(*q.shape[:-1], -1)
 
 
 def set_text_attention(network: PreTrainedModel, implementation: str) -> None:

@@ -24,7 +24,7 @@ from transformers.utils.hub import cached_file
 
 from tokenway.backends.interface import EngineSpec, SetupError
 from tokenway.backends.local.engine import describe
-from tokenway.backends.local.machine import default_threads, memory_bytes
+from tokenway.backends.local.machine import default_threads
 from tokenway.backends.local.model import Model, Span, fit_limits
 from tokenway.backends.local.options import TransformersOptions
 from tokenway.backends.local.pytorch.attention import IMPLEMENTATION, set_text_attention
@@ -32,6 +32,7 @@ from tokenway.backends.local.pytorch.linear import can_prepack, prepack_linear_l
 from tokenway.backends.local.pytorch.load_errors import explaining, why_it_cannot_generate
 from tokenway.backends.local.pytorch.lora import apply_adapter, base_and_adapter
 from tokenway.backends.local.pytorch.packed import PackedModel
+from tokenway.backends.local.pytorch.placement import cache_bytes, check_spread, choose_device
 from tokenway.backends.local.pytorch.plain import PlainModel
 from tokenway.backends.local.pytorch.trial import TRIAL_LIMITS, ImageTrial, Trial
 from tokenway.backends.local.pytorch.vision import ProcessorVision, load_processor
@@ -48,7 +49,7 @@ _LOADING = Lock()  # a load changes torch's default dtype, and sizes its cache b
 def load_model(spec: EngineSpec, options: TransformersOptions) -> Model:
     with loading(spec.model, options) as device:
         base, adapter = base_and_adapter(spec.model, options.lora)
-        network = load_network(base, device, options.dtype, adapter is not None)
+        network = load_network(base, device, options, adapter is not None)
         if adapter:
             network = apply_adapter(network, adapter)
         trial = Trial(network)
@@ -85,28 +86,18 @@ def loading(source: str, options: TransformersOptions) -> Iterator[torch.device]
         with _LOADING:
             yield device
     except torch.OutOfMemoryError:
-        raise SetupError(f"{source} does not fit on {device}: try dtype bfloat16, or less cache_tokens") from None
+        spread = "more GPUs" if options.device_map else "device_map=auto with several GPUs"
+        raise SetupError(
+            f"{source} does not fit on {device}: try dtype bfloat16, less cache_tokens, or {spread}"
+        ) from None
 
 
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-        if name == "cpu" and torch.version.cuda:
-            log.warning("torch is built for CUDA but finds no GPU or driver, so the model runs on the CPU")
-    try:
-        probe = torch.zeros(1, device=name)
-        probe.item()
-    except Exception as error:  # the type depends on the device and on the build of torch
-        raise SetupError(f"cannot use the device {name!r}: try cpu, cuda or cuda:N ({describe(error)})") from None
-    return probe.device
-
-
-def load_network(source: str, device: torch.device, dtype: str, for_adapter: bool) -> PreTrainedModel:
+def load_network(source: str, device: torch.device, options: TransformersOptions, for_adapter: bool) -> PreTrainedModel:
     config = load_config(source)
     if cause := why_it_cannot_generate(config):  # before its weights are fetched
         raise SetupError(f"cannot load {source}: {cause}")
     for auto_class in auto_classes(config, for_adapter):
-        network, missing = load_pretrained(auto_class, source, device, dtype)
+        network, missing = load_pretrained(auto_class, source, device, options)
         if not missing:
             return network
         del network  # before the next one takes its memory
@@ -134,18 +125,19 @@ def load_config(source: str) -> PreTrainedConfig:
 
 
 def load_pretrained(
-    auto_class: Any, source: str, device: torch.device, dtype: str
+    auto_class: Any, source: str, device: torch.device, options: TransformersOptions
 ) -> tuple[PreTrainedModel, list[str]]:
     """The network, and the names of the weights that its files lack, which transformers has made up at random."""
-    if dtype == "auto" and device.type == "cpu":
-        dtype = "float32"
+    dtype = "float32" if options.dtype == "auto" and device.type == "cpu" else options.dtype
     with explaining(source):
         network, report = auto_class.from_pretrained(
-            source, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            source, dtype=dtype, device_map=options.device_map, trust_remote_code=False, output_loading_info=True
         )
     if getattr(network.config.get_text_config(), "attn_logit_softcapping", None):
         network.set_attn_implementation("eager")  # the default one leaves the cap out
-    return network.to(device), sorted(report["missing_keys"])
+    if options.device_map:
+        check_spread(network, device)
+    return network if options.device_map else network.to(device), sorted(report["missing_keys"])
 
 
 def own_tokens(source: str) -> dict[int, str]:
@@ -173,15 +165,15 @@ def packed_model(network: PreTrainedModel, trial: Trial, options: TransformersOp
     if not trial.passes(candidate) or len(candidate.pool.layers) < config.num_hidden_layers:
         set_text_attention(network, default)
         return None
-    on_cpu = network.device.type == "cpu"
-    affordable = max(MIN_CACHE_TOKENS, cache_bytes(network) // candidate.pool.bytes_per_cell)
+    sizes = candidate.pool.bytes_per_cell
+    affordable = max(MIN_CACHE_TOKENS, min(cache_bytes(network, at) // size for at, size in sizes.items()))
     if can_prepack(network):
         # A vision tower never has as few rows as a decoding step.
         prepack_linear_layers(
             network.modules() if config is network.config else [network, *network.get_decoder().modules()]
         )
-    concurrency, batch = (16, 256) if on_cpu else (64, 2048)
-    limits = fit_limits(options, model_context(config, options), affordable, concurrency, batch, reuses_prefixes=True)
+    gpu, context = network.device.type != "cpu", model_context(config, options)
+    limits = fit_limits(options, context, affordable, 64 if gpu else 16, gpu=gpu, reuses_prefixes=True)
     model = PackedModel(network, limits, trial.vocabulary_size)
     model.forward([Span(0, 0, [0], 1, np.zeros(1, np.int64))])  # allocates the cache now, not in the first request
     return model
@@ -190,7 +182,7 @@ def packed_model(network: PreTrainedModel, trial: Trial, options: TransformersOp
 def plain_model(network: PreTrainedModel, trial: Trial, options: TransformersOptions) -> Model:
     config = network.config.get_text_config()
     context = model_context(config, options)
-    limits = fit_limits(options, context, PLAIN_CACHE_TOKENS, concurrency=4, batch=256, reuses_prefixes=False)
+    limits = fit_limits(options, context, PLAIN_CACHE_TOKENS, concurrency=4, gpu=False, reuses_prefixes=False)
     for use_cache in (True, False):
         if trial.passes(PlainModel(network, limits, trial.vocabulary_size, use_cache=use_cache)):
             cost = "requests take turns" if use_cache else "each token reads its whole sequence again"
@@ -206,10 +198,3 @@ def model_context(config: PreTrainedConfig, options: TransformersOptions) -> int
         return int(rope["original_max_position_embeddings"])
     stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     return int(stated or options.context_length or UNSTATED_CONTEXT)
-
-
-def cache_bytes(network: PreTrainedModel) -> int:
-    """What the KV cache may take of the memory that the weights leave. A step needs some of the rest."""
-    if network.device.type == "cuda":
-        return int(0.6 * torch.cuda.mem_get_info(network.device)[0])
-    return (memory_bytes() - int(network.get_memory_footprint())) // 4

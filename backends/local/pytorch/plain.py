@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from inspect import signature
 from typing import Any
 
-import numpy as np
 import torch
 from msgspec import Struct
 from transformers import PreTrainedModel
 
-from tokenway.backends.local.model import Limits, Logits, Model, Span
+from tokenway.backends.local.model import Limits, Span
+from tokenway.backends.local.pytorch.model import TorchModel
 from tokenway.backends.local.pytorch.vision import Pixels
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -21,19 +21,16 @@ class History(Struct):
     cached: int = 0
 
 
-class PlainModel(Model):
+class PlainModel(TorchModel):
     """Many recurrent layers take a whole prompt or one token, and nothing between: so chunks are saved up."""
 
     def __init__(self, network: PreTrainedModel, limits: Limits, vocabulary_size: int, *, use_cache: bool) -> None:
-        self.limits = limits
-        self.vocabulary_size = vocabulary_size
-        self._network = network
+        super().__init__(network, limits, vocabulary_size)
         self._use_cache = use_cache
         self._parameters = signature(network.forward).parameters
         self._histories: dict[int, History] = {}
 
-    @torch.inference_mode()
-    def forward(self, spans: Sequence[Span]) -> Logits:
+    def logits(self, spans: Sequence[Span]) -> torch.Tensor:
         rows = []
         for span in spans:
             history = self._histories.setdefault(span.slot, History())
@@ -44,13 +41,13 @@ class PlainModel(Model):
                 rows += [
                     self._read_text(history, end + 1, span.lag) for end in range(span.end - span.outputs, span.end)
                 ]
-        return torch.stack(rows).float().cpu().numpy() if rows else np.empty((0, self.vocabulary_size), np.float32)
+        return torch.stack(rows) if rows else torch.empty(0, self.vocabulary_size)
 
     def truncate(self, slot: int, length: int) -> None:
         self._histories.pop(slot, None)
 
     def _read_text(self, history: History, end: int, lag: int) -> torch.Tensor:
-        device = self._network.device
+        device = self._device
         inputs = {"input_ids": torch.tensor([history.tokens[history.cached : end]], device=device)}
         if history.cached and "position_ids" in self._parameters:
             inputs["position_ids"] = torch.arange(history.cached - lag, end - lag, device=device)[None]

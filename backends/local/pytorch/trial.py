@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from tokenway.backends.local.arrays import Logits
 from tokenway.backends.local.engine import describe
-from tokenway.backends.local.model import Limits, Logits, Model, Span
+from tokenway.backends.local.model import Limits, Model, Span
 from tokenway.backends.local.pytorch.vision import Pixels
 
 log = logging.getLogger(__name__)

@@ -138,14 +138,14 @@ async def test_a_request_with_nothing_to_compute_finishes_at_once(connect):
     assert (step, model.steps) == (Step(ids=[], scores=[], finish="length", prompt_scores=[]), [])
 
 
-@pytest.mark.parametrize("step", ["Sampler.sample", "score"])
+@pytest.mark.parametrize("step", ["sample", "score"])
 async def test_a_bug_in_sampling_or_scoring_is_not_the_replicas_fault(connect, monkeypatch, step):
     def buggy(*_):
         raise IndexError("off by one")
 
     backend = await connect(ToyModel())
     with monkeypatch.context() as patch:
-        patch.setattr(f"tokenway.backends.local.job.{step}", buggy)
+        patch.setattr(f"tokenway.backends.local.picks.{step}", buggy)
         with pytest.raises(IndexError, match="off by one") as bug:
             await answer(backend, prompt=[1], max_tokens=1, top_logprobs=0)
     assert "in buggy" in "".join(traceback.format_exception(bug.value))

@@ -97,7 +97,7 @@ async def test_a_requests_error_does_not_keep_the_model(monkeypatch, logits, kin
     if logits:
         monkeypatch.setattr(ToyModel, "logits", logits)
     else:
-        monkeypatch.setattr("tokenway.backends.local.job.Sampler.sample", None)
+        monkeypatch.setattr("tokenway.backends.local.picks.sample", None)
     with pytest.raises(kind) as kept:
         await answer(backend, prompt=[1], max_tokens=1)
     await backend.close()

@@ -90,6 +90,19 @@ def test_sharing_evicting_and_preempting_in_a_full_cache_change_no_logprob(tmp_p
     assert any(driver.result(job).cached_tokens for job in prompts) == (architecture != "mamba")
 
 
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_drafts_right_and_wrong_change_no_logprob(tmp_path, load, architecture):
+    path = write_gguf(tmp_path, architecture)
+    driver, prompt = Driver(load(path, cache_tokens=256)), [7] * 20
+    mostly_sevens = Sampling(seed=1, temperature=10, logit_bias={7: 500, 8: 478})
+    job = driver.add(prompt=prompt, max_tokens=200, top_logprobs=0, sampling=mostly_sevens)
+    step = driver.result(job)
+    expected = scored_alone(load(path, cache_tokens=256), prompt + step.ids)[-200:]
+    assert [score.logprob for score in step.scores] == pytest.approx(expected, abs=0.06)
+    drafted = [outcome.ids for outcome in driver.outcomes[job] if len(outcome.ids) > 1]
+    assert {ids[-1] == 7 for ids in drafted} == {True, False}
+
+
 def test_a_split_file_loads_from_its_first_part(tmp_path, load):
     (tmp_path / "parts").mkdir()
     first = write_gguf(tmp_path / "parts", split_max_tensors=8)

@@ -4,7 +4,7 @@ import pytest
 from tests.backends.local.toys import logits_after
 from tokenway.backends import Sampling
 from tokenway.backends.local.logprobs import score
-from tokenway.backends.local.sampler import Sampler
+from tokenway.backends.local.sampler import Sampler, sample
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -20,7 +20,11 @@ def four_token_logits():
 
 def draws(logits, count, prompt=(0,), generated=(), **settings):
     sampler = Sampler(Sampling(**{"seed": 1} | settings), prompt, generated)
-    return [sampler.sample(logits) for _ in range(count)]
+    tokens = []
+    for _ in range(count):
+        tokens.append(sample(logits, sampler.draw()))
+        sampler.record(tokens[-1])
+    return tokens
 
 
 @pytest.mark.parametrize(

@@ -8,18 +8,22 @@ import pytest
 import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from msgspec.structs import replace
 from tokenizers import Tokenizer, models
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.backends.local.toys import ByteVocabulary, Driver, answer
 from tokenway.backends import EngineError, EngineSpec, Sampling, SetupError
 from tokenway.backends.local.model import Span
 from tokenway.backends.local.options import TransformersOptions
-from tokenway.backends.local.pytorch import loading
+from tokenway.backends.local.picks import Pick
+from tokenway.backends.local.pytorch import attention, kv_pool, loading
 from tokenway.backends.local.pytorch.attention import IMPLEMENTATION
 from tokenway.backends.local.pytorch.linear import PrepackedLinear
 from tokenway.backends.local.pytorch.packed import PackedModel
 from tokenway.backends.local.pytorch.plain import PlainModel
 from tokenway.backends.local.pytorch.trial import TRIAL_LIMITS
+from tokenway.backends.local.sampler import Sampler
 from tokenway.backends.local.transformers import create
 
 BASE = {"vocab_size": 272, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
@@ -157,14 +161,105 @@ def test_nan_in_one_sequence_does_not_reach_its_neighbours(tmp_path, device):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "mistral", "gemma2", "phi3", "gpt2"])
-def test_a_step_first_waits_for_the_device_when_it_fetches_the_logits(tmp_path, architecture):
+def test_a_step_first_waits_for_the_device_when_it_fetches_its_picks(tmp_path, architecture):
     network = save(tmp_path, architecture).to("meta")  # a device without data: any read from it raises
     network.set_attn_implementation(IMPLEMENTATION)
     spans = [Span(0, 0, [1, 2, 3], 1, np.arange(3)), Span(1, 2, [1], 1, np.arange(3, 6))]
+    sampling = Sampling(top_p=0.5, min_p=0.1, logit_bias={1: 1}, presence_penalty=1, repetition_penalty=2)
+    picks = [Pick(7, 0, 272), Pick(Sampler(sampling, [1], [2]).draw(np.ones(272, bool)), 5, 272)]
     with pytest.raises(NotImplementedError, match="meta") as read:
-        PackedModel(network, TRIAL_LIMITS, 272).forward(spans)
-    assert "logits" in str(read.traceback[-1].statement)
-    assert read.traceback[-1].path.name == "packed.py"
+        PackedModel(network, TRIAL_LIMITS, 272).pick(spans, picks)
+    assert "tolist" in str(read.traceback[-1].statement)
+    assert read.traceback[-1].path.name == "device_picks.py"
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("call_bytes", [1, 1500])
+def test_reading_the_cache_in_place_and_in_tiles_changes_no_logprob(
+    tmp_path, device, monkeypatch, architecture, call_bytes
+):
+    monkeypatch.setitem(kv_pool.CALL_BYTES, device, call_bytes)
+    monkeypatch.setitem(attention.MAX_SCORES, device, 1000)
+    network = save(tmp_path, architecture)
+    model = load(tmp_path, device=device, dtype="float32", batch_tokens=33, cache_tokens=250, max_concurrency=4)
+    assert isinstance(model, PackedModel)
+    check_a_busy_engine(model, network, 1e-3)
+
+
+class Allocations(TorchDispatchMode):
+    """The largest tensor that was made, in elements. A view, or a tensor that is written to, is none."""
+
+    most = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not operation._schema.returns[0].alias_info:
+            self.most = max(self.most, result.numel())
+        return result
+
+
+def test_long_sequences_that_grow_side_by_side_are_not_copied(tmp_path, monkeypatch):
+    monkeypatch.setitem(kv_pool.CALL_BYTES, "cpu", 64 * 1024)  # 64 cells
+    save(tmp_path, head_dim=64, max_position_embeddings=8192)
+    driver = Driver(load(tmp_path, device="cpu", max_concurrency=2, draft_tokens=0, batch_tokens=4000))
+    for token in (1, 2):
+        driver.add(prompt=[token] * 1000, max_tokens=999)
+    driver.step(400)
+    with Allocations() as allocations:
+        driver.step()
+    assert 0 < allocations.most < 100 * 2 * 64  # the keys of 100 cells
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "gpt_oss"])
+def test_the_scores_of_a_long_prompt_never_exist_all_at_once(tmp_path, architecture):
+    save(tmp_path, architecture, max_position_embeddings=8192, num_attention_heads=32)
+    driver = Driver(load(tmp_path, device="cpu", max_concurrency=1))
+    job = driver.add(prompt=[1] * 1024, max_tokens=1)
+    with Allocations() as allocations:
+        assert driver.result(job).finish == "length"
+    assert allocations.most < 32 * 256 * 1024 / 7
+
+
+def test_drafts_of_unequal_lengths_share_a_step(tmp_path, device):
+    network = save(tmp_path)
+    model = load(tmp_path, device=device, dtype="float32")
+    model.limits = replace(model.limits, step_cost=100)
+    steps, pick = [], model.pick
+    model.pick = lambda spans, picks: steps.append({len(span.ids) for span in spans}) or pick(spans, picks)
+    driver, prompts = Driver(model), [[7] * 20, [7, 9] * 9, [3, 4, 5]]
+    sampling = Sampling(seed=1, logit_bias={7: 9})
+    jobs = [driver.add(prompt=prompt, max_tokens=60, top_logprobs=0, sampling=sampling) for prompt in prompts]
+    for job, prompt in zip(jobs, prompts, strict=True):
+        step = driver.result(job)
+        expected = reference(network, prompt + step.ids)[-60:]
+        assert [score.logprob for score in step.scores] == pytest.approx(expected, abs=1e-3)
+    assert any(len(lengths) > 1 for lengths in steps[1:])
+
+
+def test_a_device_map_places_a_model_that_stays_exact(tmp_path, device):
+    network = save(tmp_path)
+    model = load(tmp_path, device=device, device_map="balanced", dtype="float32", batch_tokens=17)
+    assert isinstance(model, PackedModel)
+    check_a_busy_engine(model, network, 1e-3)
+
+
+def test_each_layer_keeps_its_cache_on_its_own_device():
+    pool = kv_pool.Pool(8)
+    previous = attention.current_batch.set(attention.Batch([Span(0, 0, [1, 2, 3], 1, np.array([5, 1, 2]))], pool))
+    for device in ("cpu", "meta"):
+        part = torch.zeros(1, 2, 3, 4, device=device)
+        output, _ = attention.attend(None, part, part, part, attention.Mask(lambda b, h, q, k: k <= q))
+        assert (output.device.type, output.shape) == (device, (1, 3, 2, 4))
+    attention.current_batch.reset(previous)
+    assert pool.bytes_per_cell == {torch.device("cpu"): 64, torch.device("meta"): 64}
+
+
+async def test_a_model_that_its_device_map_would_offload_is_refused(tmp_path, monkeypatch):
+    offloaded = save(tmp_path)
+    offloaded.lm_head.to("meta")
+    report = {"missing_keys": []}
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda *_, **__: (offloaded, report))
+    assert "does not fit" in await refusal(tmp_path, device_map="auto")
 
 
 def test_a_prepacked_layer_is_the_same_layer():
@@ -205,6 +300,8 @@ async def refusal(folder, **options):
     [
         ({"device": "gpu"}, "try cpu, cuda"),
         ({"device": "cuda:99"}, "try cpu, cuda"),
+        ({"device": "cuda:1", "device_map": "auto"}, "CUDA_VISIBLE_DEVICES"),
+        ({"device_map": "wide"}, "device_map"),
         ({"context_length": 257}, "256 at most"),
         ({"context_length": 200, "cache_tokens": 100}, "at least context_length"),
     ],

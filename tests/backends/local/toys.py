@@ -113,7 +113,13 @@ class Driver:
         self.outcomes = {}
 
     def add(self, **fields):
-        job = Job(TokenRequest(**fields), self._vocabulary_size)
+        request, grammar = TokenRequest(**fields), None
+        if request.constraint:
+            from tokenway.backends.local.grammar import GrammarCompiler
+
+            compiler = GrammarCompiler(ByteVocabulary(), self._vocabulary_size)
+            grammar = compiler.compile(request.constraint, request.generated, request.stop_ids)
+        job = Job(request, self._vocabulary_size, grammar)
         self._engine.add(job)
         self.outcomes[job] = []
         return job

@@ -1,0 +1,25 @@
+"""What is wanted of a row of logits, stated ahead of the step so that the rows can stay on the model's device."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from tokenway.backends.interface import Score
+from tokenway.backends.local.arrays import Logits
+from tokenway.backends.local.logprobs import score
+from tokenway.backends.local.sampler import Draw, sample
+
+
+class Pick(Struct, frozen=True):
+    token: int | Draw  # a prompt's token is given
+    top_logprobs: int | None  # None wants no score
+    vocabulary_size: int  # the row may be padded beyond it
+
+
+# Called by the job that asked, so that a bad row fails that job alone and a row that nobody reads costs nothing.
+Picked = Callable[[], tuple[int, Score | None]]
+
+
+def pick_from(logits: Logits, pick: Pick) -> tuple[int, Score | None]:
+    token = sample(logits[: pick.vocabulary_size], pick.token) if isinstance(pick.token, Draw) else pick.token
+    return token, None if pick.top_logprobs is None else score(logits, token, pick.top_logprobs, pick.vocabulary_size)
