@@ -12,7 +12,7 @@ TORCH := $(shell grep '^torch==' .ci/constraints.txt)
 # A GGUF file, or org/repo:Q4_K_M, needs llama.cpp and no torch.
 ENGINE := $(if $(filter %.gguf,$(MODEL))$(findstring :,$(MODEL)),llama-cpp,transformers)
 
-.PHONY: run test quick lint bench chromium
+.PHONY: run test quick lint bench gpu chromium
 
 run: $(VENV)/.$(ENGINE)  ## Serve MODEL on port 8000; ARGS are more flags for `tokenway serve`
 	$(BIN)/tokenway serve $(MODEL) --alias gpt-3.5-turbo $(ARGS)
@@ -31,6 +31,10 @@ lint: $(VENV)/.test
 
 bench: $(VENV)/.test  ## Measure beside the peers; ARGS name the parts to run
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu: $(VENV)/.test  ## The CUDA tests, then tokens a second beside transformers' own batching; small without a GPU
+	$(BIN)/pytest -m cuda tests/backends/local
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 chromium:
 	@command -v chromium >/dev/null || { apt-get update -qq && apt-get install -qq --yes chromium >/dev/null; } \

@@ -1,7 +1,6 @@
 """Measures tokenway beside its peers, and writes the figures into docs/performance.md."""
 
 import argparse
-import asyncio
 import resource
 import signal
 import sys
@@ -12,7 +11,19 @@ from pathlib import Path
 import msgspec
 import uvloop
 
-from benchmarks import batching, footprint, isolation, relaying, retrieval, scaling, templating
+from benchmarks import (
+    batching,
+    drafting,
+    engines,
+    footprint,
+    isolation,
+    real_vllm,
+    relaying,
+    retrieval,
+    saturation,
+    scaling,
+    templating,
+)
 from benchmarks.contest import Settings
 from benchmarks.figures import OURS, Comparison
 from benchmarks.gateways import FLOOR, LITELLM, ROUTER
@@ -23,16 +34,12 @@ PAGE = Path(__file__).parents[1] / "docs/performance.md"
 PEERS = {"litellm": LITELLM, "floor": FLOOR, "router": ROUTER}
 
 
-async def engines(settings: Settings) -> list[Comparison]:
-    from benchmarks.engines import measure
-
-    return await asyncio.to_thread(measure, repeats=settings.repeats, tokens=settings.sized(64))
-
-
 PARTS: dict[str, Callable[[Settings], Coroutine[None, None, list[Comparison]]]] = {
     "chat": relaying.chat,
     "stream": relaying.stream,
     "logprobs": relaying.logprobs,
+    "vllm": real_vllm.vllm,
+    "saturation": saturation.saturation,
     "template": templating.template,
     "memory": footprint.memory,
     "soak": footprint.soak,
@@ -41,7 +48,9 @@ PARTS: dict[str, Callable[[Settings], Coroutine[None, None, list[Comparison]]]] 
     "stall": scaling.stall,
     "batch": batching.batch,
     "hostile": isolation.hostile,
-    "engines": engines,
+    "transformers": engines.transformers,
+    "llama-cpp": engines.llama_cpp,
+    "drafts": drafting.drafts,
     "retrieval": retrieval.retrieval,
 }
 

@@ -1,10 +1,12 @@
 """What a part of the benchmark finds, and whether that meets its targets."""
 
-from statistics import median
+from math import exp, log, sqrt
+from statistics import fmean, median, stdev
 
 from msgspec import Struct
 
 OURS = "tokenway"
+MANY_ROUNDS = 8
 
 
 class Target(Struct, frozen=True):
@@ -25,8 +27,21 @@ class Comparison(Struct):
 
     def reached(self, target: Target) -> float | None:
         """What to hold against the target's limit, if both sides have a figure."""
+        if ratios := self._log_ratios(target):
+            return exp(fmean(ratios))
         ours, theirs = self.figure(OURS), 1.0 if target.peer is None else self.figure(target.peer)
         return ours / theirs if ours is not None and theirs else None
+
+    def uncertainty(self, target: Target) -> float | None:
+        """Of `reached`, as a fraction of it: two standard errors."""
+        ratios = self._log_ratios(target)
+        return 2 * stdev(ratios) / sqrt(len(ratios)) if ratios else None
+
+    def _log_ratios(self, target: Target) -> list[float]:
+        """One for each round, where there were many: the machine's speed drifts, and within a round it cancels."""
+        ours, theirs = self.samples.get(OURS, []), self.samples.get(target.peer or "", [])
+        is_paired = len(ours) == len(theirs) >= MANY_ROUNDS
+        return [log(one / other) for one, other in zip(ours, theirs, strict=True)] if is_paired else []
 
     def meets(self, target: Target) -> bool:
         reached = self.reached(target)

@@ -7,8 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 import yaml
@@ -81,7 +81,33 @@ RECIPES: dict[str, Recipe] = {OURS: tokenway, LITELLM: litellm, FLOOR: floor, RO
 
 @asynccontextmanager
 async def started(recipe: Recipe, upstream: str) -> AsyncIterator[tuple[Station, float]]:
-    """A contestant, and the seconds from its launch to its first right answer."""
+    """A contestant before the fake engine, and the seconds from its launch to its first right answer."""
+    with _launched(recipe, upstream) as (station, process, began):
+        if (answered := await _first_answer(station, process)) is None:
+            raise _NotStartedError
+        yield station, answered - began
+
+
+@asynccontextmanager
+async def serving(recipe: Recipe, upstream: str) -> AsyncIterator[tuple[str, ProcessTree]]:
+    """The URL and the processes of a contestant before a real engine, once it answers."""
+    with _launched(recipe, upstream) as (station, process, began):
+        exchange = GREETING.exchange()
+        async with session() as http:
+            while exchange.status != 200:
+                if process.poll() is not None or time.monotonic() > began + START_SECONDS:
+                    raise _NotStartedError
+                await asyncio.sleep(0.2)
+                await send(http, station.url, exchange)
+        yield station.url, station.processes
+
+
+class _NotStartedError(Exception):
+    pass
+
+
+@contextmanager
+def _launched(recipe: Recipe, upstream: str) -> Iterator[tuple[Station, subprocess.Popen[bytes], float]]:
     port = free_port()
     with tempfile.TemporaryDirectory() as folder, Path(folder, "output").open("w") as output:
         launch = recipe(port, upstream, Path(folder))
@@ -90,11 +116,9 @@ async def started(recipe: Recipe, upstream: str) -> AsyncIterator[tuple[Station,
             launch.command, env=os.environ | launch.environment, stdout=output, stderr=output, process_group=0
         )
         try:
-            station = Station(f"http://127.0.0.1:{port}", upstream, ProcessTree(process.pid))
-            answered = await _first_answer(station, process)
-            if answered is None:
-                raise RuntimeError(f"{launch.command[0]} did not start:\n{Path(output.name).read_text()[-4000:]}")
-            yield station, answered - began
+            yield Station(f"http://127.0.0.1:{port}", upstream, ProcessTree(process.pid)), process, began
+        except _NotStartedError:
+            raise RuntimeError(f"{launch.command[0]} did not start:\n{Path(output.name).read_text()[-4000:]}") from None
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -66,7 +66,7 @@ async def run(station: Station, load: Load) -> Outcome:
 
     async with session() as http:
         await set_pace(http, station, load.pace)
-        with _no_collection():
+        with no_collection():
             async with station.processes.memory_samples(0.25) as megabytes:
                 before = station.processes.cpu_seconds()
                 await _run_all(map(client, range(load.clients)))
@@ -121,7 +121,7 @@ def _delays(receipt: Receipt, timeline: Timeline, streamed: bool) -> list[float]
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
+def no_collection() -> Iterator[None]:
     """A pause of the client would count as the contestant's latency."""
     gc.disable()
     try:

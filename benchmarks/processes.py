@@ -18,7 +18,7 @@ class ProcessTree:
         for process in self._members():
             with suppress(psutil.NoSuchProcess, OSError):
                 ended = process.cpu_times()
-                total += time.clock_gettime(_cpu_clock(process.pid)) + ended.children_user + ended.children_system
+                total += own_cpu_seconds(process.pid) + ended.children_user + ended.children_system
         return total
 
     @asynccontextmanager
@@ -51,6 +51,6 @@ def _megabytes(processes: list[psutil.Process]) -> float:
     return total / 1e6
 
 
-def _cpu_clock(pid: int) -> int:
-    """What clock_getcpuclockid(3) gives, which Python lacks."""
-    return ~pid << 3 | 2
+def own_cpu_seconds(pid: int) -> float:
+    """Without its children's."""
+    return time.clock_gettime(~pid << 3 | 2)  # the clock that clock_getcpuclockid(3) gives, which Python lacks

@@ -1,7 +1,7 @@
 """What a request, and a streamed token, costs each contestant."""
 
 import os
-from statistics import quantiles
+from statistics import median, quantiles
 
 from msgspec.structs import replace
 
@@ -17,15 +17,15 @@ DIRECT = "no gateway"
 
 async def chat(settings: Settings) -> list[Comparison]:
     load = Load(clients=8, requests=settings.sized(240), tokens=16, pace=Pace(0.005), stream=False)
-    return await _compare("Short chat, whole reply", load, settings, Target(LITELLM, 1 / 20), Target(FLOOR, 2))
+    return await _compare("Short chat, whole reply", load, settings, Target(LITELLM, 1 / 20), Target(FLOOR, 1.8))
 
 
 async def stream(settings: Settings) -> list[Comparison]:
-    return await _compare("64 streams", streams(settings), settings, Target(LITELLM, 1 / 12), Target(FLOOR, 1.25))
+    return await _compare("64 streams", streams(settings), settings, Target(LITELLM, 1 / 12), Target(FLOOR, 1))
 
 
 async def logprobs(settings: Settings) -> list[Comparison]:
-    load, targets = replace(streams(settings), top_logprobs=5), (Target(LITELLM, 1 / 10), Target(FLOOR, 1.5))
+    load, targets = replace(streams(settings), top_logprobs=5), (Target(LITELLM, 1 / 10), Target(FLOOR, 1.35))
     return await _compare("64 streams with `top_logprobs: 5`", load, settings, *targets)
 
 
@@ -39,7 +39,10 @@ async def _compare(work: str, load: Load, settings: Settings, *targets: Target) 
         running[DIRECT] = Station(url, url, ProcessTree(os.getpid()))
         for warm_up in _warm_ups(load, settings):
             await contest({name: (station, warm_up) for name, station in running.items()}, 1)
-        outcomes = await contest({name: (station, load) for name, station in running.items()}, settings.repeats)
+        # LiteLLM's turns are long, and it is far enough from the others to need fewer.
+        entries = {name: (station, load) for name, station in running.items()}
+        seldom = {name: entries.pop(name) for name in (LITELLM, DIRECT) if name in entries}
+        outcomes = await contest(entries, settings.rounds) | await contest(seldom, settings.repeats)
     direct = outcomes.pop(DIRECT)
     unit, count = ("token", load.requests * load.tokens) if load.stream else ("request", load.requests)
     cpu = samples(outcomes, lambda outcome: outcome.cpu_seconds / count * 1e6)
@@ -62,7 +65,5 @@ def _added(outcomes: Outcomes, direct: list[Outcome], percentile: int) -> dict[s
     def delay(outcome: Outcome) -> float:
         return quantiles(outcome.delays, n=100, method="inclusive")[percentile - 1] * 1000
 
-    return {
-        name: [delay(run) - delay(baseline) for run, baseline in zip(runs, direct, strict=False)]
-        for name, runs in outcomes.items()
-    }
+    baseline = median(map(delay, direct))
+    return samples(outcomes, lambda outcome: delay(outcome) - baseline)

@@ -69,6 +69,7 @@ def _verdict(comparison: Comparison, target: Target) -> str:
     verdict = "met" if comparison.meets(target) else "**missed**"
     if target.peer is None:
         return f"{bound} {target.limit:g}: {verdict}"
-    if target.limit < 1:
+    if target.limit < 0.5:
         return f"1/{1 / reached:.1f} of {target.peer}, {bound} 1/{1 / target.limit:g}: {verdict}"
-    return f"{reached:.2f} × {target.peer}, {bound} {target.limit:g}: {verdict}"
+    within = f" (±{uncertainty:.0%})" if (uncertainty := comparison.uncertainty(target)) is not None else ""
+    return f"{reached:.2f} × {target.peer}{within}, {bound} {target.limit:g}: {verdict}"

@@ -38,10 +38,13 @@ class Upstream(FakeVllm):
         self._timeline: Timeline = {}
         self._times: dict[Completion, list[float]] = {}
 
+    def set_pace(self, pace: Pace) -> None:
+        self._pace, self._timeline, self._times = pace, {}, {}
+        self.token_interval, self.frozen = pace.token_interval, pace.gather > 0
+
     def handle(self, connection: Connection, path: str, headers: dict[str, str], body: bytes) -> None:
         if path == "/pace":
-            self._pace, self._timeline, self._times = msgspec.json.decode(body, type=Pace), {}, {}
-            self.token_interval, self.frozen = self._pace.token_interval, self._pace.gather > 0
+            self.set_pace(msgspec.json.decode(body, type=Pace))
             connection.reply(None)
         elif path == "/timeline":
             connection.reply(self._timeline)

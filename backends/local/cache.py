@@ -72,6 +72,9 @@ class PrefixCache:
             slot.tokens, slot.cells, slot.computed = source.tokens[:shared], source.cells[:shared], shared
             self._holders[slot.cells] += 1
         self._running_holders[slot.cells] += 1
+        for idle in self._idle:  # before the new tokens take cells, so that those can lie low
+            if idle.computed and self._holders[idle.cells[-1]] == 1:
+                self._model.set_aside(idle.index, int(np.count_nonzero(self._holders[idle.cells] > 1)))
         return slot
 
     def extend(self, slot: Slot, tokens: Sequence[int]) -> bool:

@@ -4,7 +4,6 @@ import logging
 from traceback import format_exc
 
 from tokenway.backends.interface import EngineError, RequestError, Step
-from tokenway.backends.local.drafts import least_chance
 from tokenway.backends.local.job import Job
 from tokenway.backends.local.model import Model
 from tokenway.backends.local.scheduler import Scheduler
@@ -40,14 +39,12 @@ class Engine:
             self._scheduler.isolate(plan)
             return []
         outcomes: list[tuple[Job, Outcome]] = []
-        limits = self._model.limits
-        chance = least_chance(len(plan), limits.step_cost)
         for job, span in plan:
             own, results = results[: span.outputs], results[span.outputs :]
             try:
                 step = job.advance(own, span)
                 if step and not step.finish:
-                    job.write_draft(limits.draft_tokens, chance)
+                    job.write_draft(self._model.limits.draft_tokens)
             except Exception as error:
                 outcomes.append(self._fail(job, error))
                 continue

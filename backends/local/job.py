@@ -96,11 +96,11 @@ class Job:
         step.ids, step.scores = ids, [score for score in scores if score]
         return step
 
-    def write_draft(self, most: int, least_chance: float) -> None:
+    def write_draft(self, most: int) -> None:
         """The step that checks a draft adds a token of its own, so the draft stops one short of `max_tokens`."""
         if most := min(most, self._remaining - 1):
             self._lookup = self._lookup or Lookup(self.tokens)
-            self.draft = write_draft(self._lookup.guesses(), self._grammar, self._request.stop_ids, most, least_chance)
+            self.draft = write_draft(self._lookup.guesses(), self._grammar, self._request.stop_ids, most)
 
     def _pick(self, index: int) -> Pick:
         top_logprobs = self._request.top_logprobs

@@ -8,13 +8,12 @@ from msgspec import Struct
 
 from tokenway.backends.interface import SetupError
 from tokenway.backends.local.arrays import Ids, Logits
+from tokenway.backends.local.drafts import StepCosts
 from tokenway.backends.local.options import Options
 from tokenway.backends.local.picks import Pick, Picked, pick_from
 from tokenway.backends.local.vision import ImageBlock, Vision
 
 DRAFT_TOKENS = 7  # with the token that is certain they make 8 rows, which CPU kernels take in whole tiles
-MAX_DRAFT_ROWS = 128  # drafted tokens in one step, of all sequences together
-CPU_STEP_COST, GPU_STEP_COST = 4, 128
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -24,7 +23,6 @@ class Limits(Struct, frozen=True, kw_only=True):
     batch_tokens: int  # prompt tokens in one step
     reuses_prefixes: bool = True  # false where a sequence's state cannot be cut short or shared
     draft_tokens: int = 0  # for one sequence in one step
-    step_cost: int = CPU_STEP_COST  # what any step takes, counted in the time that one more token adds to it
 
     @property
     def slots(self) -> int:
@@ -50,7 +48,6 @@ def fit_limits(
         batch_tokens=options.batch_tokens or (2048 if gpu else 256),
         reuses_prefixes=reuses_prefixes,
         draft_tokens=draft_tokens if reuses_prefixes else 0,  # a wrong draft must be taken back
-        step_cost=GPU_STEP_COST if gpu else CPU_STEP_COST,
     )
 
 
@@ -88,6 +85,7 @@ class Model(Weights, ABC):
     """Generates. It finds a sequence's state by `Span.cells`, or by slot through the hooks below."""
 
     vision: Vision | None = None
+    step_costs = StepCosts()
 
     @abstractmethod
     def forward(self, spans: Sequence[Span]) -> Logits:
@@ -103,6 +101,9 @@ class Model(Weights, ABC):
 
     def truncate(self, slot: int, length: int) -> None:
         """Forget the slot's positions from `length` on."""
+
+    def set_aside(self, slot: int, start: int) -> None:
+        """The slot is idle, and no other holds its positions from `start` on."""
 
     def share(self, source: int, target: int, length: int) -> None:
         """Give the empty slot `target` the first `length` positions of `source`."""

@@ -3,11 +3,13 @@
 from collections import deque
 
 import numpy as np
+from msgspec.structs import replace
 
 from tokenway.backends.local.arrays import Ids
 from tokenway.backends.local.cache import PrefixCache, Slot, common_length, outside_images
+from tokenway.backends.local.drafts import Draft, worthwhile
 from tokenway.backends.local.job import Job
-from tokenway.backends.local.model import MAX_DRAFT_ROWS, Model, Span
+from tokenway.backends.local.model import Model, Span
 
 MAX_SCORED_ROWS = 128  # prompt positions whose logits one step holds
 WORTH_WAITING_FOR = 8  # tokens that prompts share in part; fewer are cheaper to compute twice
@@ -31,27 +33,23 @@ class Scheduler:
         self._admit()
         suspects = [job for job, slot in self.running.items() if slot.computed < job.alone_until]
         plan = []
-        tokens, rows, draft_rows = self._limits.batch_tokens, MAX_SCORED_ROWS, MAX_DRAFT_ROWS
+        tokens, rows = self._limits.batch_tokens, MAX_SCORED_ROWS
         for job in suspects[:1] or self.running:
             slot = self.running[job]
             start, first_output = slot.computed, job.first_output
-            drafted: list[int] = []
             if image := job.images.get(start):
                 end = start + image.length if tokens else start
                 tokens = max(0, tokens - image.length)
             elif start == first_output == job.length - 1:
                 end = job.length
-                if 0 < len(job.draft.tokens) <= draft_rows and self._cache.extend(slot, job.draft.tokens):
-                    drafted = job.draft.tokens
-                    draft_rows -= len(drafted)
             else:
                 end = min(job.text_end(start), start + tokens, first_output + rows)
                 tokens -= end - start
                 rows -= max(0, end - first_output)
             if end > start:
-                ids, end = job.tokens[start:end] + drafted, end + len(drafted)
-                outputs = max(0, end - first_output)
+                ids, outputs = job.tokens[start:end], max(0, end - first_output)
                 plan.append((job, Span(slot.index, start, ids, outputs, slot.cells[:end], image, job.lag(start))))
+        self._add_drafts(plan)
         return plan
 
     def record(self, job: Job, span: Span, *, finished: bool) -> None:
@@ -74,7 +72,16 @@ class Scheduler:
             job.alone_until = span.end
             self._preempt(job)
 
+    def _add_drafts(self, plan: Plan) -> None:
+        drafts, tokens = [job.draft for job, _ in plan], sum(len(span.ids) for _, span in plan)
+        for index, count in worthwhile(drafts, tokens, self._model.step_costs).items():
+            job, span = plan[index]
+            slot, drafted = self.running[job], job.draft.tokens[:count]
+            if self._cache.extend(slot, drafted):
+                plan[index] = job, replace(span, ids=[*span.ids, *drafted], outputs=1 + count, cells=slot.cells)
+
     def _preempt(self, job: Job) -> None:
+        job.draft = Draft()  # its next span may not reach its last token
         self.finish(job)
         self.waiting.appendleft(job)
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from benchmarks import relaying
+from benchmarks import relaying, saturation
 from benchmarks.__main__ import PAGE, publish
 from benchmarks.contest import Settings
 from benchmarks.figures import OURS, Comparison, Target
@@ -25,9 +25,9 @@ LOAD = Load(clients=1, requests=1, tokens=8, pace=Pace(0), top_logprobs=5)
 
 @pytest.mark.slow
 async def test_a_small_contest_gives_every_contestant_a_figure():
-    comparisons = await relaying.logprobs(Settings(repeats=2, contestants=[OURS, FLOOR], scale=0.02))
+    comparisons = await relaying.logprobs(Settings(repeats=1, contestants=[OURS, FLOOR], scale=0.02))
     for comparison in comparisons:
-        assert {name: len(values) for name, values in comparison.samples.items()} == {OURS: 2, FLOOR: 2}
+        assert {name: len(values) for name, values in comparison.samples.items()} == {OURS: 4, FLOOR: 4}
     assert min(comparisons[0].samples[OURS] + comparisons[0].samples[FLOOR]) > 0
 
 
@@ -67,11 +67,36 @@ def test_the_cpu_time_of_a_child_is_counted():
         ([5], Target("peer", 1 / 20), "1/10.0 of peer, at most 1/20: **missed**"),
         ([60], Target("peer", 1.5, at_least=True), "1.20 × peer, at least 1.5: **missed**"),
         ([301], Target(None, 300), "at most 300: **missed**"),
+        ([45], Target("peer", 0.8), "0.90 × peer, at most 0.8: **missed**"),
         ([], Target("peer", 2), "**not measured** beside peer"),
     ],
 )
 def test_a_target_is_judged_by_the_medians(ours, target, verdict):
     assert table([Comparison("work", "unit", {OURS: ours, "peer": [50]}, [target])]).endswith(f"| {verdict} |")
+
+
+def test_many_rounds_are_compared_one_by_one_so_that_drift_cancels():
+    theirs = [10, 20, 40, 80, 10, 20, 40, 80]
+    ours = [
+        cost * ratio
+        for cost, ratio in zip(theirs, [1.1, 1.1, 1.1, 1.1, 1 / 1.1, 1 / 1.1, 1 / 1.1, 1 / 1.1], strict=True)
+    ]
+    comparison = Comparison("work", "unit", {OURS: ours, "peer": theirs}, [Target("peer", 1.2)])
+    assert table([comparison]).endswith("| 1.00 × peer (±7%), at most 1.2: met |")
+
+
+@pytest.mark.slow
+async def test_a_saturated_contestant_relays_every_token():
+    rates, shares = await saturation.saturation(Settings(repeats=1, contestants=[OURS, FLOOR], scale=0.02))
+    assert {name: len(values) for name, values in rates.samples.items()} == {OURS: 1, FLOOR: 1}
+    assert min(shares.samples[OURS] + shares.samples[FLOOR]) > 0
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs_on_any_machine():
+    command = [sys.executable, "-m", "benchmarks.gpu", "--repeats=1", "--tokens=2"]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert report.count("× transformers' continuous batching") == 2
 
 
 def test_publishing_rewrites_the_figures_and_nothing_else(tmp_path):

@@ -79,7 +79,7 @@ def converter() -> Path:
     return next(cached("src", CONVERTER, build).glob("*/vendor/llama.cpp/convert_hf_to_gguf.py"))
 
 
-def gguf_file(precision: Literal["f32", "q8_0"] = "f32", model: str = MODEL) -> Path:
+def gguf_file(precision: Literal["f32", "q8_0", "q4_0"] = "f32", model: str = MODEL) -> Path:
     stem = f"{model.split('/')[-1]}-{precision}"
 
     def build(folder: Path) -> None:

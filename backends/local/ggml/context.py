@@ -9,6 +9,7 @@ import numpy as np
 
 from tokenway.backends.local.arrays import Logits
 from tokenway.backends.local.ggml.messages import take_cause
+from tokenway.backends.local.ggml.parking import Parking
 from tokenway.backends.local.model import Limits, Model, Span, Weights
 
 if TYPE_CHECKING:
@@ -41,14 +42,22 @@ class LlamaModel(LlamaContext, Model):
     vision: "Projector | None"
 
     def __init__(
-        self, context: llama_cpp.llama_context_p, limits: Limits, vocabulary_size: int, resources: ExitStack
+        self,
+        context: llama_cpp.llama_context_p,
+        limits: Limits,
+        vocabulary_size: int,
+        resources: ExitStack,
+        parking_bytes: int,
     ) -> None:
         super().__init__(context, limits, vocabulary_size, resources)
+        self._parking = Parking(context, limits.slots, parking_bytes) if parking_bytes else None
         # llama.cpp finds cells by position, which falls behind their count at each image of a model like Qwen-VL.
         self._lags: list[dict[int, int]] = [{} for _ in range(limits.slots)]  # what each adds, by where it ends
 
     def forward(self, spans: Sequence[Span]) -> Logits:
         for span in spans:
+            if self._parking:
+                self._parking.fetch(span.slot, span.end)
             if span.image and self.vision:
                 self.vision.read(self._context, span)
                 self._lags[span.slot][span.end] = span.image.length - span.image.positions
@@ -67,14 +76,25 @@ class LlamaModel(LlamaContext, Model):
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape)
 
     def holds(self, slot: int, length: int) -> bool:
+        if self._parking:  # there is no window
+            return True
         oldest: int = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
         return 0 <= oldest <= max(0, self._position(slot, length) - int(llama_cpp.llama_model_n_swa(self._model)))
 
     def truncate(self, slot: int, length: int) -> None:
+        if self._parking:
+            self._parking.fetch(slot, length)
+            self._parking.forget(slot)
         llama_cpp.llama_memory_seq_rm(self._memory, slot, self._position(slot, length), -1)
         self._lags[slot] = self._lags_before(slot, length)
 
+    def set_aside(self, slot: int, start: int) -> None:
+        if self._parking and not any(self._lags[slot].values()):
+            self._parking.park(slot, start)
+
     def share(self, source: int, target: int, length: int) -> None:
+        if self._parking:
+            self._parking.fetch(source, length)
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, self._position(source, length))
         self._lags[target] = self._lags_before(source, length)
 

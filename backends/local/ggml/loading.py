@@ -11,14 +11,16 @@ import llama_cpp
 from tqdm import tqdm
 
 from tokenway.backends.interface import EngineSpec, SetupError
+from tokenway.backends.local.drafts import MAX_DRAFT_ROWS
 from tokenway.backends.local.ggml.context import LlamaModel
 from tokenway.backends.local.ggml.load_errors import explain
 from tokenway.backends.local.ggml.lora import apply_adapter
 from tokenway.backends.local.ggml.messages import take_cause
 from tokenway.backends.local.ggml.projector_files import find_projector
 from tokenway.backends.local.machine import default_threads, memory_bytes
-from tokenway.backends.local.model import MAX_DRAFT_ROWS, Limits, Model, fit_limits
+from tokenway.backends.local.model import Limits, Model, fit_limits
 from tokenway.backends.local.options import AS_EMBEDDINGS, LlamaCppOptions
+from tokenway.backends.local.step_costs import measure_step_costs
 from tokenway.backends.local.vocabulary import check_vocabulary
 
 if TYPE_CHECKING:
@@ -30,6 +32,8 @@ Weights = llama_cpp.llama_model_p
 
 # llama.cpp takes the whole cache at once, so by default it stays modest however long the model's context is.
 MIN_CACHE_TOKENS, USUAL_CACHE_TOKENS, MAX_CACHE_TOKENS = 2048, 16384, 32768
+MAX_PARKING_BYTES = 1 << 30
+MAX_SEQUENCES = 256  # llama.cpp's own limit
 
 
 def load_model(spec: EngineSpec, options: LlamaCppOptions) -> Model:
@@ -43,14 +47,20 @@ def load_model(spec: EngineSpec, options: LlamaCppOptions) -> Model:
         if projector := load_projector(Path(spec.model), weights, options):
             resources.callback(projector.close)
         unsplit_tokens = projector.unsplit_tokens if projector else 0
-        context = open_context(weights, limits, options.threads or default_threads(), unsplit_tokens)
+        parking_bytes = parking_room(weights, limits, options)
+        context = open_context(
+            weights, limits, options.threads or default_threads(), unsplit_tokens, parks=bool(parking_bytes)
+        )
         resources.callback(llama_cpp.llama_free, context)
         if not llama_cpp.llama_get_memory(context):
             raise SetupError(f"{spec.model} is not a causal language model: if it is an encoder, {AS_EMBEDDINGS}")
         if options.lora:
             apply_adapter(context, options.lora)
-        model = LlamaModel(context, limits, size, resources.pop_all())
+        model = LlamaModel(context, limits, size, resources.pop_all(), parking_bytes)
         model.vision = projector
+        resources.callback(model.close)
+        model.step_costs = measure_step_costs(model)
+        resources.pop_all()
         return model
 
 
@@ -141,6 +151,15 @@ def choose_limits(weights: Weights, options: LlamaCppOptions) -> Limits:
     return fit_limits(options, model_context, affordable, concurrency, gpu=gpu, reuses_prefixes=not recurrent)
 
 
+def parking_room(weights: Weights, limits: Limits, options: LlamaCppOptions) -> int:
+    """In bytes. A saved sequence lacks what has left its sliding window, and from a GPU it would cross the bus."""
+    has_window, has_spare_sequence = llama_cpp.llama_model_n_swa(weights) > 0, limits.slots < MAX_SEQUENCES
+    if has_window or uses_gpu(options) or not (limits.reuses_prefixes and has_spare_sequence):
+        return 0
+    left = memory_bytes() - llama_cpp.llama_model_size(weights) - limits.cache_tokens * bytes_per_token(weights)
+    return max(0, min(int(left) // 8, MAX_PARKING_BYTES))
+
+
 def bytes_per_token(weights: Weights) -> int:
     """An estimate, which takes every layer to have keys and values in float16 like the first."""
     heads = max(1, llama_cpp.llama_model_n_head(weights))
@@ -159,12 +178,14 @@ def metadata(weights: Weights, key: str) -> str:
     return value.value.decode()
 
 
-def open_context(weights: Weights, limits: Limits, threads: int, unsplit_tokens: int) -> llama_cpp.llama_context_p:
+def open_context(
+    weights: Weights, limits: Limits, threads: int, unsplit_tokens: int, *, parks: bool
+) -> llama_cpp.llama_context_p:
     params = llama_cpp.llama_context_default_params()
     params.n_batch = max(limits.batch_tokens + limits.slots + MAX_DRAFT_ROWS, unsplit_tokens)
     params.n_ubatch = max(params.n_ubatch, unsplit_tokens)
     params.n_ctx = max(limits.cache_tokens, params.n_batch)  # llama.cpp would cut the batch down to it
-    params.n_seq_max = limits.slots
+    params.n_seq_max = limits.slots + parks
     params.n_threads = params.n_threads_batch = threads
     # One pool of cells, of one size in every layer: what the scheduler's books assume.
     params.kv_unified = params.swa_full = True

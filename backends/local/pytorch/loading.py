@@ -36,6 +36,7 @@ from tokenway.backends.local.pytorch.placement import cache_bytes, check_spread,
 from tokenway.backends.local.pytorch.plain import PlainModel
 from tokenway.backends.local.pytorch.trial import TRIAL_LIMITS, ImageTrial, Trial
 from tokenway.backends.local.pytorch.vision import ProcessorVision, load_processor
+from tokenway.backends.local.step_costs import measure_step_costs
 from tokenway.backends.local.vocabulary import check_vocabulary
 
 log = logging.getLogger(__name__)
@@ -176,6 +177,7 @@ def packed_model(network: PreTrainedModel, trial: Trial, options: TransformersOp
     limits = fit_limits(options, context, affordable, 64 if gpu else 16, gpu=gpu, reuses_prefixes=True)
     model = PackedModel(network, limits, trial.vocabulary_size)
     model.forward([Span(0, 0, [0], 1, np.zeros(1, np.int64))])  # allocates the cache now, not in the first request
+    model.step_costs = measure_step_costs(model)
     return model
 
 

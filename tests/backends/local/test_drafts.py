@@ -1,5 +1,6 @@
 import json
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from hypothesis import strategies as st
 
 from tests.backends.local.toys import END, Driver, ToyModel, logits_after
 from tokenway.backends import Constraint, Sampling
+from tokenway.backends.local import step_costs
+from tokenway.backends.local.drafts import Draft, StepCosts, worthwhile
 from tokenway.backends.local.lookup import Lookup
 
 GREEDY = Sampling(temperature=0)
@@ -59,7 +62,7 @@ requests = st.fixed_dictionaries(
 @settings(derandomize=True, deadline=None, max_examples=40)
 @given(st.lists(requests, min_size=1, max_size=4), st.sampled_from([190, 2000]), st.sampled_from([1, 7, 15]))
 def test_drafts_change_no_token_and_no_logprob(together, cache_tokens, draft_tokens):
-    driver = Driver(Fumbler(context_length=190, cache_tokens=cache_tokens, draft_tokens=draft_tokens, step_cost=100))
+    driver = Driver(Fumbler(context_length=190, cache_tokens=cache_tokens, draft_tokens=draft_tokens))
     jobs = [driver.add(prompt=TEXT, top_logprobs=2, **fields) for fields in together]
     for job, fields in zip(jobs, together, strict=True):
         found = driver.result(job)
@@ -83,11 +86,11 @@ def test_what_a_grammar_forces_takes_few_steps():
 
 def test_drafting_stops_when_its_guesses_keep_failing():
     class Tease(ToyModel):
-        """Repeats a phrase, and always goes on from it in a new way."""
+        """Repeats a phrase, at first exactly, and then with a new last word each time."""
 
         def logits(self, tokens):
             logits = np.zeros(self.vocabulary_size, np.float32)
-            logits[len(tokens) % 5 or 10 + len(tokens) // 5] = 1
+            logits[len(tokens) % 5 or max(20, len(tokens) // 5)] = 1
             return logits
 
     model = Tease(draft_tokens=7)
@@ -101,17 +104,35 @@ def test_drafting_stops_when_its_guesses_keep_failing():
     assert sum(wasted[len(wasted) // 2 :]) == 0
 
 
-def test_a_full_batch_on_a_cpu_drafts_only_what_is_nearly_sure():
-    def drafted(jobs):
-        model = Fumbler(draft_tokens=7, max_concurrency=16, cache_tokens=4000)
-        driver = Driver(model)
-        for job in [driver.add(prompt=TEXT, max_tokens=60, sampling=Sampling(seed=seed)) for seed in range(jobs)]:
-            driver.result(job)
-        return np.mean(
-            [span.outputs - 1 for spans in model.steps if len(spans) == jobs for span in spans if span.outputs]
-        )
+GENTLE = StepCosts((1, 2, 4, 8), (1, 1.2, 1.6, 2.4))
+STEEP = StepCosts((1, 2, 7, 8), (1, 3.6, 7, 5.5))
 
-    assert drafted(16) < drafted(1) / 4
+
+@pytest.mark.parametrize(
+    ("costs", "chances", "other_tokens", "counts"),
+    [
+        (GENTLE, [[0.9, 0.8, 0.2]], 1, [2]),
+        (GENTLE, [[0.9, 0.8, 0.2], [], [1, 1, 0.3]], 3, [2, 0, 2]),
+        (GENTLE, [[1, 1, 1]] * 8, 8, [0] * 8),  # a full batch has no idle arithmetic
+        (STEEP, [[1, 1, 1]], 1, [0]),
+        (STEEP, [[1] * 7], 1, [7]),
+        (STEEP, [[0.7] * 7], 1, [0]),
+    ],
+)
+def test_only_what_pays_on_this_machine_is_drafted(costs, chances, other_tokens, counts):
+    taken = worthwhile([Draft(chances=own) for own in chances], other_tokens, costs)
+    assert [taken[index] for index in range(len(chances))] == counts
+
+
+@pytest.mark.parametrize(("per_token", "most"), [(2, 8), (0.1, 64), (0, 256)])
+def test_steps_are_timed_up_to_the_size_where_each_token_takes_its_share(monkeypatch, per_token, most):
+    model = ToyModel(draft_tokens=7, batch_tokens=256)
+    monkeypatch.setattr(model, "logits", lambda tokens: np.zeros(model.vocabulary_size))
+    clock = SimpleNamespace(perf_counter=lambda: len(model.steps) + per_token * model.computed)
+    monkeypatch.setattr(step_costs, "time", clock)
+    costs = step_costs.measure_step_costs(model)
+    assert costs.tokens[-1] == most
+    assert costs.of(np.array([1, 6, most])) == pytest.approx([1 + per_token * tokens for tokens in (1, 6, most)])
 
 
 def test_a_sequence_is_computed_again_if_a_wrong_draft_cost_it_its_window():

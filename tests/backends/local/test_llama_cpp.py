@@ -4,10 +4,11 @@ import subprocess
 import sys
 
 import gguf
+import llama_cpp
 import numpy as np
 import pytest
 
-from tests.backends.local.toys import ByteVocabulary, Driver
+from tests.backends.local.toys import FLAT_COSTS, ByteVocabulary, Driver
 from tests.backends.reference import tokenizer
 from tests.support.engines import EMBEDDING_MODEL, gguf_file
 from tokenway.backends import EngineSpec, Sampling, SetupError
@@ -61,6 +62,7 @@ def load():
     def load(path, **options):
         spec = EngineSpec(model=str(path), vocabulary=ByteVocabulary())
         models.append(load_model(spec, LlamaCppOptions(threads=1, **options)))
+        models[-1].step_costs = FLAT_COSTS
         return models[-1]
 
     yield load
@@ -101,6 +103,29 @@ def test_drafts_right_and_wrong_change_no_logprob(tmp_path, load, architecture):
     assert [score.logprob for score in step.scores] == pytest.approx(expected, abs=0.06)
     drafted = [outcome.ids for outcome in driver.outcomes[job] if len(outcome.ids) > 1]
     assert {ids[-1] == 7 for ids in drafted} == {True, False}
+
+
+def test_a_finished_sequence_leaves_the_pool_and_comes_back_whole(tmp_path, load):
+    path = write_gguf(tmp_path)
+    model = load(path, cache_tokens=256)
+    driver = Driver(model)
+
+    def last_in_pool(slot):
+        return llama_cpp.llama_memory_seq_pos_max(model._memory, slot)
+
+    def ask(prompt):
+        step = driver.result(driver.add(prompt=prompt, max_tokens=5, top_logprobs=0, sampling=Sampling(seed=1)))
+        expected = scored_alone(load(path, cache_tokens=256), prompt + step.ids)[-5:]
+        assert [score.logprob for score in step.scores] == pytest.approx(expected, abs=0.06)
+        return step
+
+    first = ask(TEXT[:60])
+    assert last_in_pool(0) == 63
+    ask(TEXT[:20] + TEXT[100:130])
+    assert last_in_pool(0) == 19  # what the two share has stayed
+    assert ask(TEXT[:60] + first.ids + TEXT[200:210]).cached_tokens == 64
+    assert last_in_pool(1) == 19
+    assert ask(TEXT[:20] + TEXT[100:120] + TEXT[300:310]).cached_tokens == 40
 
 
 def test_a_split_file_loads_from_its_first_part(tmp_path, load):

@@ -8,11 +8,10 @@ import pytest
 import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
-from msgspec.structs import replace
 from tokenizers import Tokenizer, models
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.backends.local.toys import ByteVocabulary, Driver, answer
+from tests.backends.local.toys import FLAT_COSTS, ByteVocabulary, Driver, answer
 from tokenway.backends import EngineError, EngineSpec, Sampling, SetupError
 from tokenway.backends.local.model import Span
 from tokenway.backends.local.options import TransformersOptions
@@ -223,7 +222,7 @@ def test_the_scores_of_a_long_prompt_never_exist_all_at_once(tmp_path, architect
 def test_drafts_of_unequal_lengths_share_a_step(tmp_path, device):
     network = save(tmp_path)
     model = load(tmp_path, device=device, dtype="float32")
-    model.limits = replace(model.limits, step_cost=100)
+    model.step_costs = FLAT_COSTS
     steps, pick = [], model.pick
     model.pick = lambda spans, picks: steps.append({len(span.ids) for span in spans}) or pick(spans, picks)
     driver, prompts = Driver(model), [[7] * 20, [7, 9] * 9, [3, 4, 5]]

@@ -6,11 +6,13 @@ import numpy as np
 
 from tests.support.vision import image_at
 from tokenway.backends import Step, TokenRequest
+from tokenway.backends.local.drafts import StepCosts
 from tokenway.backends.local.engine import Engine
 from tokenway.backends.local.job import Job
 from tokenway.backends.local.model import Limits, Model
 
 END = 256
+FLAT_COSTS = StepCosts((1, 256), (1.0, 2.0))  # as on a GPU, where nearly every draft pays
 
 
 class ByteVocabulary:
@@ -34,6 +36,8 @@ def logits_after(tokens, size=ByteVocabulary.size):
 
 class ToyModel(Model):
     """Keeps its state both ways that real models do, by cell and by slot, and checks one against the other."""
+
+    step_costs = FLAT_COSTS
 
     def __init__(self, *, vocabulary_size=ByteVocabulary.size, before_step=lambda spans: None, **limits):
         defaults = {"context_length": 512, "max_concurrency": 4, "cache_tokens": 2048, "batch_tokens": 32}
