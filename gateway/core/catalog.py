@@ -90,9 +90,9 @@ class Catalog:
         model = await asyncio.to_thread(ServedModel, settings, self._observer, old)
         spare: Fleet | None = model.fleet
         try:
+            await model.start()
             for level, remark in model.remarks() if old is None or [*old.remarks()] != [*model.remarks()] else ():
                 log.log(level, "%s: %s", model.name, remark)
-            await model.start()
             self.models[model.name], spare = model, old.fleet if old else None
             self._index()
         finally:
