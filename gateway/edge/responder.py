@@ -114,7 +114,8 @@ class Responder:
                 await grant.reserve(work.known_tokens)
                 exchange.headers |= grant.headers
             if prepared.stream:
-                return [await self._stream(prepared.stream, caller)]
+                # In a task of its own, so that a token resumes none of the dozen coroutines that lead here.
+                return [await asyncio.create_task(self._stream(prepared.stream, caller))]
             reply = await prepared.reply()
         if len(raw) > INLINE_BYTES or (work and work.entries > INLINE_ENTRIES):
             pieces = await _encode_large(reply, caller)

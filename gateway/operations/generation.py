@@ -25,9 +25,8 @@ async def generate(
     check_kind(model)
     request, images = await read_input(body.request, model, caller)
     generation = await core.generate(model, replace(request, images=images) if images else request, caller)
-    envelope = Envelope(
-        secrets.token_hex(12), model.name, int(time.time()), generation.prompts, model.tokenizer.spellings
-    )
+    spellings, token_json = model.tokenizer.spellings, model.tokenizer.token_json
+    envelope = Envelope(secrets.token_hex(12), model.name, int(time.time()), generation.prompts, spellings, token_json)
     writer = body.writer(envelope)
 
     async def reply() -> object:

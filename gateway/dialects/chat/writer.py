@@ -10,6 +10,7 @@ from tokenway.gateway.dialects.shared.logprobs import (
     LogprobOptions,
     TogetherLogprobs,
     Translator,
+    encode_chat_logprobs,
     prompt_scores,
 )
 from tokenway.gateway.dialects.shared.tools import custom_input
@@ -37,6 +38,8 @@ class ChatWriter(ChunkWriter):
         self._translator = Translator(envelope.spellings, with_ids=token_ids, options=options)
         self._custom_tools, self._function_call = custom_tools, function_call
         self._shape, self._echo, self._token_ids, self._include_usage = logprobs, echo, token_ids, include_usage
+        self._token_json = envelope.token_json if logprobs == "openai" and not options.names_by_id else None
+        self._alternatives = options.alternatives
         self._heartbeats = Heartbeats()
         self._calls_sent: dict[int, int] = {}  # by choice, once it has had its first chunk
         self._heads: dict[int, bytes] = {}  # by choice: all that comes before the text, in a chunk of content
@@ -49,7 +52,10 @@ class ChatWriter(ChunkWriter):
 
     def stream(self, event: Event) -> bytes:
         if type(event) is Content and event.text and (head := self._heads.get(event.index)):
-            logprobs = encode(self._logprobs(event.entries)) if self._shape else b"null"
+            if self._token_json is not None and len(event.entries) == 1:
+                logprobs = encode_chat_logprobs(event.entries[0], self._token_json, self._alternatives)
+            else:
+                logprobs = encode(self._logprobs(event.entries)) if self._shape else b"null"
             return b'%b%b},"logprobs":%b,"finish_reason":null}]}\n\n' % (head, encode(event.text), logprobs)
         if not (self._token_ids or event.index in self._heads):
             empty = self._chunk(wire.ChunkChoice(event.index, wire.Delta(content=""), None, None))

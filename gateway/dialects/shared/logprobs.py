@@ -1,8 +1,9 @@
 """The one translator from raw logprobs to every shape that clients read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.json import encode
 
 from tokenway.backends import Score
 from tokenway.gateway.events import Entry, Event, PromptScores
@@ -146,6 +147,17 @@ class Translator:
 
     def _spell_by_id(self, token_id: int) -> tuple[str, Sequence[int]]:
         return self._name(token_id), self._spellings[token_id][1]
+
+
+def encode_chat_logprobs(entry: Entry, token_json: Mapping[int, bytes], alternatives: int | None) -> bytes:
+    """The JSON of ChatLogprobs for one streamed token, joined from prepared bytes."""
+    ids, logprobs = zip((entry.id, entry.score.logprob), *entry.score.top[:alternatives])  # noqa: B905
+    if not sum(logprobs) > FLOOR:
+        logprobs = tuple(map(finite, logprobs))
+    chosen, *others = map(token_json.__getitem__, ids)
+    top = b"},".join(others) + b"}" if others else b""
+    form = b'{"content":[%b,"top_logprobs":[%b]}],"refusal":null}' % (chosen, top)
+    return form % tuple(encode(logprobs)[1:-1].split(b","))
 
 
 def prompt_scores(first: Event) -> Sequence[Score]:

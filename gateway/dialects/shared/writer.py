@@ -1,7 +1,7 @@
 """What every dialect of generation provides, and the pieces of wire format that they share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
 import msgspec
@@ -50,6 +50,7 @@ class Envelope(Struct, frozen=True):
     created: int
     prompts: Sequence[Prompt]
     spellings: Spellings
+    token_json: Mapping[int, bytes]
 
 
 class Writer(ABC):

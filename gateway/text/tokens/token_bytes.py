@@ -3,6 +3,7 @@
 import re
 from collections.abc import Container, Mapping, Sequence
 
+from msgspec.json import encode
 from tokenizers import Tokenizer
 
 BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -66,3 +67,15 @@ class TokenSpellings(dict[int, tuple[str, Sequence[int]]]):
             name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
         spelling = self[token_id] = name, tuple(data)
         return spelling
+
+
+class TokenJson(dict[int, bytes]):
+    """Each token's entry in OpenAI's logprobs, with `%b` for the logprob and without the closing brace."""
+
+    def __init__(self, spellings: TokenSpellings) -> None:
+        self._spellings = spellings
+
+    def __missing__(self, token_id: int) -> bytes:
+        name, data = (encode(part).replace(b"%", b"%%") for part in self._spellings[token_id])
+        entry = self[token_id] = b'{"token":%b,"logprob":%%b,"bytes":%b' % (name, data)
+        return entry

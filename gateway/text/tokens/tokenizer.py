@@ -10,7 +10,7 @@ from tokenizers import AddedToken
 from tokenway.gateway.text.model_text import ModelText
 from tokenway.gateway.text.tokens.control_tokens import ControlTokens
 from tokenway.gateway.text.tokens.pair_frame import PairFrame
-from tokenway.gateway.text.tokens.token_bytes import TokenBytes, TokenSpellings
+from tokenway.gateway.text.tokens.token_bytes import TokenBytes, TokenJson, TokenSpellings
 
 # Stands in for the control token before a stretch of text: SentencePiece treats the start of a document differently.
 _SEAM = f"<seam {secrets.token_hex(16)}>"
@@ -38,6 +38,7 @@ class Tokenizer:
         self.control_ids = self.controls.ids
         self.bytes_of = TokenBytes(library, self.size)
         self.spellings = TokenSpellings(self.bytes_of)
+        self.token_json = TokenJson(self.spellings)
 
         framed: list[int] = library.encode(_SEAM).ids
         seam = framed.index(self.size)
