@@ -12,26 +12,23 @@ from tokenway.backends.local.model import Model, Span
 from tokenway.backends.local.picks import Pick
 
 FEW_TOKENS = (1, 2, 3, 4, 5, 6, 7, 8)  # each is timed, since kernels work in tiles: 8 can be quicker than 6
-MANY_TOKENS = (16, 32, 64, 128, 256)  # timed while a step takes no longer than a few steps of one token
-FEW_STEPS = 4
-PASSES, ENOUGH_SECONDS = 3, 1.5
+MANY_TOKENS = (16, 32, 64, 128, 256)  # timed for as long as a step costs less than two steps of one token
 
 
 def measure_step_costs(model: Model) -> StepCosts:
-    """The cache must be empty."""
+    """The cache must be empty. Noise only ever adds time, which for one token would make every draft seem cheap."""
     if not model.limits.draft_tokens:
         return StepCosts()
     most = min(model.limits.context_length, model.limits.batch_tokens + len(FEW_TOKENS))
-    _time_step(model, 1)  # reads the weights in
-    began = time.perf_counter()
-    seconds = {1: min(_time_step(model, 1) for _ in range(PASSES))}
-    for _ in range(PASSES):
-        for tokens in (count for count in FEW_TOKENS + MANY_TOKENS if count <= most):
-            seconds[tokens] = min(_time_step(model, tokens), seconds.get(tokens, np.inf))
-            if tokens >= FEW_TOKENS[-1] and seconds[tokens] > FEW_STEPS * seconds[1]:
-                break
-        if time.perf_counter() - began > ENOUGH_SECONDS:
+    seconds = {1: min(_time_step(model, 1) for _ in range(3))}
+    for tokens in (count for count in FEW_TOKENS[1:] + MANY_TOKENS if count <= most):
+        seconds[tokens] = _time_step(model, tokens)
+        if tokens >= FEW_TOKENS[-1] and seconds[tokens] > 2 * seconds[1]:
             break
+    for tokens, larger in zip(seconds, [*list(seconds)[1:], None], strict=True):
+        if larger is None or seconds[tokens] > seconds[larger]:
+            seconds[tokens] = min(seconds[tokens], _time_step(model, tokens))
+    seconds[1] = min(seconds.values())
     return StepCosts(tuple(seconds), tuple(seconds.values()))
 
 

@@ -38,7 +38,7 @@ class Connection(asyncio.Protocol):
         return self._head_bytes > 0
 
     async def send(self, request: bytes) -> Self:
-        """Returns once the response's head has come. A failure or a cancellation closes the connection."""
+        """Returns once the response's body has begun. A failure or a cancellation closes the connection."""
         self.status = self._head_bytes = 0
         self._complete = self._has_length = self._reusable = False
         try:
@@ -109,7 +109,8 @@ class Connection(asyncio.Protocol):
         if len(self._unread) > PAUSE_AT_BYTES and not self._paused and self.is_open:
             self._paused = True
             self._transport.pause_reading()
-        self._wake()
+        if self._unread or self._complete:  # a head alone is nothing to act on
+            self._wake()
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self.is_open and self.status and not self._has_length and exc is None:

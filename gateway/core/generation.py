@@ -92,8 +92,8 @@ class Generation(Work):
         max_tokens = request.max_tokens
         if max_tokens is None:
             max_tokens = self._model.defaults.max_tokens or UNBOUNDED
-        if valid.open_ended and fleet.context_length:
-            max_tokens = min(max_tokens, max(1, fleet.context_length - len(prompt.ids)))
+        if valid.open_ended and (limit := fleet.context_length):
+            max_tokens = min(max_tokens, max(1, limit - len(prompt.ids)))
         counts = [count for count in (request.top_logprobs, request.prompt_logprobs) if count is not None]
         asked = TokenRequest(
             prompt=prompt.ids,

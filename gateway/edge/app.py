@@ -24,8 +24,11 @@ class _Endpoint:
         self._gateway, self._route = gateway, route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send, self._gateway.config.clients)
-        await Responder(self._gateway, self._route, exchange, scope).respond()
+        await _responder(self._gateway, self._route, scope, receive, send).respond()
+
+
+def _responder(gateway: Gateway, route: GetRoute | PostRoute, scope: Scope, receive: Receive, send: Send) -> Responder:
+    return Responder(gateway, route, Exchange(scope, receive, send, gateway.config.clients), scope)
 
 
 def create_app(gateway: Gateway) -> ASGIApp:
@@ -40,6 +43,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
 
     settings = gateway.config.server
     routes = [Route(route.path, _Endpoint(gateway, route), methods=[route.method]) for route in API]
+    posts = {route.path: route for route in API if isinstance(route, PostRoute)}
     routes += [Route("/health", health), Route("/ready", ready), Route("/openapi.json", serve_openapi)]
     if settings.inspector:
         routes += inspector_routes()
@@ -49,6 +53,9 @@ def create_app(gateway: Gateway) -> ASGIApp:
     normalize = PathNormalizer(route.path for route in routes)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") == "POST" and (route := posts.get(scope["path"])):  # most requests need no router
+            await _responder(gateway, route, scope, receive, send).respond()
+            return
         try:
             # Told of an app, the router raises in place of a plain reply.
             await router({**scope, "app": app, "path": normalize(scope["path"])}, receive, send)

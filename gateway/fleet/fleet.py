@@ -27,6 +27,7 @@ class Fleet:
         self.quarantine = Quarantine()
         self._members = Members(model, spec, observer, self._replicas_changed)
         self._users = 0
+        self.context_length: int | None = None  # the longest of any replica
 
     async def configure(self, replicas: Sequence[ReplicaSettings], settings: FleetSettings) -> None:
         """Start or reload. Unchanged replicas stay, removed ones drain, and if this raises nothing has changed."""
@@ -87,10 +88,6 @@ class Fleet:
         return not all(replica.health.attempted.is_set() for replica in self.replicas)
 
     @property
-    def context_length(self) -> int | None:
-        return max((able.context_length for able in self.capabilities), default=None)
-
-    @property
     def setup_error(self) -> SetupError | None:
         """Set when waiting will help no replica."""
         errors = [error for each in self.replicas if isinstance(error := each.health.connect_error, SetupError)]
@@ -112,6 +109,7 @@ class Fleet:
         return [replica.status() for replica in (*self._members.configured, *self._members.leaving)]
 
     def _replicas_changed(self) -> None:
+        self.context_length = max((able.context_length for able in self.capabilities), default=None)
         self.admission.update(self.replicas, self.settings)
 
 

@@ -14,6 +14,7 @@ from tokenway.gateway.fleet.fleet import Fleet
 from tokenway.gateway.fleet.lease import Lease
 from tokenway.gateway.fleet.needs import Needs
 from tokenway.gateway.fleet.replica import Replica
+from tokenway.gateway.fleet.watchdog import longest_step
 
 _MOST_FORCED = 4  # more tokens than this are scored as a prompt, in one request
 
@@ -65,6 +66,7 @@ class TokenSequence:
         while not finish:
             replica = await self._acquire(request)
             asked, before, advanced = self._remainder(request, replica), len(self.ids), False
+            began = time.monotonic()
             self.has_run = True
             try:
                 async with aclosing(replica.backend.generate(asked)) as steps:
@@ -79,6 +81,8 @@ class TokenSequence:
                                     self._began_on(replica, request)
                                 self.ids += step.ids
                                 self.engine_tokens += len(step.ids)
+                                if step.finish:
+                                    replica.watchdog.note_pace(time.monotonic() - began, len(self.ids) - before)
                                 yield step
                                 if step.finish:
                                     return
@@ -198,8 +202,15 @@ class TokenSequence:
         assert replica.health.capabilities is not None
         most = min(request.max_tokens, replica.health.capabilities.context_length - len(request.prompt))
         score_from = None if self._prompt_scored else request.score_prompt_from
+        step_tokens = request.step_tokens
+        if step_tokens > 1:
+            step_tokens = longest_step(replica.watchdog.settings, replica.watchdog.pace)
         return replace(
-            request, generated=self.ids[:] or (), max_tokens=most - len(self.ids), score_prompt_from=score_from
+            request,
+            generated=self.ids[:] or (),
+            max_tokens=most - len(self.ids),
+            score_prompt_from=score_from,
+            step_tokens=step_tokens,
         )
 
 

@@ -9,13 +9,16 @@ from tokenway.gateway.fleet.settings import TimeoutSettings
 
 _BUSY_PATIENCE = 4  # times as long for a first token while other streams advance: the engine has its own queue
 _SLOWEST_TOKEN_SECONDS = 4
+_SLOWDOWN = 20  # how many times slower than lately a replica may become before a long step seems a stall
+_PACE_MEMORY = 0.98  # what is left of a slow answer's pace after each later answer
 _IMAGE_TOKENS = 2048  # what an image is taken to cost, since only the engine knows
 _MOST_STEP_TOKENS = 16  # more saves little, and a failover computes an unsent step again
 
 
-def longest_step(settings: TimeoutSettings) -> int:
-    """How many tokens even a very slow engine makes before its silence counts as a stall."""
-    return min(max(1, int(settings.between_tokens / _SLOWEST_TOKEN_SECONDS)), _MOST_STEP_TOKENS)
+def longest_step(settings: TimeoutSettings, pace: float = 0.0) -> int:
+    """How many tokens even a very slow engine makes before its silence counts as a stall. A `pace` of 0 is unknown."""
+    slowest = min(_SLOWEST_TOKEN_SECONDS, _SLOWDOWN * pace or _SLOWEST_TOKEN_SECONDS)
+    return min(max(1, int(settings.between_tokens / slowest)), _MOST_STEP_TOKENS)
 
 
 class StallError(EngineError):
@@ -76,6 +79,7 @@ class Watchdog:
     def __init__(self, settings: TimeoutSettings) -> None:
         self.settings = settings
         self.steps = 0  # of all streams
+        self.pace = 0.0  # seconds for each token, in the slowest of recent answers
         self.suspicious = False  # the replica is down, so being busy is no excuse
         self._watches: set[Watch] = set()
         self._ticking = False
@@ -98,6 +102,10 @@ class Watchdog:
         if request.score_prompt_from is not None:
             prefill *= 2  # logits at every position, and no help from the cache
         return Watch(self, prefill, grace)
+
+    def note_pace(self, seconds: float, tokens: int) -> None:
+        if tokens:
+            self.pace = max(seconds / tokens, self.pace * _PACE_MEMORY)
 
     def watch_embedding(self, tokens: int) -> Watch:
         return Watch(self, tokens, 0.0)

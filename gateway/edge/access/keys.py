@@ -1,7 +1,6 @@
 """Bearer keys."""
 
 import hashlib
-import hmac
 import secrets
 from collections.abc import Sequence
 
@@ -39,7 +38,7 @@ class Keyring:
         raise _unauthorized("the API key is not valid")
 
     def _blind(self, digest: bytes) -> bytes:
-        return hmac.digest(self._secret, digest, "sha256")
+        return hashlib.blake2s(digest, key=self._secret).digest()
 
 
 def _digest(key: str) -> bytes:

@@ -124,7 +124,7 @@ def test_only_what_pays_on_this_machine_is_drafted(costs, chances, other_tokens,
     assert [taken[index] for index in range(len(chances))] == counts
 
 
-@pytest.mark.parametrize(("per_token", "most"), [(2, 8), (0.1, 64), (0, 256)])
+@pytest.mark.parametrize(("per_token", "most"), [(2, 8), (0.03, 64), (0, 256)])
 def test_steps_are_timed_up_to_the_size_where_each_token_takes_its_share(monkeypatch, per_token, most):
     model = ToyModel(draft_tokens=7, batch_tokens=256)
     monkeypatch.setattr(model, "logits", lambda tokens: np.zeros(model.vocabulary_size))

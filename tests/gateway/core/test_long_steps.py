@@ -10,7 +10,7 @@ from tokenway.backends.contract import GREEDY
 from tokenway.backends.registry import create_backend
 from tokenway.gateway.core.validation import ValidRequest
 from tokenway.gateway.fleet.settings import TimeoutSettings
-from tokenway.gateway.fleet.watchdog import longest_step
+from tokenway.gateway.fleet.watchdog import Watchdog, longest_step
 from tokenway.gateway.schema import Tool, Toolset
 
 PROMPT = [504, 3575, 282, 4649, 314]
@@ -49,6 +49,14 @@ async def test_vllm_gathers_tokens_and_gives_the_same_answer(vllm_url):
 @pytest.mark.parametrize(("between_tokens", "tokens"), [(0.5, 1), (30, 7), (3600, 16)])
 def test_a_step_is_never_so_long_that_a_slow_engine_seems_hung(between_tokens, tokens):
     assert longest_step(TimeoutSettings(between_tokens=between_tokens)) == tokens
+
+
+def test_a_replica_gets_longer_steps_while_its_answers_have_been_quick():
+    watchdog, lengths = Watchdog(TimeoutSettings()), []
+    for seconds in (2, 15, 300, 2):
+        watchdog.note_pace(seconds, 100)
+        lengths.append(longest_step(watchdog.settings, watchdog.pace))
+    assert lengths == [16, 10, 7, 7]
 
 
 @pytest.mark.parametrize(
