@@ -64,6 +64,7 @@ async def _llama_rows(
                 UNIT,
                 await _race(urls, clients, tokens, rounds, **fields),
                 _at_least(least, [LLAMA_SERVER]),
+                paired=True,
             )
             for fields in ({}, WITH_LOGPROBS)
             for clients in (1, SLOTS)

@@ -6,7 +6,6 @@ from statistics import fmean, median, stdev
 from msgspec import Struct
 
 OURS = "tokenway"
-MANY_ROUNDS = 8
 
 
 class Target(Struct, frozen=True):
@@ -20,6 +19,7 @@ class Comparison(Struct):
     unit: str
     samples: dict[str, list[float]]  # by contestant, one for each repeat; empty if it failed
     targets: list[Target] = []
+    paired: bool = False  # the nth samples of tokenway and of a peer that has as many come from one round
 
     def figure(self, contestant: str) -> float | None:
         samples = self.samples.get(contestant)
@@ -38,9 +38,9 @@ class Comparison(Struct):
         return 2 * stdev(ratios) / sqrt(len(ratios)) if ratios else None
 
     def _log_ratios(self, target: Target) -> list[float]:
-        """One for each round, where there were many: the machine's speed drifts, and within a round it cancels."""
+        """One for each round: the machine's speed drifts, and within a round it cancels."""
         ours, theirs = self.samples.get(OURS, []), self.samples.get(target.peer or "", [])
-        is_paired = len(ours) == len(theirs) >= MANY_ROUNDS
+        is_paired = self.paired and len(ours) == len(theirs) > 1
         return [log(one / other) for one, other in zip(ours, theirs, strict=True)] if is_paired else []
 
     def meets(self, target: Target) -> bool:

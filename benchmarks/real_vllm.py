@@ -36,6 +36,10 @@ async def vllm(settings: Settings) -> list[Comparison]:
                     costs[name].append(await cost(*fronts[name], essays(STREAMS, tokens, ignore_eos=True, **fields)))
             work = f"{STREAMS} streams from a real vLLM{suffix}"
             both, own = ({name: [pair[at] for pair in costs[name]] for name in costs} for at in (0, 1))
-            rows.append(Comparison(work, "µs of CPU per token, with vLLM's API process", both, [Target(ROUTER, most)]))
+            rows.append(
+                Comparison(
+                    work, "µs of CPU per token, with vLLM's API process", both, [Target(ROUTER, most)], paired=True
+                )
+            )
             rows.append(Comparison(work, "of which the gateway's", own))
     return rows

@@ -47,7 +47,7 @@ async def _compare(work: str, load: Load, settings: Settings, *targets: Target) 
     unit, count = ("token", load.requests * load.tokens) if load.stream else ("request", load.requests)
     cpu = samples(outcomes, lambda outcome: outcome.cpu_seconds / count * 1e6)
     return [
-        Comparison(work, f"µs of CPU per {unit}", cpu, list(targets)),
+        Comparison(work, f"µs of CPU per {unit}", cpu, list(targets), paired=True),
         Comparison(work, "ms added, median", _added(outcomes, direct, 50)),
         Comparison(work, "ms added, 99th percentile", _added(outcomes, direct, 99)),
         Comparison(work, "MB, peak", samples(outcomes, lambda outcome: outcome.peak_megabytes)),

@@ -75,13 +75,13 @@ def test_a_target_is_judged_by_the_medians(ours, target, verdict):
     assert table([Comparison("work", "unit", {OURS: ours, "peer": [50]}, [target])]).endswith(f"| {verdict} |")
 
 
-def test_many_rounds_are_compared_one_by_one_so_that_drift_cancels():
+def test_rounds_are_compared_one_by_one_so_that_drift_cancels():
     theirs = [10, 20, 40, 80, 10, 20, 40, 80]
     ours = [
         cost * ratio
         for cost, ratio in zip(theirs, [1.1, 1.1, 1.1, 1.1, 1 / 1.1, 1 / 1.1, 1 / 1.1, 1 / 1.1], strict=True)
     ]
-    comparison = Comparison("work", "unit", {OURS: ours, "peer": theirs}, [Target("peer", 1.2)])
+    comparison = Comparison("work", "unit", {OURS: ours, "peer": theirs}, [Target("peer", 1.2)], paired=True)
     assert table([comparison]).endswith("| 1.00 × peer (±7%), at most 1.2: met |")
 
 
