@@ -36,7 +36,8 @@ CODE = """def summarize_orders(orders, tax_rate):
     return dict(sorted(totals.items(), key=lambda pair: pair[1], reverse=True))
 """
 EDIT = f"Rename this function to total_by_customer.\n\n```python\n{CODE}```"
-EDIT_OPENING = "```python\ndef total_by_customer("  # without it the small model would only explain
+# Without this start of the answer, one model would only explain, and the other would write a docstring.
+EDIT_OPENING = "```python\ndef total_by_customer(orders, tax_rate):\n    totals"
 FIELDS = {
     "customer_satisfaction_level": {"enum": ["low", "medium", "high"]},
     "mentions_late_or_missing_delivery": {"type": "boolean"},
