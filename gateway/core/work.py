@@ -21,6 +21,7 @@ class Caller(Struct, frozen=True):
     tenant: str = "anonymous"  # queues are fair between tenants
     headers: Mapping[str, str] = {}  # passed on to engines, for their logs
     request_bytes: int = 0
+    reads_json: bool = False  # so parts of its reply may be encoded as they are made
 
     async def compute(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Call a function whose cost grows with the request."""

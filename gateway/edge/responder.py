@@ -101,7 +101,7 @@ class Responder:
         exchange = self._exchange
         exchange.headers |= grant.headers
         raw = await exchange.body(key.name, holding)
-        caller = Caller(key.name, self._engine_headers, len(raw))
+        caller = Caller(key.name, self._engine_headers, len(raw), reads_json=True)
         body: Any = await caller.compute(decode, raw, route.body)
         self._body = body
         model = self._gateway.catalog.find(body.model or None, key.models)

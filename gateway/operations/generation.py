@@ -11,6 +11,7 @@ from tokenway.gateway.core import Caller, Scoring, ServedModel, make_prompt
 from tokenway.gateway.core.work import INLINE_ENTRIES
 from tokenway.gateway.dialects.likelihoods import LikelihoodsBody
 from tokenway.gateway.dialects.responses import ResolvedBody, ResponsesBody
+from tokenway.gateway.dialects.shared.pieces import encoded_list
 from tokenway.gateway.dialects.shared.writer import Envelope, GenerationBody
 from tokenway.gateway.operations.prepared import OnFinish, Prepared, Stream, check_kind
 from tokenway.gateway.operations.reading import read_input
@@ -25,9 +26,9 @@ async def generate(
     check_kind(model)
     request, images = await read_input(body.request, model, caller)
     generation = await core.generate(model, replace(request, images=images) if images else request, caller)
-    spellings, token_json = model.tokenizer.spellings, model.tokenizer.token_json
-    envelope = Envelope(secrets.token_hex(12), model.name, int(time.time()), generation.prompts, spellings, token_json)
-    writer = body.writer(envelope)
+    heading, tokenizer = (secrets.token_hex(12), model.name, int(time.time())), model.tokenizer
+    collect = encoded_list if caller.reads_json and generation.entries > INLINE_ENTRIES else list
+    writer = body.writer(Envelope(*heading, generation.prompts, tokenizer.spellings, tokenizer.token_json, collect))
 
     async def reply() -> object:
         choices = await generation.whole()

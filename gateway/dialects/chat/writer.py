@@ -35,7 +35,7 @@ class ChatWriter(ChunkWriter):
     ) -> None:
         self._heading = f"chatcmpl-{envelope.id}", envelope.created, envelope.model
         self._prompt = envelope.prompts[0]
-        self._translator = Translator(envelope.spellings, with_ids=token_ids, options=options)
+        self._translator = Translator(envelope.spellings, envelope.collect, with_ids=token_ids, options=options)
         self._custom_tools, self._function_call = custom_tools, function_call
         self._shape, self._echo, self._token_ids, self._include_usage = logprobs, echo, token_ids, include_usage
         self._token_json = envelope.token_json if logprobs == "openai" and not options.names_by_id else None
@@ -129,8 +129,7 @@ class ChatWriter(ChunkWriter):
 
     def _add_prompt(self, reply: wire.ChatReply | wire.ChatChunk, first: Event) -> None:
         if self._echo:
-            scores = [None, *prompt_scores(first)]
-            logprobs = self._translator.together(self._prompt.ids, scores) if self._shape else None
+            logprobs = self._translator.together(self._prompt.ids, prompt_scores(first)) if self._shape else None
             reply.prompt = [wire.Echo(self._prompt.text, logprobs)]
         if self._token_ids:
             reply.prompt_token_ids = self._prompt.ids

@@ -47,7 +47,7 @@ class CompletionWriter(ChunkWriter):
     ) -> None:
         self._heading = f"cmpl-{envelope.id}", envelope.created, envelope.model
         self._prompts, self._n = envelope.prompts, n
-        self._translator = Translator(envelope.spellings, with_ids=token_ids, options=options)
+        self._translator = Translator(envelope.spellings, envelope.collect, with_ids=token_ids, options=options)
         self._logprobs = options.alternatives is not None
         self._echo, self._token_ids, self._include_usage = echo, token_ids, include_usage
         self._begun: set[int] = set()

@@ -1,11 +1,13 @@
 """The one translator from raw logprobs to every shape that clients read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 
 from msgspec import Struct
 from msgspec.json import encode
 
 from tokenway.backends import Score
+from tokenway.gateway.dialects.shared.writer import Collect
 from tokenway.gateway.events import Entry, Event, PromptScores
 from tokenway.gateway.schema import Prompt, Spellings
 
@@ -73,9 +75,14 @@ def finite(logprob: float) -> float:
 
 class Translator:
     def __init__(
-        self, spellings: Spellings, *, with_ids: bool = False, options: LogprobOptions = DEFAULT_OPTIONS
+        self,
+        spellings: Spellings,
+        collect: Collect = list,
+        *,
+        with_ids: bool = False,
+        options: LogprobOptions = DEFAULT_OPTIONS,
     ) -> None:
-        self._spellings = spellings
+        self._spellings, self._collect = spellings, collect
         self._with_ids = with_ids
         self._options = options
 
@@ -101,30 +108,39 @@ class Translator:
         """`first` is a choice's first event."""
         if self._options.prompt_alternatives is None:
             return None
-        return [None, *map(self._ranked, prompt.ids[1:], prompt_scores(first))]
+        return self._collect(chain([None], map(self._ranked, prompt.ids[1:], prompt_scores(first))))
 
-    def together(self, ids: Sequence[int], scores: Sequence[Score | None]) -> TogetherLogprobs:
-        logprobs = TogetherLogprobs(list(ids), self.names(ids), _logprobs(scores))
-        if self._options.alternatives != 0 and any(score and score.top for score in scores):
-            logprobs.top_logprobs = self._alternatives(scores)
+    def together(self, ids: Sequence[int], scores: Sequence[Score]) -> TogetherLogprobs:
+        """A prompt has one score fewer than ids, since its first token has none."""
+        unscored = [None] * (len(ids) - len(scores))
+        logprobs = TogetherLogprobs(list(ids), self.names(ids), _logprobs(chain(unscored, scores)))
+        if self._options.alternatives != 0 and any(score.top for score in scores):
+            logprobs.top_logprobs = self._alternatives(chain(unscored, scores))
         return logprobs
 
     def completion(
         self, entries: Sequence[Entry], start: int, prompt: Prompt | None = None, echoed: Sequence[Score] = ()
     ) -> CompletionLogprobs:
         """`start` is where the generated text begins. An echoed `prompt` comes first."""
-        ids = [entry.id for entry in entries]
-        scores: list[Score | None] = [entry.score for entry in entries]
-        offsets = [start + entry.offset for entry in entries]
+
+        def scores() -> Iterator[Score | None]:
+            if prompt:
+                yield from chain([None], echoed)
+            yield from (entry.score for entry in entries)
+
+        ids, offsets = [entry.id for entry in entries], [start + entry.offset for entry in entries]
         if prompt:
-            ids, scores, offsets = [*prompt.ids, *ids], [None, *echoed, *scores], [*prompt.offsets, *offsets]
-        logprobs = CompletionLogprobs(self.names(ids), _logprobs(scores), self._alternatives(scores), offsets)
+            ids, offsets = [*prompt.ids, *ids], [*prompt.offsets, *offsets]
+        logprobs = CompletionLogprobs(self.names(ids), _logprobs(scores()), self._alternatives(scores()), offsets)
         if self._with_ids:
-            logprobs.top_token_ids = list(map(_ids_by_name, logprobs.top_logprobs, scores))
+            logprobs.top_token_ids = self._collect(score and self._ids_by_name(score) for score in scores())
         return logprobs
 
-    def _alternatives(self, scores: Sequence[Score | None]) -> list[dict[str, float] | None]:
-        return [None if score is None else self._by_name(score) for score in scores]
+    def _alternatives(self, scores: Iterable[Score | None]) -> list[dict[str, float] | None]:
+        return self._collect(score and self._by_name(score) for score in scores)
+
+    def _ids_by_name(self, score: Score) -> dict[str, int]:
+        return {name: token_id for name, (token_id, _) in zip(self._by_name(score), score.top, strict=False)}
 
     def _by_name(self, score: Score) -> dict[str, float]:
         top: dict[str, float] = {}
@@ -164,11 +180,5 @@ def prompt_scores(first: Event) -> Sequence[Score]:
     return first.scores if isinstance(first, PromptScores) else ()
 
 
-def _ids_by_name(top: dict[str, float] | None, score: Score | None) -> dict[str, int] | None:
-    if top is None or score is None:
-        return None
-    return {name: token_id for name, (token_id, _) in zip(top, score.top, strict=False)}
-
-
-def _logprobs(scores: Sequence[Score | None]) -> list[float | None]:
+def _logprobs(scores: Iterable[Score | None]) -> list[float | None]:
     return [None if score is None else finite(score.logprob) for score in scores]

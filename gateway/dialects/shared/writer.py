@@ -1,8 +1,8 @@
 """What every dialect of generation provides, and the pieces of wire format that they share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 import msgspec
 from msgspec import Struct
@@ -12,6 +12,8 @@ from tokenway.gateway.events import Content, Event, Finish
 from tokenway.gateway.schema import Prompt, Request, Spellings, Usage
 
 encode = msgspec.json.Encoder().encode
+
+Collect = Callable[[Iterable[Any]], list[Any]]
 
 
 def sse(data: object, name: str | None = None) -> bytes:
@@ -51,6 +53,7 @@ class Envelope(Struct, frozen=True):
     prompts: Sequence[Prompt]
     spellings: Spellings
     token_json: Mapping[int, bytes]
+    collect: Collect = list  # makes the lists that have an item for each token of a prompt
 
 
 class Writer(ABC):

@@ -84,6 +84,26 @@ def test_a_large_reply_arrives_whole(roomy):
     assert [len(top or ()) for top in choice["logprobs"]["top_logprobs"]] == [0] + [20] * 4000
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_long_prompt_is_scored_in_the_shape_of_a_short_one(roomy, stream):
+    def lists(tokens):
+        fields = {**SCORES, "prompt_logprobs": 3, "return_token_ids": True, "stream": stream}
+        text = roomy.http.post(COMPLETIONS, json={"prompt": list(range(300, 300 + tokens)), **fields}).text
+        (choice,) = json.loads(text.removeprefix("data: ").partition("\n")[0])["choices"]
+        return [choice["prompt_logprobs"], choice["logprobs"]["top_logprobs"], choice["logprobs"]["top_token_ids"]]
+
+    for short, long in zip(lists(100), lists(3000), strict=True):
+        assert long[:99] == short[:99] and len(long) - len(short) == 2900
+
+
+@pytest.mark.parametrize("length", [0, 1, 256, 257, 1000])
+def test_an_encoded_list_is_the_same_list(monkeypatch, length):
+    monkeypatch.setattr(pieces, "PIECE_VALUES", 8)
+    items = [{"é": -position / 7} for position in range(length)]
+    reply = [pieces.encoded_list(items)]
+    assert b"".join(pieces.encode_in_pieces(reply)) == msgspec.json.encode(reply) == msgspec.json.encode([items])
+
+
 def test_an_unread_reply_counts_against_its_key_until_the_client_leaves(roomy):
     def status():
         return roomy.http.post(COMPLETIONS, json={"prompt": "a", "user": "a" * 2**22}).status_code
