@@ -62,9 +62,13 @@ def test_a_bad_comparison_names_its_field(served, body, param):
 
 
 def test_an_in_process_engine_computes_the_shared_prompt_once(monkeypatch):
-    computed = []
-    record = Scheduler.computed
-    monkeypatch.setattr(Scheduler, "computed", lambda *args: (computed.extend(args[2].ids), record(*args)))
+    computed, record = [], Scheduler.record
+
+    def counting(scheduler, job, span, **outcome):
+        computed.extend(span.ids)
+        record(scheduler, job, span, **outcome)
+
+    monkeypatch.setattr(Scheduler, "record", counting)
     with tokenway.load(gguf_file("q8_0")) as model:
         messages = [{"role": "user", "content": "Pick a number. " * 10}]
         reply = model.likelihoods(messages=messages, candidates=[str(number) for number in range(10, 50)])
