@@ -8,7 +8,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from benchmarks import relaying, saturation
+from benchmarks import http_clients, relaying, saturation
 from benchmarks.__main__ import PAGE, publish
 from benchmarks.contest import Settings
 from benchmarks.figures import OURS, Comparison, Target
@@ -90,6 +90,12 @@ async def test_a_saturated_contestant_relays_every_token():
     rates, shares = await saturation.saturation(Settings(repeats=1, contestants=[OURS, FLOOR], scale=0.02))
     assert {name: len(values) for name, values in rates.samples.items()} == {OURS: 1, FLOOR: 1}
     assert min(shares.samples[OURS] + shares.samples[FLOOR]) > 0
+
+
+@pytest.mark.slow
+async def test_every_http_client_reads_the_streams_whole():
+    [costs] = await http_clients.http_clients(Settings(repeats=1, scale=0.02))
+    assert {name: len(values) for name, values in costs.samples.items()} == {OURS: 2, "aiohttp": 2, "httpx": 2}
 
 
 @pytest.mark.slow
