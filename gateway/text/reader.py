@@ -58,6 +58,8 @@ class AnswerReader:
             text, offset = add(step.ids[0])
             entries = [Entry(step.ids[0], step.scores[0], offset)] if step.scores else ()
             return Content(text, step.ids, entries, self._index)
+        if not step.scores:
+            return Content(self._detokenizer.add_all(step.ids), step.ids, (), self._index)
         texts, offsets = zip(*map(add, step.ids), strict=True)
         return Content("".join(texts), step.ids, list(map(Entry, step.ids, step.scores, offsets)), self._index)
 

@@ -1,7 +1,7 @@
 """Ids to text, a token at a time."""
 
 from codecs import utf_8_decode
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 
 class Detokenizer:
@@ -23,6 +23,14 @@ class Detokenizer:
         self._unfinished = data[used:]
         self.length += len(text)
         return text, offset
+
+    def add_all(self, ids: Iterable[int]) -> str:
+        """The characters that these tokens complete, for a caller that needs no offsets."""
+        data = self._unfinished + b"".join(map(self._bytes_of.__getitem__, ids))
+        text, used = utf_8_decode(data, "replace", False)
+        self._unfinished = data[used:]
+        self.length += len(text)
+        return text
 
     def flush(self) -> str:
         return self._unfinished.decode(errors="replace")

@@ -14,11 +14,11 @@ FRAGMENTS = ["the", " the", " cat", " ", "\n", "stop", " stop here", "é", "你�
 texts = st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=12).map("".join)
 
 
-def read(tokenizer, ids, cuts=(), stops=()):
+def read(tokenizer, ids, cuts=(), stops=(), scored=True):
     reader = AnswerReader(0, tokenizer.bytes_of, tokenizer.end_ids, StopMatcher(stops) if stops else None)
     events = []
     for start, end in pairwise([0, *sorted({cut for cut in cuts if 0 < cut < len(ids)}), len(ids)]):
-        scores = [Score(-float(i)) for i in range(start, end)]
+        scores = [Score(-float(i)) for i in range(start, end) if scored]
         events += reader.read(Step(ids[start:end], scores, "length" if end == len(ids) else None))
         if isinstance(events[-1], Finish):
             break
@@ -29,8 +29,10 @@ def read(tokenizer, ids, cuts=(), stops=()):
 def test_any_tokens_give_their_bytes_decoded_with_replacement(tokenizer, data):
     awkward = tokenizer.encode_plain("你好🦙é the\U0010ffff\ud7ff")
     ids = data.draw(st.lists(st.sampled_from(awkward) | st.integers(3, tokenizer.size - 1), min_size=1))
-    whole = fold(read(tokenizer, ids, data.draw(st.lists(st.integers(0, len(ids))))))
+    cuts = data.draw(st.lists(st.integers(0, len(ids))))
+    whole = fold(read(tokenizer, ids, cuts))
     assert whole.content == tokenizer.spell(ids).decode(errors="replace")
+    assert fold(read(tokenizer, ids, cuts, scored=False)).content == whole.content
     assert [(entry.id, entry.score.logprob) for entry in whole.entries] == [(t, -i) for i, t in enumerate(ids)]
 
 
