@@ -2,27 +2,61 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from heapq import heappop, heappush
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
 T = TypeVar("T")
 THREADS_PER_TENANT = min(max(1, (os.cpu_count() or 1) // 2), 4)  # so that the event loop always has a core
 _POOL = ThreadPoolExecutor(16 * THREADS_PER_TENANT, thread_name_prefix="tokenway-request")
-_SHARES: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, str], asyncio.Semaphore] = WeakValueDictionary()
 
 
-async def on_thread(tenant: str, call: Callable[[], T]) -> T:
+class _Share:
+    """One tenant's threads. Its oldest request goes first, so that few wait with a decoded body in memory."""
+
+    def __init__(self) -> None:
+        self._free = THREADS_PER_TENANT
+        self._waiting: list[tuple[float, int, asyncio.Future[None]]] = []
+
+    async def acquire(self, arrived: float) -> None:
+        if self._free:
+            self._free -= 1
+            return
+        turn: asyncio.Future[None] = asyncio.Future()
+        heappush(self._waiting, (arrived, id(turn), turn))
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():  # its turn had just come
+                self.release()
+            raise
+
+    def release(self) -> None:
+        while self._waiting:
+            if not (turn := heappop(self._waiting)[-1]).cancelled():
+                turn.set_result(None)
+                return
+        self._free += 1
+
+
+_SHARES: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, str], _Share] = WeakValueDictionary()
+
+
+async def on_thread(tenant: str, call: Callable[[], T], arrived: float | None = None) -> T:
     """A thread cannot be stopped, so a caller who is cancelled waits for it, and keeps whatever it holds until then."""
     loop = asyncio.get_running_loop()
-    async with _SHARES.setdefault((loop, tenant), asyncio.Semaphore(THREADS_PER_TENANT)):
-        work = loop.run_in_executor(_POOL, copy_context().run, call)
-        try:
-            return await asyncio.shield(work)
-        except asyncio.CancelledError:
-            await asyncio.gather(work, return_exceptions=True)
-            raise
-        finally:
-            del work  # an error's traceback would hold it, and so itself, until the next collection
+    share = _SHARES.setdefault((loop, tenant), _Share())
+    await share.acquire(arrived or time.monotonic())
+    work = loop.run_in_executor(_POOL, copy_context().run, call)
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        await asyncio.gather(work, return_exceptions=True)
+        raise
+    finally:
+        share.release()
+        del work  # an error's traceback would hold it, and so itself, until the next collection

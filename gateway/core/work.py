@@ -1,11 +1,12 @@
 """What all work on a model's engines has in common: who asks for it, and what it has cost."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import ParamSpec, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from tokenway.gateway.core.threads import on_thread
 from tokenway.gateway.fleet import Lease, Placement
@@ -22,6 +23,7 @@ class Caller(Struct, frozen=True):
     headers: Mapping[str, str] = {}  # passed on to engines, for their logs
     request_bytes: int = 0
     reads_json: bool = False  # so parts of its reply may be encoded as they are made
+    arrived: float = field(default_factory=time.monotonic)
 
     async def compute(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Call a function whose cost grows with the request."""
@@ -31,7 +33,7 @@ class Caller(Struct, frozen=True):
 
     async def offload(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Call it on one of the tenant's worker threads."""
-        return await on_thread(self.tenant, partial(function, *args, **kwargs))
+        return await on_thread(self.tenant, partial(function, *args, **kwargs), self.arrived)
 
 
 class Work(ABC):

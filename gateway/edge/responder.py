@@ -21,6 +21,7 @@ from tokenway.gateway.dialects.shared.errors import HttpError, as_http
 from tokenway.gateway.dialects.shared.pieces import PIECE_VALUES, encode_in_pieces, estimate_values
 from tokenway.gateway.dialects.shared.writer import encode
 from tokenway.gateway.edge.access import Grant, Holding
+from tokenway.gateway.edge.access.memory import structure_bytes
 from tokenway.gateway.edge.exchange import ClientGoneError, Exchange
 from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.listings import Lookup
@@ -102,7 +103,8 @@ class Responder:
         exchange.headers |= grant.headers
         raw = await exchange.body(key.name, holding)
         caller = Caller(key.name, self._engine_headers, len(raw), reads_json=True)
-        body: Any = await caller.compute(decode, raw, route.body)
+        body, size = await caller.compute(_decode_and_weigh, raw, route.body)
+        holding.add(size)
         self._body = body
         model = self._gateway.catalog.find(body.model or None, key.models)
         self._record.model = model.name
@@ -184,6 +186,10 @@ class Responder:
     def _presented_key(self) -> str:
         scheme, _, key = self._exchange.header(b"authorization").partition(" ")
         return (key.strip() if scheme.lower() == "bearer" else "") or self._exchange.header(b"x-api-key")
+
+
+def _decode_and_weigh(raw: bytes, body_type: type[Any]) -> tuple[Any, int]:
+    return decode(raw, body_type), structure_bytes(raw)
 
 
 async def _encode_large(reply: object, caller: Caller) -> list[bytes]:

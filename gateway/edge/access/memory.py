@@ -5,11 +5,19 @@ from collections import Counter
 
 from tokenway.gateway.core import Work
 from tokenway.gateway.dialects.shared.errors import HttpError
+from tokenway.gateway.limits import MAX_CONTAINERS, MAX_VALUES
 
 BYTES_PER_BODY_BYTE = 2  # as it came, and decoded
+BYTES_PER_VALUE, BYTES_PER_CONTAINER = 40, 100  # once decoded, however briefly it was written
 BYTES_PER_TOKEN = 40
 BYTES_PER_ENTRY = 250  # as the engine gave it, in the reply's shape, and as JSON
 _SHARE_FOR_WAITERS = 0.75  # the rest is for bodies, and for replies that grow
+
+
+def structure_bytes(body: bytes) -> int:
+    """What decoding adds to a body's size. Signs inside its strings count too, up to the most that a body may hold."""
+    values, containers = body.count(b","), body.count(b"[") + body.count(b"{")
+    return min(values, MAX_VALUES) * BYTES_PER_VALUE + min(containers, MAX_CONTAINERS) * BYTES_PER_CONTAINER
 
 
 class MemoryAccounts:

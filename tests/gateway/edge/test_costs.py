@@ -3,6 +3,8 @@
 import asyncio
 import json
 import threading
+import tracemalloc
+from functools import partial
 
 import msgspec
 import pytest
@@ -15,6 +17,7 @@ from tests.support.gateway import gateway, model_on, wait_for
 from tokenway.gateway import limits
 from tokenway.gateway.core.threads import THREADS_PER_TENANT, on_thread
 from tokenway.gateway.dialects.shared import decoding, pieces
+from tokenway.gateway.edge.access.memory import BYTES_PER_BODY_BYTE, structure_bytes
 from tokenway.gateway.errors import InvalidRequestError
 
 SCORES = {"echo": True, "logprobs": 20, "max_tokens": 1}
@@ -112,6 +115,46 @@ def test_an_unread_reply_counts_against_its_key_until_the_client_leaves(roomy):
         assert client.recv(12) == b"HTTP/1.1 200"
         assert status() == 429
     wait_for(lambda: status() == 200, seconds=30)
+
+
+@pytest.mark.parametrize("value", ["[]", "[1000]", "{}", "1000", "0.5", '"ab"'])
+def test_a_body_of_short_values_is_charged_about_what_it_holds(value):
+    raw = f"[{','.join([value] * 20_000)}]".encode()
+    tracemalloc.start()
+    try:
+        decoded = decoding.decode(raw, list)
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert len(decoded) == 20_000
+    assert 0.4 < held / (len(raw) * BYTES_PER_BODY_BYTE + structure_bytes(raw)) < 1.3
+
+
+def test_a_small_body_of_many_values_counts_against_its_key(roomy):
+    def status():
+        return roomy.http.post(COMPLETIONS, json={"prompt": "a", "user": "a" * 2**22}).status_code
+
+    endless = {"prompt": "a", "n": 32, "max_tokens": 8000, "ignore_eos": True, "stream": True}
+    with raw_request(roomy, {**endless, "unknown": [1] * 1_000_000}) as client:
+        assert client.recv(12) == b"HTTP/1.1 200"
+        assert status() == 429
+    wait_for(lambda: status() == 200, seconds=30)
+
+
+async def test_a_tenants_oldest_request_gets_its_next_thread():
+    done, gates = [], [threading.Event() for _ in range(THREADS_PER_TENANT)]
+    busy = [asyncio.create_task(on_thread("key", gate.wait)) for gate in gates]
+    waiting = {at: asyncio.create_task(on_thread("key", partial(done.append, at), at)) for at in (4, 2, 1, 3)}
+    try:
+        await asyncio.sleep(0)
+        waiting[2].cancel()
+        gates[0].set()
+        await asyncio.wait(waiting.values())
+    finally:
+        for gate in gates:
+            gate.set()
+    await asyncio.wait(busy)
+    assert done == [1, 3, 4]
 
 
 async def test_a_tenant_keeps_its_threads_until_they_end_and_leaves_others_theirs():
