@@ -11,6 +11,8 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from msgspec import Struct
+
 from benchmarks import hostile_clients
 from benchmarks.contest import Settings, stations
 from benchmarks.figures import OURS, Comparison, Target
@@ -27,8 +29,26 @@ SECONDS = 60
 SETTLING_SECONDS = 10
 
 
+class Harm(Struct, frozen=True):
+    longest_delay: float  # seconds
+    faults: float
+    megabytes: list[float]  # from before the attack until it has settled
+
+
 async def hostile(settings: Settings) -> list[Comparison]:
-    """One run, since memory is measured from a fresh process."""
+    runs = [await _harm_done(settings) for _ in range(settings.repeats)]
+    figures = {
+        "ms, longest delay of any token": ([harm.longest_delay * 1000 for harm in runs], 250),
+        "failed rounds of streams, ejections and 500s, in all": ([sum(harm.faults for harm in runs)], 0),
+        "MB, peak": ([max(harm.megabytes) for harm in runs], MEMORY_CAP / 1e6),
+        "MB more than before, at the end": ([harm.megabytes[-1] - harm.megabytes[0] for harm in runs], 50),
+    }
+    work = "64 streams beside hostile clients"
+    return [Comparison(work, unit, {OURS: values}, [Target(None, most)]) for unit, (values, most) in figures.items()]
+
+
+async def _harm_done(settings: Settings) -> Harm:
+    """To a fresh process, from which memory is measured."""
     load = streams(settings)
     async with _capped_gateway() as station:
         await run(station, load)
@@ -40,14 +60,7 @@ async def hostile(settings: Settings) -> list[Comparison]:
             ejections = sum(map(float, re.findall(r"^tokenway_ejections_total\S* (.*)", await reply.text(), re.M)))
     print(*(f"{name}: {counts}" for name, counts in attack.result().items()), sep="\n", file=sys.stderr)
     bugs = sum(counts.get("500", 0) for counts in attack.result().values())
-    figures = {
-        "ms, longest delay of any token": (max(delays) * 1000, 250),
-        "failed rounds of streams, ejections and 500s": (failures + ejections + bugs, 0),
-        "MB, peak": (max(megabytes), MEMORY_CAP / 1e6),
-        "MB more than before, at the end": (megabytes[-1] - megabytes[0], 50),
-    }
-    work = "64 streams beside hostile clients"
-    return [Comparison(work, unit, {OURS: [value]}, [Target(None, most)]) for unit, (value, most) in figures.items()]
+    return Harm(max(delays), failures + ejections + bugs, megabytes)
 
 
 @asynccontextmanager
