@@ -1,6 +1,6 @@
 """A pool of connections to one engine.
 
-Every token is read through this, at about 0.8 of aiohttp's CPU and a tenth of httpx's: `make bench ARGS=http-client`.
+Every token is read through this, at about 0.7 of aiohttp's CPU and an eighth of httpx's: `make bench ARGS=http-client`.
 """
 
 import asyncio
