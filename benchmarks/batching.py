@@ -13,7 +13,7 @@ from msgspec import Raw
 from benchmarks.contest import Settings
 from benchmarks.figures import OURS, Comparison, Target
 from benchmarks.gateways import Launch, started
-from benchmarks.load import Load, send, session
+from benchmarks.load import Load, send, session, set_pace
 from benchmarks.processes import ProcessTree
 from benchmarks.replies import Exchange, WrongReplyError, check
 from benchmarks.upstream import Pace, upstream
@@ -136,8 +136,8 @@ def _serve(port: int, engine: str, _: Path) -> Launch:
 
 
 async def _set_pace(engine: str, load: Load) -> None:
-    async with session() as http, http.post(f"{engine}/pace", data=msgspec.json.encode(load.pace)) as reply:
-        reply.raise_for_status()
+    async with session() as http:
+        await set_pace(http, engine, load.pace)
 
 
 def _write_input(folder: Path, exchanges: list[Exchange]) -> tuple[Path, Path]:

@@ -50,7 +50,7 @@ async def soak(settings: Settings) -> list[Comparison]:
 
     async with stations(settings.recipes(OURS)) as running, session() as http:
         station = running[OURS]
-        await set_pace(http, station, load.pace)
+        await set_pace(http, station.upstream, load.pace)
         end = time.monotonic() + seconds
         async with station.processes.memory_samples(1) as megabytes, asyncio.TaskGroup() as clients:
             for number in range(count):

@@ -128,7 +128,7 @@ def _launched(recipe: Recipe, upstream: str) -> Iterator[tuple[Station, subproce
 async def _first_answer(station: Station, process: subprocess.Popen[bytes]) -> float | None:
     deadline = time.monotonic() + START_SECONDS
     async with session() as http:
-        await set_pace(http, station, GREETING.pace)
+        await set_pace(http, station.upstream, GREETING.pace)
         while process.poll() is None and time.monotonic() < deadline:
             await send(http, station.url, exchange := GREETING.exchange())
             if exchange.status == 200:

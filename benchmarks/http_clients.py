@@ -10,7 +10,7 @@ import msgspec
 
 from benchmarks.contest import Settings, in_turns
 from benchmarks.figures import OURS, Comparison, Target
-from benchmarks.load import Load, no_collection, session
+from benchmarks.load import Load, no_collection, session, set_pace
 from benchmarks.relaying import streams
 from benchmarks.replies import Exchange, check
 from benchmarks.upstream import upstream
@@ -28,8 +28,8 @@ async def http_clients(settings: Settings) -> list[Comparison]:
     load = streams(settings)
     async with AsyncExitStack() as stack:
         url = stack.enter_context(upstream())
-        async with session() as http, http.post(f"{url}/pace", data=msgspec.json.encode(load.pace)) as reply:
-            reply.raise_for_status()
+        async with session() as http:
+            await set_pace(http, url, load.pace)
         clients = {OURS: _ours(url), "aiohttp": _aiohttp(url), "httpx": _httpx(url)}
         posts = {name: await stack.enter_async_context(client) for name, client in clients.items()}
         costs: dict[str, list[float]] = {name: [] for name in posts}

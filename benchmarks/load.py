@@ -65,7 +65,7 @@ async def run(station: Station, load: Load) -> Outcome:
                 check(exchange)
 
     async with session() as http:
-        await set_pace(http, station, load.pace)
+        await set_pace(http, station.upstream, load.pace)
         with no_collection():
             async with station.processes.memory_samples(0.25) as megabytes:
                 before = station.processes.cpu_seconds()
@@ -85,8 +85,8 @@ async def session() -> AsyncIterator[aiohttp.ClientSession]:
         yield http
 
 
-async def set_pace(http: aiohttp.ClientSession, station: Station, pace: Pace) -> None:
-    async with http.post(f"{station.upstream}/pace", data=msgspec.json.encode(pace)) as reply:
+async def set_pace(http: aiohttp.ClientSession, upstream: str, pace: Pace) -> None:
+    async with http.post(f"{upstream}/pace", data=msgspec.json.encode(pace)) as reply:
         reply.raise_for_status()
 
 
