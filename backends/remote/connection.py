@@ -20,13 +20,14 @@ class Connection(asyncio.Protocol):
     def __init__(self, keep: Callable[["Connection"], None]) -> None:
         self._keep = keep
         self._loop = asyncio.get_running_loop()
+        self._unread: list[bytes] = []
+        self.on_body = self._unread.append
         self._parser = httptools.HttpResponseParser(self)
-        self._waiter: asyncio.Future[None] | None = None
-        self._unread = bytearray()
-        self._head_bytes = 0
+        self._reader: asyncio.Future[bytes] | None = None
+        self._head_bytes = self._waiting_bytes = 0
         self._failure: str | None = None
         self._complete = True
-        self._has_length = self._reusable = self._paused = False
+        self._has_length = self._reusable = False
         self.status = 0
 
     @property
@@ -44,26 +45,27 @@ class Connection(asyncio.Protocol):
         try:
             if self.is_open:
                 self._transport.write(request)
-            while not self.status:
-                await self._more()
+            if first := await self.read():
+                self._unread.insert(0, first)
         except BaseException:
             self.close()
             raise
         return self
 
-    async def read(self) -> bytes:
+    def read(self) -> asyncio.Future[bytes]:
         """All of the body that has come since the last read. Empty at its end."""
-        while not self._unread and not self._complete:
-            await self._more()
-        return self.take()
+        reader = self._reader = self._loop.create_future()
+        if self._unread or self._complete or self._failure:
+            self._deliver()
+        return reader
 
     def take(self) -> bytes:
         """As `read`, without waiting."""
-        data = bytes(self._unread)
+        data = b"".join(self._unread)
         self._unread.clear()
-        if self._paused and self.is_open:
-            self._paused = False
+        if self._waiting_bytes > PAUSE_AT_BYTES and self.is_open:
             self._transport.resume_reading()
+        self._waiting_bytes = 0
         return data
 
     def release(self) -> None:
@@ -78,21 +80,20 @@ class Connection(asyncio.Protocol):
         self._fail("the connection was closed")
         self._unread.clear()  # the parser refers back to this, so only a collection would free it
 
-    def _more(self) -> asyncio.Future[None]:
-        if self._failure:
-            raise EngineError(self._failure)
-        self._waiter = self._loop.create_future()
-        return self._waiter
-
-    def _wake(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
+    def _deliver(self) -> None:
+        reader, self._reader = self._reader, None
+        if reader is None or reader.cancelled():
+            return
+        if self._unread or self._complete:
+            reader.set_result(self.take())
+        else:
+            reader.set_exception(EngineError(self._failure))
 
     def _fail(self, reason: str) -> None:
         if self.is_open:
             self._failure = reason
             self._transport.abort()
-            self._wake()
+            self._deliver()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -106,11 +107,12 @@ class Connection(asyncio.Protocol):
             self._fail("the reply is not HTTP/1.1")
         if not self.status and self._head_bytes > MAX_HEAD_BYTES:
             self._fail("the reply's headers are too long")
-        if len(self._unread) > PAUSE_AT_BYTES and not self._paused and self.is_open:
-            self._paused = True
-            self._transport.pause_reading()
         if self._unread or self._complete:  # a head alone is nothing to act on
-            self._wake()
+            self._deliver()
+        if self._unread and self.is_open:
+            self._waiting_bytes += len(data)
+            if self._waiting_bytes > PAUSE_AT_BYTES:
+                self._transport.pause_reading()
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self.is_open and self.status and not self._has_length and exc is None:
@@ -128,9 +130,6 @@ class Connection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:
             self.status = status
-
-    def on_body(self, body: bytes) -> None:
-        self._unread += body
 
     def on_message_complete(self) -> None:
         if self.status:

@@ -10,7 +10,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 
 from tokenway.gateway.dialects.shared.errors import HttpError, openai_error
 from tokenway.gateway.dialects.shared.writer import encode
-from tokenway.gateway.edge.writing import HeadHolder
+from tokenway.gateway.edge.line import Line
 
 MAX_HEAD_BYTES = 64 * 1024
 MAX_HEADERS = 256
@@ -40,6 +40,8 @@ class Connection(HttpToolsProtocol):
         for cycle in self._ahead:  # uvicorn tells only the last
             cycle.disconnected = True
             cycle.message_event.set()
+        if (serving := self._ahead[0] if self._ahead else self.cycle) and (tell := _line_of(serving).on_loss):
+            tell()
 
     def data_received(self, data: bytes) -> None:
         for start in range(0, len(data), _PIECE_BYTES):
@@ -65,8 +67,9 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = 0
         self._stop_waiting()
         super().on_headers_complete()
-        if not self.expect_100_continue and self.scope["method"] == "POST":
-            self.cycle.transport = cast(asyncio.Transport, HeadHolder(self.cycle))
+        holds_head = self.scope["method"] == "POST" and not self.expect_100_continue
+        line = self.scope["state"]["line"] = Line(self.transport, self.flow, holds_head=holds_head)
+        self.cycle.transport = cast(asyncio.Transport, line)
         if self._ahead:
             self.flow.resume_reading()  # or nobody would see the client leave
 
@@ -76,6 +79,7 @@ class Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         super().on_message_complete()
+        _line_of(self.cycle).has_body = True
         if self.cycle.response_complete:  # the rest of a refused request has come
             self._wait(self.timeout_keep_alive, self.transport.close)
 
@@ -124,6 +128,10 @@ class Connection(HttpToolsProtocol):
         self.transport.write(_last_reply(error))
         self.transport.write_eof()
         self._wait(_LINGER_SECONDS, self.transport.abort)
+
+
+def _line_of(cycle: RequestResponseCycle) -> Line:
+    return cast(Line, cycle.transport)
 
 
 def _most_connections() -> int:

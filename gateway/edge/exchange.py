@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from time import monotonic
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from tokenway.gateway.config.settings import ClientSettings
 from tokenway.gateway.core.threads import on_thread
 from tokenway.gateway.dialects.shared.errors import HttpError
 from tokenway.gateway.edge.access.memory import BYTES_PER_BODY_BYTE, Holding
 from tokenway.gateway.edge.compression import decompress
-from tokenway.gateway.edge.writing import chunk_writer
+from tokenway.gateway.edge.line import Line
 
 _JSON = [(b"content-type", b"application/json")]
 _EVENTS = [
@@ -41,9 +41,9 @@ class Exchange:
         assert task is not None
         self._task, self._loop = task, task.get_loop()
         self._receive, self._send, self._settings = receive, send, settings
-        self._helpers: list[asyncio.Task[None]] = []
+        self._line = Line.of(scope)
+        self._comment: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._write_chunk = chunk_writer(send)
         self._sending = False
         self._last_write = 0.0  # when it began
 
@@ -52,15 +52,11 @@ class Exchange:
 
     async def body(self, key: str, holding: Holding) -> bytes:
         """Unpacked. Also starts to watch for the client's leaving."""
-        limit = self._settings.max_body_bytes
+        limit, line = self._settings.max_body_bytes, self._line
         size, parts, more = 0, [], True
         declared = int(self.request_headers.get(b"content-length", 0))
         while more and max(size, declared) <= limit:
-            try:
-                async with asyncio.timeout(self._settings.stall_timeout):
-                    message = await self._receive()
-            except TimeoutError:
-                raise HttpError("the body stopped arriving", 408, headers={"connection": "close"}) from None
+            message = await (self._receive_in_time() if line and not line.has_body else self._receive())
             if message["type"] == "http.disconnect":
                 self.gone = True
                 raise ClientGoneError
@@ -70,7 +66,8 @@ class Exchange:
             more = message.get("more_body", False)
         if max(size, declared) > limit:
             raise _too_large("the body", limit)
-        self._helpers.append(asyncio.create_task(self._watch_for_leaving()))
+        if line:
+            line.on_loss = self._abandon
         body = b"".join(parts)
         if (encoding := self.header(b"content-encoding").strip().lower()) not in ("", "identity"):
             body = await on_thread(key, partial(decompress, body, encoding, limit + 1))
@@ -97,7 +94,7 @@ class Exchange:
 
     def write_at_once(self, events: bytes) -> bool:
         """Most tokens go this way. If it gives False, they have yet to be written."""
-        if written := self.started and self._write_chunk(events):
+        if written := self.started and self._line is not None and self._line.write_chunk(events):
             self._last_write = monotonic()
         return written
 
@@ -116,13 +113,18 @@ class Exchange:
     def close(self) -> None:
         if self._timer:
             self._timer.cancel()
-        while self._helpers:  # each one refers to this, so keeping it would make a cycle
-            self._helpers.pop().cancel()
+        if self._comment:
+            self._comment.cancel()
+            self._comment = None  # it refers to this, so keeping it would make a cycle
+        if self._line:
+            self._line.on_loss = None
 
-    async def _watch_for_leaving(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-        self._abandon()
+    async def _receive_in_time(self) -> Message:
+        try:
+            async with asyncio.timeout(self._settings.stall_timeout):
+                return await self._receive()
+        except TimeoutError:
+            raise HttpError("the body stopped arriving", 408, headers={"connection": "close"}) from None
 
     def _look_in(self, seconds: float) -> None:
         self._timer = self._loop.call_later(seconds, self._look_at_stream)
@@ -134,7 +136,7 @@ class Exchange:
             self._abandon()
             return
         if not self._sending and quiet >= interval:
-            self._helpers[1:] = [asyncio.create_task(self.write(b": keep-alive\n\n"))]
+            self._comment = asyncio.create_task(self.write(b": keep-alive\n\n"))
             quiet = 0
         self._look_in(min((due - quiet for due in (interval, patience) if due > quiet), default=interval))
 
