@@ -1,8 +1,7 @@
 """Where a request cannot be honoured exactly, and its client still gets the answer that it is after."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 from typing import Literal
 
@@ -37,24 +36,23 @@ class Adjustment(Struct, frozen=True):
     cause: str
 
 
-class _Recorder(Struct, frozen=True):
-    strict: bool
-    adjustments: list[Adjustment] = []
+class recording:
+    """Gives the list that the adjustments of its block are added to. If `strict`, each is a refusal instead."""
+
+    def __init__(self, *, strict: bool) -> None:
+        self.strict = strict
+        self.adjustments: list[Adjustment] = []
+
+    def __enter__(self) -> list[Adjustment]:
+        self._token = _RECORDER.set(self)
+        return self.adjustments
+
+    def __exit__(self, *_: object) -> None:
+        _RECORDER.reset(self._token)
 
 
 # A request's tasks and worker threads all inherit it, so the code that adjusts needs no argument for it.
-_RECORDER: ContextVar[_Recorder | None] = ContextVar("recorder", default=None)
-
-
-@contextmanager
-def recording(*, strict: bool) -> Iterator[list[Adjustment]]:
-    """Gives the list that the adjustments of this block are added to. If `strict`, each is a refusal instead."""
-    recorder = _Recorder(strict)
-    token = _RECORDER.set(recorder)
-    try:
-        yield recorder.adjustments
-    finally:
-        _RECORDER.reset(token)
+_RECORDER: ContextVar[recording | None] = ContextVar("recorder", default=None)
 
 
 def adjust(field: str, kind: Kind, cause: str) -> None:

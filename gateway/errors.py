@@ -1,7 +1,6 @@
 """The two ways to say no: to a client, and to the operator."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 
 class ApiError(Exception):
@@ -59,12 +58,15 @@ def bad_field(param: str, cause: str, *, code: str | None = None) -> InvalidRequ
     return InvalidRequestError(f"{param}: {cause}", param=param, code=code)
 
 
-@contextmanager
-def renaming(names: Mapping[str, str]) -> Iterator[None]:
+class renaming:
     """Errors name fields as the gateway's own structs do. `names` has what the client calls them."""
-    try:
-        yield
-    except ApiError as error:
-        if name := names.get(error.param or ""):
+
+    def __init__(self, names: Mapping[str, str]) -> None:
+        self._names = names
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, ApiError) and (name := self._names.get(error.param or "")):
             error.args, error.param = (str(error).replace(f"{error.param}:", f"{name}:", 1),), name
-        raise

@@ -6,7 +6,6 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from functools import partial
 from math import exp
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -118,18 +117,21 @@ class Vllm(RemoteEngine):
         check_sampling(request)
         ids = [*request.prompt, *request.generated]
         end = len(ids) + self.room(request)
-        body = wire.stream_body(self.served_name, request, self.spec.vocabulary.size) | {"structured_outputs": grammar}
+        sampling = wire.sampling_fields(request, self.spec.vocabulary.size, grammar)
         if self._speculates:
-            body |= speculative_fields(request, takes_top_k=self._takes_top_k)
+            sampling |= speculative_fields(request, takes_top_k=self._takes_top_k)
         count = request.top_logprobs
         prompt_tokens, is_measured, cached = len(request.prompt), not request.images, 0
         while len(ids) < end:
             if request.sampling.seed is not None:
-                body["seed"] = resumed_seed(request.sampling.seed, len(ids) - len(request.prompt))
-            body |= {"prompt": ids, "max_tokens": end - len(ids)}
-            if "min_tokens" in body:
-                body["min_tokens"] = body["max_tokens"]
-            sent = _body_for(route, body, request)
+                sampling["seed"] = resumed_seed(request.sampling.seed, len(ids) - len(request.prompt))
+            sampling["max_tokens"] = end - len(ids)
+            if "min_tokens" in sampling:
+                sampling["min_tokens"] = sampling["max_tokens"]
+            if route == GENERATE:
+                sent = tokens.stream_body(self.served_name, ids, request.images, sampling)
+            else:
+                sent = wire.stream_body(route, self.served_name, ids, sampling)
             response = await self.open(route, sent, request.headers)
             events, finish, versions = EventSplitter(), None, None
             fresh: list[int] = []
@@ -332,12 +334,6 @@ class Vllm(RemoteEngine):
             raise SetupError("the engine's logprobs are not raw: start vLLM with --logprobs-mode raw_logprobs")
         self._speculates = speculates
         return count
-
-
-def _body_for(route: str, completion: dict[str, Any], request: TokenRequest) -> dict[str, Any]:
-    if route == GENERATE:
-        return tokens.stream_body(completion, request.images)
-    return wire.chat_body(completion) if route == CHAT else completion
 
 
 class SupervisedVllm(Vllm):

@@ -11,7 +11,6 @@ from tokenway.backends.interface import Image, Score
 from tokenway.backends.remote import vllm_wire as wire
 
 MAX_BIAS = 100.0  # /v1/completions clamps to this, and this route would not
-_NOT_SAMPLING = {"model", "prompt", "stream", "stream_options", "return_token_ids", "return_tokens_as_token_ids"}
 
 
 class Choice(Struct):
@@ -40,16 +39,16 @@ def logprobs_for(count: int) -> int:
     return count and count + 1
 
 
-def stream_body(completion: dict[str, Any], images: Sequence[Image]) -> dict[str, Any]:
-    """Makes a completion's body one for this route."""
-    sampling = {key: value for key, value in completion.items() if key not in _NOT_SAMPLING}
+def stream_body(
+    model: str | None, ids: Sequence[int], images: Sequence[Image], sampling: dict[str, Any]
+) -> dict[str, Any]:
+    """`sampling` is as a completion takes it."""
     if count := sampling["logprobs"]:
-        sampling["logprobs"] = logprobs_for(count)
+        sampling = sampling | {"logprobs": logprobs_for(count)}
     if bias := sampling["logit_bias"]:
-        sampling["logit_bias"] = {token: max(-MAX_BIAS, min(value, MAX_BIAS)) for token, value in bias.items()}
-    return _body(completion["model"], completion["prompt"], images, sampling) | {
-        "stream": True,
-        "stream_options": completion["stream_options"],
+        sampling = sampling | {"logit_bias": {token: max(-MAX_BIAS, min(it, MAX_BIAS)) for token, it in bias.items()}}
+    return _body(model, ids, images, sampling) | {
+        **wire.STREAMED,
         "return_token_ids": bool(images),  # the expanded prompt, in the first chunk
         "reasoning_ended": True,  # or a reasoning parser would hold a grammar back
     }

@@ -34,6 +34,7 @@ ERRORS = ErrorFormat(
     busy_phrases=("try again later",),
     failed_grammar_phrases=(REQUEST_FAILED,),
 )
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 # Makes a completion's body one for the chat route, where a reasoning parser can be told that no thinking is to come.
 AS_CHAT = {
     "messages": [{"role": "user", "content": ""}],  # not read, when the ids are given
@@ -153,16 +154,12 @@ def best_of(logprob: float, alternatives: Iterable[tuple[int, float]], count: in
     return Score(logprob if logprob > IMPOSSIBLE else -inf, top)
 
 
-def stream_body(model: str | None, request: TokenRequest, vocabulary_size: int) -> dict[str, Any]:
-    """All but the prompt and its length. A setting left out would come from the model's generation_config.json."""
+def sampling_fields(request: TokenRequest, vocabulary_size: int, grammar: object) -> dict[str, Any]:
+    """All but the answer's length. A setting left out would come from the model's generation_config.json."""
     sampling = request.sampling
     top_k = sampling.top_k if sampling.top_k < vocabulary_size else 0
     return {
-        "model": model,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-        "return_token_ids": True,
-        "return_tokens_as_token_ids": True,
+        "structured_outputs": grammar,
         "logprobs": request.top_logprobs,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p or 1.0,  # vLLM refuses 0, which keeps the best token alone
@@ -178,10 +175,10 @@ def stream_body(model: str | None, request: TokenRequest, vocabulary_size: int) 
     }
 
 
-def chat_body(completion: dict[str, Any]) -> dict[str, Any]:
-    body = completion | AS_CHAT
-    body["kv_transfer_params"] = {"prompt_token_ids": body.pop("prompt")}
-    return body
+def stream_body(route: str, model: str | None, ids: Sequence[int], sampling: dict[str, Any]) -> dict[str, Any]:
+    prompt = {**AS_CHAT, "kv_transfer_params": {"prompt_token_ids": ids}} if route == CHAT else {"prompt": ids}
+    as_ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+    return {"model": model, **prompt, **sampling, **as_ids, **STREAMED}
 
 
 def scoring_body(model: str | None, ids: Sequence[int], count: int, echo: bool) -> dict[str, Any]:

@@ -54,8 +54,8 @@ def make_prompt(
     if not counting and (limit := model.fleet.context_length) and len(ids) > limit:
         raise _overflow(param, limit, len(ids))
     affinity = None
-    if rendered and rendered.opening and model.fleet.routes_by_prefix:
-        affinity = len(model.tokenizer.encode(rendered.opening))
+    if rendered and model.fleet.routes_by_prefix and (opening := rendered.opening):
+        affinity = len(model.tokenizer.encode(opening))
     text, offsets = _spelled(model, ids, text) if echo else (text or "", [])
     prompt = Prompt(ids, text, offsets, affinity, extends=extends)
     if rendered and rendered.images and isinstance(chat, Chat):

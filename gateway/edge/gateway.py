@@ -59,6 +59,7 @@ class Gateway:
             self.spans.finished(record)
         if record.is_poll:
             return
+        record.request = None  # the record waits to be counted, and a request may be megabytes
         self.metrics.finished(record)
         self.logs.request(record)
         if record.key:
@@ -70,6 +71,7 @@ class Gateway:
         with suppress(TimeoutError):
             async with asyncio.timeout(CLOSING_SECONDS):
                 await self.catalog.close()
+        self.metrics.count_finished()
         await self.limiter.close()
         if self.store:
             await self.store.close()

@@ -1,8 +1,7 @@
 """The replicas of one model, and what all the sequences on them share."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from tokenway.backends import Capabilities, ConstraintKind, EngineError, EngineSpec, SetupError
 from tokenway.gateway.fleet.admission import Admission
@@ -13,6 +12,17 @@ from tokenway.gateway.fleet.replica import Replica
 from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus, log
 from tokenway.gateway.fleet.retries import RetryBudget
 from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
+
+
+class _Users:
+    def __init__(self) -> None:
+        self.count = 0
+
+    def __enter__(self) -> None:
+        self.count += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.count -= 1
 
 
 class Fleet:
@@ -26,7 +36,7 @@ class Fleet:
         self.retry_budget = RetryBudget()
         self.quarantine = Quarantine()
         self._members = Members(model, spec, observer, self._replicas_changed)
-        self._users = 0
+        self._users = _Users()
         self.context_length: int | None = None  # the longest of any replica
 
     async def configure(self, replicas: Sequence[ReplicaSettings], settings: FleetSettings) -> None:
@@ -46,27 +56,22 @@ class Fleet:
             lack = "every replica has `drain: true`" if self._members.configured else "its host name has no address"
             raise EngineError(str(next(filter(None, causes), lack)))
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Keeps `close` waiting."""
-        self._users += 1
-        try:
-            yield
-        finally:
-            self._users -= 1
+    def in_use(self) -> _Users:
+        """A block under it keeps `close` waiting."""
+        return self._users
 
     async def close(self) -> None:
         """Let its users finish, then free the engines. Cancel this to skip the wait."""
         try:
-            if self._users:
+            if self._users.count:
                 self.observer.closing(self)
-            while self._users:
+            while self._users.count:
                 for replica in self.replicas:  # each time, since DNS may add one
                     replica.drain()
                 await asyncio.sleep(0.05)
         finally:
             self.observer.closed(self)
-            await self._members.close(drain=not self._users)
+            await self._members.close(drain=not self._users.count)
 
     @property
     def replicas(self) -> Sequence[Replica]:

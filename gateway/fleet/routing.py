@@ -47,7 +47,9 @@ def _home(replicas: Sequence[Replica], prefix_hash: int) -> Replica:
 
 
 def _first_tier(replicas: list[Replica]) -> list[Replica]:
-    tier = min((replica.settings.tier for replica in replicas), default=0)
+    if len(replicas) < 2:
+        return replicas
+    tier = min(replica.settings.tier for replica in replicas)
     return [replica for replica in replicas if replica.settings.tier == tier]
 
 

@@ -31,13 +31,15 @@ class AnswerReader:
         self.called = False
         self.finish: FinishReason | None = None
         self._index = index
-        self._detokenizer = Detokenizer(bytes_of)
+        self._bytes_of, self._detokenizer = bytes_of, Detokenizer(bytes_of)
         self._stop_ids = stop_ids
         self._stops, self._min_tokens = stops, min_tokens
         self._every_entry = every_entry
         self._entries: deque[Entry] = deque()  # of tokens that may yet turn out to be inside a stop string
 
     def read(self, step: Step) -> list[Event]:
+        if self.parser and step.ids and not self.tokens and self.parser.steps_aside(self._bytes_of[step.ids[0]]):
+            self.parser = None
         if self.parser or self._stops or not self._stop_ids.isdisjoint(step.ids):
             events: list[Event] = []
             for position, token in enumerate(step.ids):

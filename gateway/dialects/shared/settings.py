@@ -90,9 +90,15 @@ class SamplingFields(Refusing, kw_only=True):
     logit_bias: LogitBias | None = None
 
     def sampling(self) -> SamplingChoices:
-        chosen = {name: getattr(self, name) for name in SamplingChoices.__struct_fields__}
-        chosen["repetition_penalty"] = self.repetition_penalty or self.repeat_penalty
-        return SamplingChoices(**chosen)
+        return SamplingChoices(
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            repetition_penalty=self.repetition_penalty or self.repeat_penalty,
+        )
 
 
 class Settings(SamplingFields, kw_only=True):

@@ -21,7 +21,8 @@ class Keyring:
     def __init__(self, keys: Sequence[KeySettings]) -> None:
         # A look-up's time can depend only on a hash under this secret, which tells a caller nothing about any key.
         self._secret = secrets.token_bytes(32)
-        self._keys: dict[bytes, KeySettings] = {}
+        self._keys: dict[bytes, KeySettings] = {}  # by SHA-256
+        self._met: dict[bytes, KeySettings] = {}  # by the key itself, which spares its later requests one hash
         for key in keys:
             digest = bytes.fromhex(key.sha256) if key.sha256 else _digest((key.key or "").strip())
             twin = self._keys.setdefault(self._blind(digest), key)
@@ -33,12 +34,14 @@ class Keyring:
             return _ANONYMOUS
         if not presented:
             raise _unauthorized("this server needs an API key: send it as `Authorization: Bearer KEY`")
-        if key := self._keys.get(self._blind(_digest(presented))):
+        blinded = self._blind(presented.encode(errors="surrogatepass"))
+        if key := self._met.get(blinded) or self._keys.get(self._blind(_digest(presented))):
+            self._met[blinded] = key
             return key
         raise _unauthorized("the API key is not valid")
 
-    def _blind(self, digest: bytes) -> bytes:
-        return hashlib.blake2s(digest, key=self._secret).digest()
+    def _blind(self, data: bytes) -> bytes:
+        return hashlib.blake2s(data, key=self._secret).digest()
 
 
 def _digest(key: str) -> bytes:

@@ -14,6 +14,7 @@ from tokenway.gateway.fleet import Fleet, Observer, ReplicaStatus
 
 SAMPLE_SECONDS = 0.2
 GONE = -1  # as `model_up`, it keeps a model that a reload removed off the page
+_MOST_UNCOUNTED = 32
 _REASONS = {408: "body_timeout", 500: "internal"}  # for errors without a code
 
 
@@ -29,12 +30,24 @@ class Metrics(Observer):
         self._checkpoint = cache(partial(CheckpointSeries, of))
         self._replicas: dict[tuple[str, str], ReplicaSeries] = {}
         self._shown_models: set[str] = set()
+        self._uncounted: list[Record] = []
         self._cpu_seconds = 0.0
         self._reloads = {True: of.reloads.labels("ok"), False: of.reloads.labels("rejected")}
         of.config_valid.set(1)
         of.workers.set(1)
 
     def finished(self, record: Record) -> None:
+        """Counted by the next sample, with its neighbours: one at a time, the code is never in the CPU's caches."""
+        self._uncounted.append(record)
+        if len(self._uncounted) >= _MOST_UNCOUNTED:
+            self.count_finished()
+
+    def count_finished(self) -> None:
+        records, self._uncounted = self._uncounted, []
+        for record in records:
+            self._count(record)
+
+    def _count(self, record: Record) -> None:
         model, outcome, usage = record.model or "", record.outcome, record.usage
         route = self._route(model, record.route)
         route.requests[outcome].inc()
@@ -70,9 +83,7 @@ class Metrics(Observer):
 
     def _time(self, record: Record, series: ModelSeries, checkpoint: CheckpointSeries | None) -> None:
         placement = record.placement
-        if (
-            placement.replica or placement.queue_seconds > WAITS[0]
-        ):  # one that was refused at once would flatter the queue
+        if placement.replica or placement.queue_seconds > WAITS[0]:  # an instant refusal would flatter the queue
             series.queue_wait.observe(placement.queue_seconds)
         if record.first_token is None:
             return
@@ -123,7 +134,7 @@ class Metrics(Observer):
         self._instruments.config_valid.set(accepted)
 
     async def keep_sampling(self) -> None:
-        """A scrape reaches one worker, so each keeps its own gauges fresh."""
+        """A scrape reaches one worker, so each keeps its own figures fresh."""
         while True:
             self.sample()
             due = time.monotonic() + SAMPLE_SECONDS
@@ -131,6 +142,7 @@ class Metrics(Observer):
             self._instruments.lag.observe(max(0.0, time.monotonic() - due))
 
     def sample(self) -> None:
+        self.count_finished()
         serving = {model.name: model.fleet for model in self._models()}
         fleets = [*serving.values(), *self.closing_fleets]
         self._show_models(serving, fleets)

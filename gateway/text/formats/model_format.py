@@ -33,8 +33,21 @@ _NO_TEMPLATE = ChatTemplate("")
 
 class Rendered(Struct, frozen=True):
     text: str  # with the control tokens that users typed still masked
-    opening: str  # the text up to the end of the first user message, which later turns repeat
+    messages: Sequence[Message]  # masked likewise
     images: Sequence[int] = ()  # the numbers in their marks, in the order of the text
+
+    @property
+    def opening(self) -> str:
+        """The text up to the end of the first user message, which later turns repeat."""
+        end = 0
+        for message in self.messages:
+            for part in map(str.strip, IMAGE_MARK.split(message.content)[::2]):
+                if (start := self.text.find(part, end)) < 0:
+                    return self.text
+                end = start + len(part)
+            if message.role == "user":
+                return self.text[:end]
+        return self.text
 
 
 class ModelFormat:
@@ -105,7 +118,7 @@ class ModelFormat:
             if not mark:
                 raise bad_field("continue_final_message", "the model's chat template leaves the final message out")
             text = text if after.startswith(" ") else text.rstrip()
-        return Rendered(text, _opening(text, chat.messages), images)
+        return Rendered(text, chat.messages, images)
 
     def expects_reasoning(self, prompt: str) -> bool:
         """Whether the model is likely to think after this prompt."""
@@ -237,15 +250,3 @@ def _reasoning_format(
 def _first_control(tokenizer: Tokenizer, text: str) -> int | None:
     first = next(tokenizer.controls.split(text.lstrip()), None)
     return first if isinstance(first, int) else None
-
-
-def _opening(text: str, messages: Sequence[Message]) -> str:
-    end = 0
-    for message in messages:
-        for part in map(str.strip, IMAGE_MARK.split(message.content)[::2]):
-            if (start := text.find(part, end)) < 0:
-                return text
-            end = start + len(part)
-        if message.role == "user":
-            return text[:end]
-    return text

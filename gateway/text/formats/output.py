@@ -26,6 +26,10 @@ class OutputSyntax:
         self.reasoning = ReasoningFormat(**{name: self._marked(text) for name, text in asdict(reasoning).items()})
         self.calls = [CallSyntax(**{name: self._marked(text) for name, text in asdict(it).items()}) for it in calls]
         self.call_starts = "".join(syntax.opener[0] for syntax in self.calls if not syntax.at_start)
+        # The bytes that show at once that a reply begins with no marker. With a closer to look for, none does.
+        firsts = "".join(marker.lstrip()[:1] for marker in reasoning.markers)
+        plain = () if _lone_closers(self.reasoning) else set(range(0x21, 0x7F)).difference(firsts.encode())
+        self.plain_starts = frozenset(bytes([byte]) for byte in plain)
 
     def _marked(self, value: Any) -> Any:
         if isinstance(value, tuple):
@@ -61,16 +65,24 @@ class OutputParser:
         self.calls = CallReader(self._scanner, syntax.calls, toolset, self.stand_ins.restore) if toolset else None
         self._call_starts = syntax.call_starts if toolset else ""
         self.parallel = bool(toolset and toolset.parallel)
+        self._plain_starts = frozenset() if toolset or opened else syntax.plain_starts
         self._events: list[Event] = []
-        self._parser = self._read_reply()
+        self._parser: Reading[None] | None = None  # it refers back to this, so it is made only when needed
 
     @property
     def unsettled(self) -> int:
         """How many characters are held back."""
         return self._scanner.unsettled
 
+    def steps_aside(self, first_token: bytes) -> bool:
+        """True, as it mostly is, if a reply that begins so is all content and need not be fed."""
+        if first_token.lstrip()[:1] in self._plain_starts:
+            self.answering = self.idle = True
+        return self.idle
+
     def feed(self, text: str, *, last: bool = False) -> list[Event]:
         """What is certain by now."""
+        self._parser = self._parser or self._read_reply()
         self._scanner.resume(self._parser, text)
         if last:
             self._scanner.resume(self._parser, "", last=True)
@@ -159,9 +171,8 @@ class OutputParser:
             if not format.joint:
                 yield from scanner.drop(SPACE)
             closers, at_start = format.answer_closers, False
-        else:  # a closer that could be XML means nothing without its opener
-            closers = tuple(it for it in format.answer_closers if not it.startswith("</"))
-            at_start = True
+        else:
+            closers, at_start = _lone_closers(format), True
         starts = self._call_starts + "".join(closer.lstrip()[0] for closer in closers)
         if self.calls:
             yield from self._read_calls(self.calls, at_start=at_start)
@@ -198,6 +209,11 @@ class OutputParser:
                 read, again = True, False
         self.in_calls = False
         return read
+
+
+def _lone_closers(format: ReasoningFormat) -> tuple[str, ...]:
+    """Those that count in an answer that had no opener. One that could be XML does not."""
+    return tuple(it for it in format.answer_closers if not it.startswith("</"))
 
 
 @cache
