@@ -28,6 +28,8 @@ class Ask(msgspec.Struct):
     echo: bool | None = False
     logprobs: int | bool | None = None
     top_logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    content_parts: list[Any] | None = None
     logit_bias: dict[int, float] | None = None
     structured_outputs: dict[str, Any] | None = None
     stop_token_ids: list[int] | None = None
@@ -72,6 +74,10 @@ class Completion:
             "model": model,
         }
 
+    @classmethod
+    def read(cls, body: bytes) -> Ask:
+        return msgspec.json.decode(body, type=Ask)
+
     def wanted_alternatives(self) -> int | None:
         return self.ask.logprobs
 
@@ -83,6 +89,13 @@ class Completion:
             ranking[0][1] if token == ranking[0][0] else dict(ranking).get(token, UNLIKELY),
             ranking[: self.top],
         )
+
+    def scored_prompt(self) -> list[Scored]:
+        state, scored = 0, []
+        for last, token in zip(self.prompt, self.prompt[1:], strict=False):
+            state = advance(state, [last])
+            scored.append(self.score(state, last, token))
+        return scored
 
     def step(self) -> bytes:
         """Produce one token, and give the events that it adds to a stream."""
@@ -116,12 +129,8 @@ class Completion:
     def whole_choice(self) -> dict[str, Any]:
         choice = self.choice(self.unsent, first=True)
         if self.ask.echo and self.top is not None:
-            state, echoed = 0, []
-            for last, token in zip(self.prompt, self.prompt[1:], strict=False):
-                state = advance(state, [last])
-                echoed.append(self.score(state, last, token))
             self.offset = 0
-            choice["logprobs"] = self.logprobs([(self.prompt[0], None, []), *echoed, *self.unsent])
+            choice["logprobs"] = self.logprobs([(self.prompt[0], None, []), *self.scored_prompt(), *self.unsent])
             choice["logprobs"]["top_logprobs"][0] = None
         return {**choice, "prompt_logprobs": None, "routed_experts": None}
 
@@ -207,3 +216,43 @@ class ChatCompletion(Completion):
                 for token, logprob, top in tokens
             ]
         }
+
+
+class TokenCompletion(Completion):
+    """One answer on /inference/v1/generate."""
+
+    def __init__(self, ask: Ask, prompt: list[int], model: str, cached_tokens: int) -> None:
+        super().__init__(ask, prompt, model, cached_tokens)
+        self.head = {"request_id": f"generate-tokens-{secrets.token_hex(16)}", "usage": None, "output_mode": "tokens"}
+
+    @classmethod
+    def read(cls, body: bytes) -> Ask:
+        fields = msgspec.json.decode(body)
+        return msgspec.json.decode(
+            encode({**fields, **fields["sampling_params"], "prompt": fields["token_ids"]}), type=Ask
+        )
+
+    def choice(self, tokens: list[Scored], first: bool) -> dict[str, Any]:
+        return {
+            "index": 0,
+            "finish_reason": self.finish,
+            "stop_reason": self.last if self.finish == "stop" else None,
+            "token_ids": [token for token, _, _ in tokens],
+            **dict.fromkeys(["routed_experts", "sampling_mask", "weight_versions"]),
+            "logprobs": None if self.top is None else self.logprobs(tokens),
+        }
+
+    def logprobs(self, tokens: Sequence[Any]) -> dict[str, Any]:
+        def entries(token: int, logprob: float, top: list[tuple[int, float]]) -> list[dict[str, Any]]:
+            """The sampled token takes the first place, whatever its rank."""
+            pairs = [(token, logprob), *(pair for pair in top if pair != (token, logprob))][: self.top or 1]
+            return [{"token_id": i, "logprob": value, "rank": rank} for rank, (i, value) in enumerate(pairs, 1)]
+
+        return {"content": [{**(top := entries(*scored))[0], "top_logprobs": top} for scored in tokens]}
+
+    def whole(self) -> dict[str, Any]:
+        reply = super().whole()
+        if (count := self.ask.prompt_logprobs) is not None:
+            pairs = ([(token, logprob), *top[:count]] for token, logprob, top in self.scored_prompt())
+            reply["prompt_logprobs"] = [None, *({i: {"logprob": value} for i, value in each} for each in pairs)]
+        return reply

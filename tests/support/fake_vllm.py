@@ -18,7 +18,7 @@ import uvloop
 
 from tests.support.engines import CONTEXT_LENGTH, MODEL, Server, free_port, serve
 from tests.support.fake_model import advance, continuation, fake_model, scored_continuation
-from tests.support.fake_replies import Ask, ChatCompletion, Completion
+from tests.support.fake_replies import ChatCompletion, Completion, TokenCompletion
 
 __all__ = ["FakeVllm", "continuation", "fake_vllm", "fake_vllm_process", "scored_continuation"]
 
@@ -48,7 +48,11 @@ class FakeVllm:
         model: str = MODEL,
         context_length: int = CONTEXT_LENGTH,
         api_key: str | None = None,
+        token_route: bool = False,  # without it, this is an older vLLM, or one behind a proxy
     ) -> None:
+        self.routes = {"/v1/completions": Completion, "/v1/chat/completions": ChatCompletion}
+        if token_route:
+            self.routes["/inference/v1/generate"] = TokenCompletion
         self.token_interval = token_interval
         self.model = model
         self.context_length = context_length
@@ -115,17 +119,18 @@ class FakeVllm:
             inputs = msgspec.json.decode(body)["input"]
             data = [{"index": i, "object": "embedding", "embedding": embedding(ids)} for i, ids in enumerate(inputs)]
             connection.reply({"object": "list", "model": self.model, "data": data})
-        elif path in ("/v1/completions", "/v1/chat/completions"):
-            kind = ChatCompletion if "chat" in path else Completion
+        elif kind := self.routes.get(path):
             self.start(connection, kind, body, counted=headers.get("x-request-id") != "tokenway-check")
         else:
             connection.reply({"detail": "Not Found"}, 404)
 
     def start(self, connection: "Connection", kind: type[Completion], body: bytes, counted: bool) -> None:
-        ask = msgspec.json.decode(body, type=Ask)
+        ask = kind.read(body)
         prompt = ask.prompt_ids()
         if ask.model not in (None, self.model):
             return connection.refuse(404, f"The model `{ask.model}` does not exist.")
+        if ask.content_parts:
+            return connection.refuse(400, "At most 0 image(s) may be provided in one prompt.")
         answer = kind(ask, prompt, self.model, self.cache_prefix(prompt))
         if ask.structured_outputs and not counted:  # the gateway's check of grammars asks for one word
             answer.forced = fake_model().tokenizer.encode(ask.structured_outputs["regex"]).ids[0]

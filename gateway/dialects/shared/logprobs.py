@@ -167,13 +167,11 @@ class Translator:
 
 def encode_chat_logprobs(entry: Entry, token_json: Mapping[int, bytes], alternatives: int | None) -> bytes:
     """The JSON of ChatLogprobs for one streamed token, joined from prepared bytes."""
-    ids, logprobs = zip((entry.id, entry.score.logprob), *entry.score.top[:alternatives])  # noqa: B905
-    if not sum(logprobs) > FLOOR:
-        logprobs = tuple(map(finite, logprobs))
-    chosen, *others = map(token_json.__getitem__, ids)
-    top = b"},".join(others) + b"}" if others else b""
-    form = b'{"content":[%b,"top_logprobs":[%b]}],"refusal":null}' % (chosen, top)
-    return form % tuple(encode(logprobs)[1:-1].split(b","))
+    score, top = entry.score, []
+    for token, logprob in score.top[:alternatives]:
+        top.append(token_json[token] % encode(logprob if logprob > FLOOR else FLOOR))
+    chosen = token_json[entry.id] % encode(finite(score.logprob))
+    return b'{"content":[%b,"top_logprobs":[%b]}],"refusal":null}' % (chosen[:-1], b",".join(top))
 
 
 def prompt_scores(first: Event) -> Sequence[Score]:

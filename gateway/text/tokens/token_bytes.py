@@ -70,12 +70,12 @@ class TokenSpellings(dict[int, tuple[str, Sequence[int]]]):
 
 
 class TokenJson(dict[int, bytes]):
-    """Each token's entry in OpenAI's logprobs, with `%b` for the logprob and without the closing brace."""
+    """Each token's entry in OpenAI's logprobs, with `%b` for the logprob."""
 
     def __init__(self, spellings: TokenSpellings) -> None:
         self._spellings = spellings
 
     def __missing__(self, token_id: int) -> bytes:
         name, data = (encode(part).replace(b"%", b"%%") for part in self._spellings[token_id])
-        entry = self[token_id] = b'{"token":%b,"logprob":%%b,"bytes":%b' % (name, data)
+        entry = self[token_id] = b'{"token":%b,"logprob":%%b,"bytes":%b}' % (name, data)
         return entry

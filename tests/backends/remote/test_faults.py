@@ -144,7 +144,8 @@ async def test_weights_that_change_under_an_answer_are_all_named():
 async def test_a_stop_id_that_vllm_adds_does_not_end_the_answer():
     async with scripted(whole(events(chunk(5, "stop"))), whole(events(chunk(6, "length")))) as server:
         assert (await ask(unchecked(vllm, server.url), [1], 2)).ids == [5, 6]
-        assert b'"prompt":[1,5],"max_tokens":1' in server.requests[1]
+        assert b'"prompt":[1,5],' in server.requests[1]
+        assert b'"max_tokens":1,' in server.requests[1]
 
 
 async def test_a_schema_is_sent_plainly_to_a_vllm_that_refuses_structural_tags():
@@ -165,8 +166,9 @@ async def test_a_constraint_is_not_begun_again_part_way(adapter):
             await ask(unchecked(adapter, server.url), [1], 1, generated=[5], constraint=Constraint("choice", '["a"]'))
 
 
-async def test_the_fake_gives_its_exported_continuation_and_counts_its_cache():
-    async with fake_vllm(api_key="k") as fake:
+@pytest.mark.parametrize("token_route", [False, True])
+async def test_the_fake_gives_its_exported_continuation_and_counts_its_cache(token_route):
+    async with fake_vllm(api_key="k", token_route=token_route) as fake:
         backend, prompt = vllm.create(spec_for(fake.url, tokenizer(), api_key="k")), list(range(100, 140))
         await backend.connect()
         answer = await ask(backend, prompt, 200, top_logprobs=5, headers={"x-request-id": "r1"})
@@ -177,6 +179,7 @@ async def test_the_fake_gives_its_exported_continuation_and_counts_its_cache():
         resumed = await ask(backend, prompt, 50, generated=answer.ids[:150])
         assert (resumed.ids, resumed.cached_tokens) == (continuation(prompt, 200)[150:], 32)
         assert (fake.stats.requests, fake.stats.connections) == (2, 1)
+        assert backend._has_token_route == token_route
 
 
 async def test_closing_a_stream_stops_the_work():
