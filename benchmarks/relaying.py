@@ -57,7 +57,7 @@ async def _compare(work: str, load: Load, settings: Settings, *targets: Target) 
 def _warm_ups(load: Load, settings: Settings) -> tuple[Load, Load]:
     """A server that has been up for an hour has met most words, and has its connections open."""
     many = settings.sized(3000)
-    vocabulary = replace(load, clients=4, requests=4, tokens=many, prompt_words=many, pace=Pace(0.0), stream=False)
+    vocabulary = replace(load, clients=4, requests=4, tokens=many, prompt_words=many, pace=Pace(0.0))
     return vocabulary, replace(load, requests=settings.sized(64), tokens=8)
 
 

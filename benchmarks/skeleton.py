@@ -66,8 +66,8 @@ class Skeleton:
                 for choice in () if event == b" [DONE]" else vllm_wire.decode_chunk(event).choices:
                     piece, logprobs = detokenizer.add_all(choice.token_ids), b"null"
                     if count and choice.logprobs:
-                        entry = Entry(choice.token_ids[0], choice.logprobs.scores(count)[0], 0)
-                        logprobs = encode_chat_logprobs(entry, tokenizer.token_json, count)
+                        entries = [Entry(choice.token_ids[0], choice.logprobs.scores(count)[0], 0)]
+                        logprobs = encode_chat_logprobs(entries, tokenizer.token_json, count)
                     if not body.stream:
                         text += piece
                     elif not (line and line.write_chunk(chunk := CHUNK % (encode(piece), logprobs, b"null"))):

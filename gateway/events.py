@@ -78,9 +78,7 @@ def fold(events: Sequence[Event]) -> Folded:
     assert isinstance(last, Finish)
     calls = [event.call for event in events if isinstance(event, Call)]
     content, reasoning = text_of(events, Content), text_of(events, Reasoning)
-    return Folded(
-        content, reasoning, calls, _ids_of(events), _entries_of(events), last.reason, last.checkpoint, last.rollout
-    )
+    return Folded(content, reasoning, calls, *_tokens_of(events), last.reason, last.checkpoint, last.rollout)
 
 
 def coalesce(events: Iterable[Event]) -> list[Event]:
@@ -89,7 +87,7 @@ def coalesce(events: Iterable[Event]) -> list[Event]:
     for kind, group in groupby(events, type):
         run = list(group)
         if len(run) > 1 and kind in (Content, Reasoning):
-            run = [kind("".join([event.text for event in run]), _ids_of(run), _entries_of(run), run[0].index)]
+            run = [kind("".join([event.text for event in run]), *_tokens_of(run), run[0].index)]
         joined += run
     return joined
 
@@ -98,9 +96,10 @@ def text_of(events: Iterable[Event], kind: type[Event]) -> str:
     return "".join([event.text for event in events if type(event) is kind])
 
 
-def _ids_of(events: Iterable[Event]) -> list[int]:
-    return [token for event in events for token in event.ids]
-
-
-def _entries_of(events: Iterable[Event]) -> list[Entry]:
-    return [entry for event in events for entry in event.entries]
+def _tokens_of(events: Iterable[Event]) -> tuple[list[int], list[Entry]]:
+    ids: list[int] = []
+    entries: list[Entry] = []
+    for event in events:
+        ids += event.ids
+        entries += event.entries
+    return ids, entries

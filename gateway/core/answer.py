@@ -64,7 +64,8 @@ class Answer:
                 async with aclosing(self.events()) as events:
                     async for event in events:
                         gathered.append(event)
-                        grow(len(event.ids))
+                        if event.ids:
+                            grow(len(event.ids))
                 return coalesce(gathered)
             except StartOverError:
                 self.sequence.reset()

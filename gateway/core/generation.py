@@ -51,15 +51,17 @@ class Generation(Work):
 
     @property
     def usage(self) -> Usage:
-        usage = Usage(prompt_tokens=self.known_tokens)
+        usage, has_run = Usage(self.known_tokens), False
         for answer in self._answers:
-            reader = answer.draft.reader  # an answer that was broken off also costs the tokens that were not sent
-            usage.completion_tokens += reader.tokens if reader.finish else max(reader.tokens, len(answer.sequence.ids))
+            reader, sequence = answer.draft.reader, answer.sequence
+            has_run |= sequence.has_run or reader.finish is not None
+            # An answer that was broken off also costs the tokens that were not sent.
+            usage.completion_tokens += reader.tokens if reader.finish else max(reader.tokens, len(sequence.ids))
             usage.reasoning_tokens += reader.reasoning_tokens
             if answer.index % self.request.n == 0:  # a prompt counts once, however many choices it has
-                usage.cached_tokens += answer.sequence.cached_tokens
-                usage.prompt_tokens += answer.sequence.image_tokens
-        return usage if self.finishes or any(answer.sequence.has_run for answer in self._answers) else Usage()
+                usage.cached_tokens += sequence.cached_tokens
+                usage.prompt_tokens += sequence.image_tokens
+        return usage if has_run else Usage()
 
     @property
     def charged_tokens(self) -> int:

@@ -2,10 +2,10 @@
 
 import asyncio
 import re
-import secrets
 import string
 import time
 from contextlib import aclosing
+from os import urandom
 from typing import Any
 from urllib.parse import parse_qsl, quote
 
@@ -42,7 +42,7 @@ class Responder:
     def __init__(self, gateway: Gateway, route: GetRoute | PostRoute, exchange: Exchange, scope: Scope) -> None:
         self._gateway, self._route, self._exchange, self._scope = gateway, route, exchange, scope
         given = exchange.header(b"x-request-id")
-        request_id = exchange.headers["x-request-id"] = given if _PLAIN_ID.fullmatch(given) else secrets.token_hex(12)
+        request_id = exchange.headers["x-request-id"] = given if _PLAIN_ID.fullmatch(given) else urandom(12).hex()
         self._record = Record(request_id=request_id, route=route.name, started=time.monotonic())
         self._engine_headers = {"x-request-id": request_id}
         if _TRACEPARENT.fullmatch(parent := exchange.header(b"traceparent")):
@@ -87,7 +87,7 @@ class Responder:
             finally:  # before the reply ends, so that the client's next request finds the key's slot free
                 if self._prepared and (work := self._prepared.work):
                     record.note(work)
-                    charged = work.charged_tokens
+                    charged = work.charged_tokens if key.tokens_per_minute else 0
                 await grant.release(charged)
             if exchange.streams:
                 await exchange.write(ending[0], last=True)
@@ -145,8 +145,8 @@ class Responder:
 
     def _late_headers(self) -> dict[str, str]:
         headers = {}
-        if fields := dict.fromkeys([each.field for each in self._adjusted()]):
-            headers["x-tokenway-adjusted"] = ", ".join(fields)
+        if self._adjustments:
+            headers["x-tokenway-adjusted"] = ", ".join(dict.fromkeys(each.field for each in self._adjusted()))
         if checkpoint := self._checkpoint():
             headers["x-tokenway-checkpoint"] = quote(checkpoint, safe=_HEADER_SIGNS)
         return headers

@@ -95,6 +95,7 @@ def serve(
     start = inherited or InForce(config, config.models)
 
     async def main() -> None:
+        sys.set_asyncgen_hooks(firstiter=None)  # the loop would list every generator, to close at exit; we close ours
         async with aclosing(Gateway(replace(start.config, server=config.server))) as gateway:
             await gateway.catalog.open(start.models)
             gc.freeze()  # what start-up made lives for good, and need not be scanned again

@@ -1,7 +1,7 @@
 """Generating and scoring."""
 
-import secrets
 import time
+from os import urandom
 
 from msgspec.structs import replace
 
@@ -26,7 +26,7 @@ async def generate(
     check_kind(model)
     request, images = await read_input(body.request, model, caller)
     generation = await core.generate(model, replace(request, images=images) if images else request, caller)
-    heading, tokenizer = (secrets.token_hex(12), model.name, int(time.time())), model.tokenizer
+    heading, tokenizer = (urandom(12).hex(), model.name, int(time.time())), model.tokenizer
     collect = encoded_list if caller.reads_json and generation.entries > INLINE_ENTRIES else list
     writer = body.writer(Envelope(*heading, generation.prompts, tokenizer.spellings, tokenizer.token_json, collect))
 

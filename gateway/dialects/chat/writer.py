@@ -51,9 +51,9 @@ class ChatWriter(ChunkWriter):
         return reply
 
     def stream(self, event: Event) -> bytes:
-        if type(event) is Content and event.text and (head := self._heads.get(event.index)):
-            if self._token_json is not None and len(event.entries) == 1:
-                logprobs = encode_chat_logprobs(event.entries[0], self._token_json, self._alternatives)
+        if type(event) is Content and (event.text or event.entries) and (head := self._heads.get(event.index)):
+            if self._token_json is not None:
+                logprobs = encode_chat_logprobs(event.entries, self._token_json, self._alternatives)
             else:
                 logprobs = encode(self._logprobs(event.entries)) if self._shape else b"null"
             return b'%b%b},"logprobs":%b,"finish_reason":null}]}\n\n' % (head, encode(event.text), logprobs)

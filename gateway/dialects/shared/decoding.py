@@ -130,6 +130,8 @@ class Refusing(Struct, kw_only=True):
     REFUSED: ClassVar[Mapping[str, tuple[object, str]]] = {}  # field: (the harmless value, what to do instead)
 
     def refuse_unsupported(self) -> None:
+        if [*map(self.__getattribute__, self.REFUSED)].count(None) == len(self.REFUSED):  # as in most requests
+            return
         for field, (harmless, remedy) in self.REFUSED.items():
             value = getattr(self, field)
             if value is not None and value != harmless:

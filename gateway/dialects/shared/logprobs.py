@@ -165,13 +165,16 @@ class Translator:
         return self._name(token_id), self._spellings[token_id][1]
 
 
-def encode_chat_logprobs(entry: Entry, token_json: Mapping[int, bytes], alternatives: int | None) -> bytes:
-    """The JSON of ChatLogprobs for one streamed token, joined from prepared bytes."""
-    score, top = entry.score, []
-    for token, logprob in score.top[:alternatives]:
-        top.append(token_json[token] % encode(logprob if logprob > FLOOR else FLOOR))
-    chosen = token_json[entry.id] % encode(finite(score.logprob))
-    return b'{"content":[%b,"top_logprobs":[%b]}],"refusal":null}' % (chosen[:-1], b",".join(top))
+def encode_chat_logprobs(entries: Iterable[Entry], token_json: Mapping[int, bytes], alternatives: int | None) -> bytes:
+    """The JSON of ChatLogprobs for a chunk of a stream, joined from prepared bytes."""
+    content = []
+    for entry in entries:
+        top = []
+        for token, logprob in entry.score.top[:alternatives]:
+            top.append(token_json[token] % encode(logprob if logprob > FLOOR else FLOOR))
+        chosen = token_json[entry.id] % encode(finite(entry.score.logprob))
+        content.append(b'%b,"top_logprobs":[%b]}' % (chosen[:-1], b",".join(top)))
+    return b'{"content":[%b],"refusal":null}' % b",".join(content)
 
 
 def prompt_scores(first: Event) -> Sequence[Score]:

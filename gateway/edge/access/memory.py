@@ -37,7 +37,8 @@ class Holding:
         """Raises a 429 if there is no room."""
         if not self._has_room(size, self._limit):
             raise self._refusal()
-        self.resize(self.size + size)
+        self._accounts.held[self._key] += size
+        self.size += size
 
     async def cover(self, work: Work, patience: float) -> None:
         """Hold its prompts and its reply. A reply that is sure to be large waits its turn, before any engine works."""

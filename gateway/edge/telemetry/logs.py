@@ -30,7 +30,7 @@ class Logs(logging.Handler):
 
     def request(self, record: Record) -> None:
         """Written directly: the logging module would double what a line costs."""
-        failed = record.outcome == "error"
+        failed = (outcome := record.outcome) == "error"
         if not log.isEnabledFor(logging.WARNING if failed else logging.INFO):
             return
         placement, usage = record.placement, record.usage
@@ -38,7 +38,7 @@ class Logs(logging.Handler):
             "request_id": record.request_id,
             "route": record.route,
             "status": record.status,
-            "outcome": record.outcome,
+            "outcome": outcome,
             "code": record.code,
             "adjusted": [f"{each.field}: {each.kind}" for each in record.adjustments],
             "model": record.model,
