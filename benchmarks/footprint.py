@@ -5,7 +5,7 @@ import time
 
 from benchmarks.contest import Settings, contest, samples, stations
 from benchmarks.figures import OURS, Comparison, Target
-from benchmarks.gateways import LITELLM, started
+from benchmarks.gateways import FLOOR, LITELLM, ROUTER, started
 from benchmarks.load import Load, send, session, set_pace
 from benchmarks.replies import check
 from benchmarks.upstream import Pace, upstream
@@ -32,7 +32,7 @@ async def memory(settings: Settings) -> list[Comparison]:
     """One run: a process keeps its peak, so a second would not be a sample of its own."""
     count = settings.sized(STREAMS)
     load = Load(clients=count, requests=count, tokens=4, pace=Pace(0.25, gather=count))
-    async with stations(settings.recipes()) as running:
+    async with stations(settings.recipes(OURS, LITELLM, FLOOR, ROUTER)) as running:
         outcomes = await contest({name: (station, load) for name, station in running.items()}, 1)
     peaks = samples(outcomes, lambda outcome: outcome.peak_megabytes)
     return [Comparison(f"{count:,} open streams", "MB, peak", peaks, [Target(None, MOST_MEGABYTES)])]

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, contextmanager
 import aiohttp
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from benchmarks.processes import ProcessTree
 from benchmarks.prose import prose
@@ -36,6 +37,7 @@ class Load(Struct, frozen=True, kw_only=True):
     prompt_words: int = 40
     stream: bool = True
     top_logprobs: int = 0
+    is_connected: bool = False  # every connection is opened before the clock starts, as on a server in steady use
 
     def exchange(self) -> Exchange:
         system = {"role": "system", "content": "You are a helpful assistant."}
@@ -66,6 +68,8 @@ async def run(station: Station, load: Load) -> Outcome:
 
     async with session() as http:
         await set_pace(http, station.upstream, load.pace)
+        if load.is_connected:
+            await _run_all(send(http, station.url, replace(load, tokens=4).exchange()) for _ in range(load.clients))
         with no_collection():
             async with station.processes.memory_samples(0.25) as megabytes:
                 before = station.processes.cpu_seconds()

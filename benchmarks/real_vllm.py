@@ -31,7 +31,7 @@ async def vllm(settings: Settings) -> list[Comparison]:
             costs: dict[str, list[tuple[float, float]]] = {name: [] for name in fronts}
             for front in fronts.values():
                 await cost(*front, essays(STREAMS, 4, **fields))
-            for order in in_turns(list(fronts), settings.repeats):
+            for order in in_turns(list(fronts), 2 * settings.repeats):
                 for name in order:
                     costs[name].append(await cost(*fronts[name], essays(STREAMS, tokens, ignore_eos=True, **fields)))
             work = f"{STREAMS} streams from a real vLLM{suffix}"

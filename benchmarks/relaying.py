@@ -16,7 +16,7 @@ DIRECT = "no gateway"
 
 
 async def chat(settings: Settings) -> list[Comparison]:
-    load = Load(clients=8, requests=settings.sized(240), tokens=16, pace=Pace(0.005), stream=False)
+    load = Load(clients=8, requests=settings.sized(48), tokens=16, pace=Pace(0.005), stream=False)
     return await _compare("Short chat, whole reply", load, settings, Target(LITELLM, 1 / 20), Target(FLOOR, 1.8))
 
 
@@ -34,6 +34,7 @@ def streams(settings: Settings) -> Load:
 
 
 async def _compare(work: str, load: Load, settings: Settings, *targets: Target) -> list[Comparison]:
+    load, rounds = replace(load, is_connected=True), settings.rounds * (2 if load.stream else 5)
     async with stations(settings.recipes()) as running:
         url = running[OURS].upstream
         running[DIRECT] = Station(url, url, ProcessTree(os.getpid()))
@@ -42,7 +43,7 @@ async def _compare(work: str, load: Load, settings: Settings, *targets: Target) 
         # LiteLLM's turns are long, and it is far enough from the others to need fewer.
         entries = {name: (station, load) for name, station in running.items()}
         seldom = {name: entries.pop(name) for name in (LITELLM, DIRECT) if name in entries}
-        outcomes = await contest(entries, settings.rounds) | await contest(seldom, settings.repeats)
+        outcomes = await contest(entries, rounds) | await contest(seldom, settings.repeats)
     direct = outcomes.pop(DIRECT)
     unit, count = ("token", load.requests * load.tokens) if load.stream else ("request", load.requests)
     cpu = samples(outcomes, lambda outcome: outcome.cpu_seconds / count * 1e6)

@@ -7,6 +7,7 @@ import gc
 LARGE_BYTES = 2**20  # held by one request
 _QUIET_SECONDS = 3.0
 _RARER = 100
+_YOUNG_OBJECTS = 10_000
 _LIBC = ctypes.CDLL(None)
 _M_ARENA_MAX = -8
 
@@ -15,6 +16,12 @@ def use_one_malloc_arena() -> None:
     """glibc gives each thread its own, and cannot trim their ends. An in-process engine's threads do need theirs."""
     if hasattr(_LIBC, "malloc_trim"):
         _LIBC.mallopt(_M_ARENA_MAX, 1)
+
+
+def collect_less_often() -> None:
+    """Requests make next to no cycles, so a collection only walks what those in flight are about to free."""
+    gc.freeze()  # what start-up made lives for good
+    gc.set_threshold(_YOUNG_OBJECTS)
 
 
 class Heap:

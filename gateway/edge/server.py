@@ -1,7 +1,6 @@
 """The life of one serving process: load, listen, drain, exit."""
 
 import asyncio
-import gc
 import signal
 import socket
 import sys
@@ -18,7 +17,7 @@ from tokenway.gateway.config import Config, ConfigFile
 from tokenway.gateway.edge.app import create_app
 from tokenway.gateway.edge.connections import Connection
 from tokenway.gateway.edge.gateway import Gateway
-from tokenway.gateway.edge.heap import use_one_malloc_arena
+from tokenway.gateway.edge.heap import collect_less_often, use_one_malloc_arena
 from tokenway.gateway.edge.last_good import InForce, LastGood
 from tokenway.gateway.edge.reloading import follow
 from tokenway.gateway.edge.sockets import allow_many_connections, drop_stalled_peers, listen
@@ -98,7 +97,7 @@ def serve(
         sys.set_asyncgen_hooks(firstiter=None)  # the loop would list every generator, to close at exit; we close ours
         async with aclosing(Gateway(replace(start.config, server=config.server))) as gateway:
             await gateway.catalog.open(start.models)
-            gc.freeze()  # what start-up made lives for good, and need not be scanned again
+            collect_less_often()
             listen(listener, "--port")
             chores = [
                 asyncio.create_task(gateway.metrics.keep_sampling()),

@@ -4,26 +4,33 @@ from itertools import cycle
 from math import inf, nan
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from tokenizers import AddedToken
 
 from tests.backends.reference import tokenizer
-from tokenway.backends import Score
+from tokenway.backends import Score, Step
 from tokenway.gateway.dialects.chat.writer import ChatWriter
 from tokenway.gateway.dialects.shared.logprobs import ChatLogprobs, LogprobOptions, Translator, encode_chat_logprobs
 from tokenway.gateway.dialects.shared.writer import Envelope, encode
-from tokenway.gateway.events import Content, Entry
+from tokenway.gateway.events import Content, Entry, coalesce
 from tokenway.gateway.schema import Prompt
+from tokenway.gateway.text.formats.families import REASONING_FORMATS
+from tokenway.gateway.text.formats.output import OutputParser, OutputSyntax
+from tokenway.gateway.text.reader import AnswerReader
 from tokenway.gateway.text.tokens.control_tokens import ControlTokens
 
+AWKWARD = 'say ""\n%b 世'
 
-@pytest.mark.parametrize("shape", [None, "openai", "together"])
-def test_a_later_chunk_of_text_is_written_as_the_first_one_is(shape):
+
+@pytest.mark.parametrize(
+    ("shape", "text"), [(None, AWKWARD), ("openai", AWKWARD), ("together", AWKWARD), ("openai", ""), ("together", "")]
+)
+def test_a_later_chunk_of_text_is_written_as_the_first_one_is(shape, text):
     envelope = Envelope("id", 'a ""%b model', 1, [Prompt([1])], tokenizer().spellings, tokenizer().token_json)
     writer = ChatWriter(envelope, logprobs=shape, echo=False, token_ids=False, include_usage=False)
     for index in (0, 1):
-        event = Content(
-            'say ""\n%b 世', entries=[Entry(504, Score(-0.5, [(504, -0.5)]), 0)] if shape else (), index=index
-        )
+        event = Content(text, entries=[Entry(504, Score(-0.5, [(504, -0.5)]), 0)] if shape else (), index=index)
         _, _, first = writer.stream(event).partition(b"\n\n")
         assert writer.stream(event) == first
 
@@ -34,8 +41,9 @@ def test_every_tokens_prepared_logprobs_are_those_of_the_translator(alternatives
     logprobs = cycle([-0.0, -1e-9, -0.123456789012, -3.0, -9998.5, -1e30, -inf, nan, -2.5, -7.25, -0.5, -1.5, -4.0])
     for token in range(0, tokenizer().size, 4):
         entry = Entry(token, Score(next(logprobs), [(token + rank, next(logprobs)) for rank in (1, 2, 3)]), 0)
-        expected = encode(ChatLogprobs(translator.tokens([entry])))
-        assert encode_chat_logprobs(entry, tokenizer().token_json, alternatives) == expected
+        for entries in ([], [entry], [entry, entry]):
+            expected = encode(ChatLogprobs(translator.tokens(entries)))
+            assert encode_chat_logprobs(entries, tokenizer().token_json, alternatives) == expected
 
 
 @pytest.mark.parametrize("token", ["<|end|>", '<"a\\b">', "\n<turn>\t", "<｜end▁of▁sentence｜>"])
@@ -43,3 +51,26 @@ def test_a_control_token_is_masked_however_json_spells_it(token):
     controls = ControlTokens({7: AddedToken(token)})
     [[(key, value)]] = [item.items() for item in controls.mask([{f"a{token}": f"{token}b"}])]
     assert [*controls.split(key), *controls.split(value)] == [f"a{token}", f"{token}b"]
+
+
+@pytest.mark.parametrize("family", sorted(REASONING_FORMATS))
+@given(data=st.data())
+def test_a_reply_that_begins_plainly_is_read_as_the_parser_reads_it(family, data):
+    _, reasoning = REASONING_FORMATS[family]
+    markers = [marker for marker in reasoning.markers if marker]
+    pieces = ["Hi", " there", " ", "\n", "\x1c", "\u3000", "é", *markers, *(it[:2] for it in markers)]
+    texts = [*dict.fromkeys(pieces)]
+    ids = data.draw(st.lists(st.integers(0, len(texts) - 1), min_size=1, max_size=6))
+    controls = {i: AddedToken(text) for i, text in enumerate(texts) if text in markers and data.draw(st.booleans())}
+
+    def read(*, shortcut):
+        syntax = OutputSyntax(reasoning, [], ControlTokens(controls))
+        if not shortcut:
+            syntax.plain_starts = frozenset()
+        parser = OutputParser(syntax, None, str)
+        reader = AnswerReader(0, dict(enumerate(map(str.encode, texts))), frozenset(), parser=parser)
+        events = reader.read(Step(ids, [Score(-1.0)] * len(ids), "length"))
+        said = [(type(it), it.text, list(it.ids), list(it.entries)) for it in coalesce(events)]
+        return said, reader.reasoning_tokens, parser.thought, parser.answering
+
+    assert read(shortcut=True) == read(shortcut=False)

@@ -36,6 +36,7 @@ def test_the_series_of_a_replica_that_has_gone_are_freed():
     assert samples()
     metrics.sample()
     metrics.finished(record(placement=Placement("pod-1"), first_token=11.0, finishes=["stop"]))
+    metrics.count_finished()
     assert not samples()
 
 
@@ -63,6 +64,7 @@ def test_times_are_those_that_one_choice_saw(choices):
     (metrics := Metrics(list)).routed("m", "a", True)
     usage, placement = Usage(5, 0, 21 * choices), Placement(replica="a", queue_seconds=0.25)
     metrics.finished(record(first_token=11.0, key="k", usage=usage, finishes=["stop"] * choices, placement=placement))
+    metrics.count_finished()
 
     def seconds(name, **labels):
         return metrics.registry.get_sample_value(f"tokenway_{name}_seconds_sum", {"model": "m", **labels})
