@@ -50,24 +50,25 @@ async def llama_cpp(settings: Settings) -> list[Comparison]:
         samples = await _race({contestants[0]: ours, binding: theirs}, 1, settings.sized(TOKENS), settings.repeats)
     rows.append(Comparison("llama.cpp, 135M Q8_0, 1 client", UNIT, samples, _at_least(1, [binding.name])))
     contestants = [tokenway(larger, NO_DRAFTS), llama_server(larger)]
-    return rows + await _llama_rows("1.7B Q4_0", contestants, settings.sized(TOKENS // 2), settings.repeats, 1)
+    return rows + await _llama_rows("1.7B Q4_0", contestants, settings.sized(TOKENS // 2), 2 * settings.repeats, 1)
 
 
 async def _llama_rows(
     model: str, contestants: list[Contestant], tokens: int, rounds: int, least: float
 ) -> list[Comparison]:
+    turns = {1: 3 * rounds, SLOTS: rounds}  # a lone client's turn is the shorter, and so the noisier
     with ExitStack() as servers:
         urls = {contestant: servers.enter_context(running(contestant)) for contestant in contestants}
         return [
             Comparison(
                 f"llama.cpp, {model}, {clients} client{'s' * (clients > 1)}{', both with logprobs' * bool(fields)}",
                 UNIT,
-                await _race(urls, clients, tokens, rounds, **fields),
+                await _race(urls, clients, tokens, turns[clients], **fields),
                 _at_least(least, [LLAMA_SERVER]),
                 paired=True,
             )
             for fields in ({}, WITH_LOGPROBS)
-            for clients in (1, SLOTS)
+            for clients in turns
         ]
 
 
