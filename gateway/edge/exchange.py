@@ -67,7 +67,7 @@ class Exchange:
         if max(size, declared) > limit:
             raise _too_large("the body", limit)
         if line:
-            line.on_loss = self._abandon
+            line.watch(self._abandon)
         body = b"".join(parts)
         if (encoding := self.header(b"content-encoding").strip().lower()) not in ("", "identity"):
             body = await on_thread(key, partial(decompress, body, encoding, limit + 1))

@@ -28,6 +28,11 @@ class Line(asyncio.WriteTransport):
         line: Line | None = scope.get("state", {}).get("line")
         return line
 
+    def watch(self, on_loss: Callable[[], None]) -> None:
+        """Calls `on_loss` when the client leaves. For after the body has been taken."""
+        self.on_loss = on_loss
+        self._flow.resume_reading()  # uvicorn pauses on a large body, and a socket that is not read shows no close
+
     def write_chunk(self, data: bytes) -> bool:
         """For the middle of a stream. False if the chunk has to wait for the client, and so go through `send`.
 

@@ -3,12 +3,21 @@
 import asyncio
 from types import SimpleNamespace
 
+from uvicorn.protocols.http.flow_control import FlowControl
+
 from tokenway.gateway.edge.line import Line
 
 
 class Socket(asyncio.Transport):
     def __init__(self):
         self.packets, self.closed = [], False
+        self.reading = True
+
+    def pause_reading(self):
+        self.reading = False
+
+    def resume_reading(self):
+        self.reading = True
 
     def write(self, data):
         assert not self.closed
@@ -53,6 +62,13 @@ async def test_a_client_that_has_left_holds_up_no_other():
     gone.close()
     await asyncio.sleep(0)
     assert (gone.packets, other.packets) == ([], [b"1\r\nb\r\n"])
+
+
+def test_a_socket_that_a_large_body_paused_is_read_again_to_see_its_client_leave():
+    flow = FlowControl(socket := Socket())
+    flow.pause_reading()
+    Line(socket, flow, holds_head=True).watch(lambda: None)
+    assert socket.reading
 
 
 async def test_little_is_held_and_nothing_for_a_client_that_is_behind():

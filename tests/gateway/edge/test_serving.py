@@ -73,6 +73,12 @@ def test_a_client_that_leaves_cancels_the_engines_work(impatient, paced, more):
     wait_for(lambda: running_on(paced) == 0, seconds=30)
 
 
+def test_leaving_is_seen_after_a_body_so_large_that_reading_paused(impatient, paced):
+    with raw_request(impatient, ENDLESS | {"user": "a" * 2**21}):
+        wait_for(lambda: running_on(paced))
+    wait_for(lambda: not running_on(paced), seconds=30)
+
+
 def test_a_client_that_does_not_read_is_cut_off(impatient, fake_engine):
     before = impatient.output.count('"status":499')
     with raw_request(impatient, ENDLESS | {"model": "fast", "stream": True, "logprobs": 20, "n": 8}):
