@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Coroutine
+from datetime import date
 from pathlib import Path
 
 import msgspec
@@ -81,7 +82,8 @@ def main() -> None:
         print(table(comparisons), end="\n\n", flush=True)
         print(f"{part} took {time.monotonic() - began:.0f} s", file=sys.stderr)
         if is_full:
-            (RESULTS / f"{part}.json").write_bytes(msgspec.json.encode(Findings(this_machine(), comparisons)))
+            found = Findings(this_machine(), date.today(), comparisons)
+            (RESULTS / f"{part}.json").write_bytes(msgspec.json.encode(found))
     if is_full:
         publish(RESULTS, PAGE)
 

@@ -19,6 +19,7 @@ class Findings(Struct, frozen=True):
     """Of one part."""
 
     machine: str
+    day: date
     comparisons: list[Comparison]
 
 
@@ -26,7 +27,7 @@ def this_machine() -> str:
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     cores = f"{len(os.sched_getaffinity(0))} cores ({processor[1] if processor else platform.machine()})"
     memory = f"{psutil.virtual_memory().total / 2**30:.0f} GiB"
-    return f"{cores}, {memory}, Linux, Python {platform.python_version()}, on {date.today()}"
+    return f"{cores}, {memory}, Linux, Python {platform.python_version()}"
 
 
 def table(comparisons: Sequence[Comparison]) -> str:
@@ -44,7 +45,7 @@ def rewrite(page: Path, findings: Sequence[Findings], missing: Sequence[str]) ->
     _, end, after = rest.partition(END)
     if not end:
         raise ValueError(f"{page} has lost the lines {BEGIN} and {END}")
-    note = f"Measured on {'; and on '.join(dict.fromkeys(found.machine for found in findings))}."
+    note = _where_and_when(findings)
     if missing:
         note += f" Parts not run: {', '.join(missing)}."
     figures = table([comparison for found in findings for comparison in found.comparisons])
@@ -53,6 +54,13 @@ def rewrite(page: Path, findings: Sequence[Findings], missing: Sequence[str]) ->
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.1f}" if abs(value) >= 9.995 else f"{value:.2f}"
+
+
+def _where_and_when(findings: Sequence[Findings]) -> str:
+    machines = "; and on ".join(dict.fromkeys(found.machine for found in findings))
+    first, last = min(found.day for found in findings), max(found.day for found in findings)
+    days = f"on {first}" if first == last else f"from {first} to {last}"
+    return f"Measured on {machines}, {days}."
 
 
 def _spread(comparison: Comparison, name: str) -> str:

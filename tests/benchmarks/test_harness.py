@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from datetime import date
 
 import msgspec
 import psutil
@@ -108,12 +109,13 @@ def test_the_gpu_benchmark_runs_on_any_machine():
 def test_publishing_rewrites_the_figures_and_nothing_else(tmp_path):
     page = tmp_path / "performance.md"
     page.write_text(PAGE.read_text())
-    found = Findings("a toaster", [Comparison("Toasting", "ms", {OURS: [1.0], FLOOR: [4.0]}, [Target(FLOOR, 2)])])
-    (tmp_path / "chat.json").write_bytes(msgspec.json.encode(found))
+    toasting = Comparison("Toasting", "ms", {OURS: [1.0], FLOOR: [4.0]}, [Target(FLOOR, 2)])
+    for part, day in ("chat", date(2026, 1, 3)), ("vllm", date(2026, 1, 1)):
+        (tmp_path / f"{part}.json").write_bytes(msgspec.json.encode(Findings("a toaster", day, [toasting])))
     publish(tmp_path, page)
     text = page.read_text()
     assert "| Toasting | ms | 1.00 | the floor: 4.00 | 0.25 × the floor, at most 2: met |" in text
-    assert "Measured on a toaster. Parts not run: stream," in text
+    assert "Measured on a toaster, from 2026-01-01 to 2026-01-03. Parts not run: stream," in text
     assert text.partition(BEGIN)[0] == PAGE.read_text().partition(BEGIN)[0]
     assert text.partition(END)[2] == PAGE.read_text().partition(END)[2]
     assert "Toasting" in page.with_suffix(".svg").read_text()
