@@ -40,16 +40,18 @@ class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         commits, parts = self.server.commits, self.path.partition("?")[0].split("/")
         commit = next((part for part in parts if part in commits), list(commits)[-1])
-        files = commits[commit]
+        files, status = commits[commit], 200
         if "resolve" in parts:
             body = files[parts[-1]]
             self.server.fetched.add(parts[-1])
+        elif "tree" in parts and self.server.unlisted:
+            status, body = 404, b""
         elif "tree" in parts:
             entries = [{"path": name, "size": len(data), "oid": sha1(data).hexdigest()} for name, data in files.items()]
             body = json.dumps([{"type": "file", **entry} for entry in entries]).encode()
         else:
             body = json.dumps({"id": "org/m", "sha": commit}).encode()
-        self.send_response(403 if self.server.gated else 200)
+        self.send_response(403 if self.server.gated else status)
         if self.server.gated:
             self.send_header("x-error-code", "GatedRepo")
         self.send_header("etag", sha1(body).hexdigest())
@@ -65,7 +67,8 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.commits, server.fetched, server.gated = {"a" * 40: MULTIMODAL}, set(), False
+        server.commits, server.fetched = {"a" * 40: MULTIMODAL}, set()
+        server.gated = server.unlisted = False
         Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -120,6 +123,8 @@ def test_an_older_cache_is_completed_from_its_own_commit(hub, run):
 
 
 def test_each_failure_has_its_own_remedy(hub, run):
+    hub.unlisted = True
+    assert "the Hub did not give it (HTTP 404)" in run(LOAD)
     hub.gated = True
     assert "org/m is gated: accept its terms" in run(LOAD)
     stop(hub)
