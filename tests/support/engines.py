@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -43,10 +44,17 @@ class Server:
 
 @cache
 def model_folder(model: str = MODEL) -> Path:
-    def build(folder: Path) -> None:
-        from huggingface_hub import snapshot_download
+    """A copy of the model, which is left in the Hub's cache too, for the tests that load it by its id."""
 
-        snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"], local_dir=folder)
+    def build(folder: Path) -> None:
+        from huggingface_hub import hf_hub_download, list_repo_files, resolve_revision
+
+        # File by file, as transformers does: `snapshot_download` needs a listing by commit, which a mirror may lack.
+        revision = resolve_revision(model)
+        for name in list_repo_files(model):
+            if name.endswith((".json", ".safetensors", ".txt", ".jinja")):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(hf_hub_download(model, name, revision=revision), folder / name)
 
     return cached(model.split("/")[-1], model, build)
 
@@ -168,6 +176,12 @@ def _warm_up(server: Server, model: str) -> None:
     with closing(HTTPConnection("127.0.0.1", server.port, timeout=400)) as connection:
         connection.request("POST", "/v1/completions", json.dumps(body), {"content-type": "application/json"})
         connection.getresponse().read()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def downloaded_model() -> None:
+    """Before any test, so that a gateway that is given the model's id finds it cached."""
+    model_folder()
 
 
 @pytest.fixture(scope="session")

@@ -5,14 +5,14 @@ import shutil
 import huggingface_hub
 import pytest
 
-from tests.support.engines import MODEL
+from tests.support.vision import VISION_MODEL
 from tokenway.gateway.text.loading.folders import TEXT_FILES, load_model_text
 
 
 @pytest.mark.parametrize("lost", [None, "trees", "generation_config.json"])
 def test_the_hub_is_asked_only_if_the_cached_copy_may_be_incomplete(lost, tmp_path, monkeypatch):
     download = huggingface_hub.snapshot_download
-    folder = download(MODEL, allow_patterns=TEXT_FILES, cache_dir=tmp_path)
+    folder = download(VISION_MODEL, allow_patterns=TEXT_FILES, cache_dir=tmp_path)
     if lost == "trees":
         shutil.rmtree(next(tmp_path.glob("*/trees")))
     elif lost:
@@ -26,5 +26,5 @@ def test_the_hub_is_asked_only_if_the_cached_copy_may_be_incomplete(lost, tmp_pa
         return folder
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", spy)
-    assert "default" in load_model_text(MODEL).templates
-    assert asked == ([MODEL] if lost else [])
+    assert "default" in load_model_text(VISION_MODEL).templates
+    assert asked == ([VISION_MODEL] if lost else [])
