@@ -20,7 +20,7 @@ run: $(VENV)/.$(ENGINE)  ## Serve MODEL on port 8000; ARGS are more flags for `t
 test: $(VENV)/.test chromium  ## Every test, on the real engines; ARGS go to pytest
 	$(BIN)/pytest $(ARGS)
 
-quick: $(VENV)/.test  ## The tests that need no weights and no other program
+quick: $(VENV)/.test  ## The tests that run no model and no other program
 	$(BIN)/pytest -m 'not slow' $(ARGS)
 
 lint: $(VENV)/.test
