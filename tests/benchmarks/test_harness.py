@@ -119,3 +119,6 @@ def test_publishing_rewrites_the_figures_and_nothing_else(tmp_path):
     assert text.partition(BEGIN)[0] == PAGE.read_text().partition(BEGIN)[0]
     assert text.partition(END)[2] == PAGE.read_text().partition(END)[2]
     assert "Toasting" in page.with_suffix(".svg").read_text()
+    (tmp_path / "vllm.json").unlink()
+    publish(tmp_path, page)
+    assert "Measured on a toaster, on 2026-01-03. Parts not run:" in page.read_text()
