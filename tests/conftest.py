@@ -1,7 +1,12 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 pytest_plugins = ["tests.support.engines"]
+
+# Many images set this, and then each of vLLM's processes compiles its imports anew, which doubles their time.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
