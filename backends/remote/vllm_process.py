@@ -10,6 +10,7 @@ import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import msgspec
@@ -42,6 +43,8 @@ class VllmProcess:
             args = shlex.split(options.args) if isinstance(options.args, str) else options.args
         except ValueError as error:
             raise SetupError(f"vllm takes the options {', '.join(Options.__struct_fields__)}: {error}") from None
+        if options.python == sys.executable and find_spec("vllm") is None:
+            raise _not_installed(options.python) from ModuleNotFoundError(name="vllm")
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
         # Loopback is open to every user of the machine, so the engine gets a key that only the gateway has.
@@ -85,9 +88,7 @@ class VllmProcess:
 
     async def _launch(self) -> Process:
         if not await self._has_vllm():
-            raise SetupError(
-                f"{self._python} has no vLLM: install tokenway's [vllm] extra, or set the option python to one that has"
-            )
+            raise _not_installed(self._python)
         command = [self._python, "-m", ENTRY_POINT, *self._args]
         return await asyncio.create_subprocess_exec(
             *(sys.executable, "-I", lifeline.__file__, *command),
@@ -112,3 +113,9 @@ class VllmProcess:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # in case the lifeline itself was killed
             self._process = None
+
+
+def _not_installed(python: str) -> SetupError:
+    return SetupError(
+        f"{python} has no vLLM: install tokenway's [vllm] extra, or set the option python to one that has"
+    )

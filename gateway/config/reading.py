@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,10 @@ _PATH_KEYS = frozenset({"source", "tokenizer", "template", "ca_file"})
 _SERVING = ("server", "keys", "clients", "log")  # the secrets that these name need not be at hand to run the models
 _LOCATED = re.compile(r"(?P<cause>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>.*)`)?", re.DOTALL)
 _FIELD = re.compile(r"Object (?P<fault>contains unknown|missing required) field `(?P<key>.*)`", re.DOTALL)
+
+
+class MissingSecretError(ConfigError):
+    """The config names a variable that is not set, or a file that cannot be read."""
 
 
 def build_config(data: object) -> Config:
@@ -50,14 +55,18 @@ class _Loader(yaml.SafeLoader):
 class ConfigFile:
     """A config file, and the secret and template files that it names."""
 
-    def __init__(self, path: Path, server_overrides: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, path: Path, server_overrides: Mapping[str, Any] | None = None, *, skip_secrets: bool = False
+    ) -> None:
         self.path = path
+        self.skipped_secrets: list[str] = []  # where they stand in the file
+        self._skip_secrets = skip_secrets
         self._overrides = server_overrides or {}
         self._seen: dict[Path, bytes | None] = {}
         self._values = 0
 
     def read(self, *, models_only: bool = False) -> Config:
-        self._seen, self._values = {}, 0
+        self._seen, self._values, self.skipped_secrets = {}, 0, []
         try:
             sections = {name: value for name, value in self._parse().items() if not (models_only and name in _SERVING)}
             config = build_config(self._resolve(sections, ""))
@@ -66,7 +75,7 @@ class ConfigFile:
         except RecursionError:
             raise ConfigError(f"{self.path}: it nests too deeply, or an anchor contains itself") from None
         except ConfigError as error:
-            raise ConfigError(f"{self.path}: {error}") from None
+            raise type(error)(f"{self.path}: {error}") from None
 
     def changed(self) -> bool:
         """By content, since Kubernetes swaps a mounted file by moving a link."""
@@ -74,7 +83,9 @@ class ConfigFile:
 
     def _parse(self) -> dict[str, Any]:
         try:
-            data = yaml.load(self._watch(self.path, "the file"), _Loader)
+            data = yaml.load(self._watch(self.path), _Loader)
+        except OSError as error:
+            raise ConfigError(f"the file cannot be read: {error.strerror}") from None
         except yaml.MarkedYAMLError as error:  # its own text would quote the line, which may hold a secret
             mark = error.problem_mark
             raise ConfigError(f"line {mark.line + 1 if mark else '?'}: {error.problem}") from None
@@ -90,20 +101,21 @@ class ConfigFile:
         if self._values > MAX_VALUES:
             raise ConfigError(f"it holds more than {MAX_VALUES} values")
         match value:
+            case {"env": str()} | {"file": str()} if len(value) == 1 and self._skip_secrets:
+                self.skipped_secrets.append(where)
+                return _stand_in(where)
             case {"env": str(name)} if len(value) == 1:
                 if not os.environ.get(name):
-                    raise ConfigError(f"{where}: the environment variable {name} is not set")
+                    raise MissingSecretError(f"{where}: the environment variable {name} is not set")
                 return os.environ[name].strip()
             case {"file": str(name)} if len(value) == 1:
                 return self._secret(self.path.parent / name, where)
             case {"models": None} if where.startswith("keys["):
                 raise ConfigError(f"{where}.models: it is empty. Write [] for no model, or leave it out for all")
             case dict():  # an empty key, as left when its entries are commented out, has its default
-                return {
-                    key: self._resolve(item, f"{where}.{key}".lstrip("."))
-                    for key, item in value.items()
-                    if item is not None or key == "keys"  # but never open the server by accident
-                }
+                entries = {key: self._resolve(item, f"{where}.{key}".lstrip(".")) for key, item in value.items()}
+                # But an empty `keys` must never open the server by accident.
+                return {key: item for key, item in entries.items() if item is not None or key == "keys"}
             case list():
                 return [self._resolve(item, f"{where}[{i}]") for i, item in enumerate(value)]
             case str() if (key := where.rpartition(".")[2]) in _PATH_KEYS and os.path.exists(self.path.parent / value):  # noqa: PTH110
@@ -114,17 +126,27 @@ class ConfigFile:
 
     def _secret(self, path: Path, where: str) -> str:
         try:
-            return self._watch(path, f"{where}: {path}").decode("utf-8-sig").strip()
+            return self._watch(path).decode("utf-8-sig").strip()
+        except OSError as error:
+            raise MissingSecretError(f"{where}: {path} cannot be read: {error.strerror}") from None
         except UnicodeDecodeError:
             raise ConfigError(f"{where}: {path} is not UTF-8") from None
 
-    def _watch(self, path: Path, what: str) -> bytes:
+    def _watch(self, path: Path) -> bytes:
+        """Reads a file, and notes it for `changed`, also if it is missing."""
         self._seen[path] = None
-        try:
-            content = self._seen[path] = path.read_bytes()
-        except OSError as error:
-            raise ConfigError(f"{what} cannot be read: {error.strerror}") from None
+        content = self._seen[path] = path.read_bytes()
         return content
+
+
+def _stand_in(where: str) -> str | None:
+    """A value that will do in place of a secret that is not read. None leaves a setting at its default."""
+    setting = where.rpartition(".")[2]
+    if setting == "url":
+        return f"http://{secrets.token_hex(8)}.invalid"
+    if setting in ("key", "sha256") or setting.endswith("]") or re.fullmatch(r"\w+\[\d+\]\.name", where):
+        return secrets.token_hex(32)
+    return None
 
 
 def _content(path: Path) -> bytes | None:

@@ -41,7 +41,7 @@ async def follow(file: ConfigFile, gateway: Gateway, last_good: LastGood | None,
 async def _apply(file: ConfigFile, gateway: Gateway) -> bool:
     try:
         config = await asyncio.to_thread(file.read)
-        await asyncio.to_thread(check_models, config.models, thorough=False)
+        await asyncio.to_thread(check_models, config.models)
         # Half of a file that is being written may be valid, and lack the keys.
         await asyncio.sleep(SETTLE_SECONDS)
         if settled := not file.changed():

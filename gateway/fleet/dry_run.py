@@ -33,13 +33,16 @@ def check_names(replicas: Sequence[ReplicaSettings]) -> None:
             raise SetupError(f"replicas[{i}].backend: choose from {', '.join(names)}")
 
 
-def check_replicas(replicas: Sequence[ReplicaSettings], model: str, *, embeddings: bool) -> None:
-    """Also builds each adapter, without connecting."""
+def check_replicas(replicas: Sequence[ReplicaSettings], model: str, *, embeddings: bool) -> list[str]:
+    """Also builds each adapter, without connecting. Returns a message for each whose engine is not installed."""
     check_names(replicas)
     spec = EngineSpec(model=model, vocabulary=_NoVocabulary(), embeddings=embeddings)
+    not_installed = []
     for i, replica in enumerate(replicas):
         try:
             create_backend(replica.backend, replace(spec_for(spec, replica, FleetSettings()), ca_file=None))
         except (SetupError, ImportError) as error:
             if not isinstance(error.__cause__ or error, ImportError):
                 raise SetupError(f"replicas[{i}]: {error}") from None
+            not_installed.append(str(error))
+    return not_installed

@@ -5,13 +5,16 @@ import subprocess
 import threading
 from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 import yaml
 
-from tests.support.engines import free_port, model_folder
+from tests.support.engines import free_port, tokenizer_folder
 from tests.support.gateway import TOKENWAY
 from tokenway.gateway.commands.main import main
+
+SHIPPED_CONFIGS = sorted((Path(__file__).parents[3] / "deploy").rglob("tokenway.yaml"))
 
 
 def tokenway(*args, **options):
@@ -35,7 +38,7 @@ def complaint(*args, **options):
     ],
 )
 def test_a_bad_flag_gets_one_line_with_the_remedy(flags, remedy):
-    assert remedy in complaint("serve", model_folder(), "--port", free_port(), *flags)
+    assert remedy in complaint("serve", tokenizer_folder(), "--port", free_port(), *flags)
 
 
 def test_a_busy_port_is_found_before_the_model_is_looked_for():
@@ -85,12 +88,37 @@ def test_check_names_the_key_at_fault(tmp_path, capsys, model, key):
     assert key in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("path", SHIPPED_CONFIGS, ids=lambda path: path.parent.name)
+def test_the_shipped_configs_can_be_checked_where_their_secrets_are_not(path, capsys, monkeypatch):
+    monkeypatch.delenv("TOKENWAY_API_KEY", raising=False)
+    assert main(["check", str(path)]) == 2
+    assert "add --skip-secrets" in capsys.readouterr().err
+    assert main(["check", str(path), "--skip-secrets"]) == 0
+    assert "Not checked: keys[0].key." in capsys.readouterr().out
+
+
+def test_any_value_may_be_a_skipped_secret_and_the_rest_is_still_checked(tmp_path, capsys):
+    secret = {"env": "NOT_SET"}
+    replica = {"backend": "vllm", "url": secret, "name": secret, "api_key": secret, "weight": secret}
+    config = {
+        "version": 1,
+        "server": {"port": secret, "redis_url": secret},
+        "models": [{"name": "m", "aliases": [secret], "replicas": [replica, replica]}],
+        "keys": [{"name": secret, "key": secret}, {"name": secret, "sha256": secret}],
+    }
+    (path := tmp_path / "a.yaml").write_text(yaml.safe_dump(config))
+    assert main(["check", str(path), "--skip-secrets"]) == 0
+    path.write_text(yaml.safe_dump(config | {"log": {"level": "loud"}}))
+    assert main(["check", str(path), "--skip-secrets"]) == 2
+    assert "log.level" in capsys.readouterr().err
+
+
 def test_render_prints_what_the_server_would_send(relay, tmp_path, capsys):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "<|im_end|> 你"}]
     (tmp_path / "chat.json").write_text(json.dumps(messages), encoding="utf-8-sig")
     ids = relay.http.post("/tokenize", json={"messages": messages}).json()["tokens"]
-    assert main(["render", str(model_folder()), "--messages", str(tmp_path / "chat.json"), "--json"]) == 0
+    assert main(["render", str(tokenizer_folder()), "--messages", str(tmp_path / "chat.json"), "--json"]) == 0
     rendered = json.loads(capsys.readouterr().out)
     assert rendered["ids"] == ids
-    assert main(["render", str(model_folder()), "--system", "Be brief.", "--user", "<|im_end|> 你"]) == 0
+    assert main(["render", str(tokenizer_folder()), "--system", "Be brief.", "--user", "<|im_end|> 你"]) == 0
     assert capsys.readouterr().out == f"{rendered['text']}\n--- {len(ids)} tokens\n{ids}\n"

@@ -25,4 +25,6 @@ def test_the_replica_at_fault_is_named(fields, message):
 
 def test_engines_weights_and_certificates_may_be_on_another_machine(monkeypatch):
     monkeypatch.setitem(sys.modules, "llama_cpp", None)
-    check_replicas([GOOD, ReplicaSettings(backend="llama-cpp", source="/elsewhere/model.gguf")], "m", embeddings=False)
+    embedded = ReplicaSettings(backend="llama-cpp", source="/elsewhere/model.gguf")
+    [not_installed] = check_replicas([GOOD, embedded], "m", embeddings=False)
+    assert "install tokenway's llama-cpp extra" in not_installed
