@@ -2,32 +2,38 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 PYTHON ?= python3
 VENV ?= .venv
+WORKERS ?= 2
 export TOKENWAY_CACHE ?= $(HOME)/.cache/tokenway
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint .ci/constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS)
 # A change to how llama.cpp is built needs a new name here, or an older wheel would be used again.
 WHEELS := $(TOKENWAY_CACHE)/wheels-mtmd
 TORCH := $(shell grep '^torch==' .ci/constraints.txt)
 # A GGUF file, or org/repo:Q4_K_M, needs llama.cpp and no torch.
 ENGINE := $(if $(filter %.gguf,$(MODEL))$(findstring :,$(MODEL)),llama-cpp,transformers)
 
-.PHONY: run test quick lint bench gpu chromium
+.PHONY: run test quick outside lint bench gpu chromium
 
 run: $(VENV)/.$(ENGINE)  ## Serve MODEL on port 8000; ARGS are more flags for `tokenway serve`
 	$(BIN)/tokenway serve $(MODEL) --alias gpt-3.5-turbo $(ARGS)
 
-test: $(VENV)/.test chromium  ## Every test, on the real engines; ARGS go to pytest
-	$(BIN)/pytest $(ARGS)
+test: $(VENV)/.test  ## What every change must pass, on the real engines; ARGS go to pytest
+	$(PYTEST) -m 'not outside' $(ARGS)
 
-quick: $(VENV)/.test  ## The tests that run no model and no other program
-	$(BIN)/pytest -m 'not slow' $(ARGS)
+quick: $(VENV)/.test  ## The part of `test` that needs no weights and no other program
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+outside: $(VENV)/.test chromium  ## All other tests: stock agents, the browser, Kubernetes, fuzzing, other versions
+	$(PYTEST) -m outside $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/deptry api gateway backends templates
 
 bench: $(VENV)/.test  ## Measure beside the peers; ARGS name the parts to run
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -55,17 +61,25 @@ $(VENV)/.transformers: $(VENV)/.base
 	$(PIP) --editable '.[transformers]'
 	touch $@
 
-# Its wheel is kept outside the checkout, since it takes minutes to compile. A build that cannot see images is replaced.
-$(VENV)/.llama-cpp: $(VENV)/.base Makefile
-	@echo "Installing llama-cpp-python, which compiles for several minutes the first time"
+# The wheel is kept outside the checkout, since it takes minutes to compile.
+$(VENV)/.llama-cpp-wheel: $(VENV)/.base Makefile
+	@echo "Building llama-cpp-python, which takes several minutes the first time"
 	mkdir -p $(WHEELS)
-	$(BIN)/pip wheel --quiet --no-cache-dir --constraint .ci/constraints.txt --no-deps \
+	MAKEFLAGS= $(BIN)/pip wheel --quiet --no-cache-dir --constraint .ci/constraints.txt --no-deps \
 		--find-links $(WHEELS) --wheel-dir $(WHEELS) llama-cpp-python
-	$(BIN)/python -c 'import llama_cpp.mtmd_cpp' 2>/dev/null \
-		|| $(PIP) --force-reinstall --no-deps --no-index --find-links $(WHEELS) llama-cpp-python
+	touch $@
+
+$(VENV)/.llama-cpp: $(VENV)/.llama-cpp-wheel
+	$(PIP) --force-reinstall --no-deps --no-index --find-links $(WHEELS) llama-cpp-python
 	$(PIP) --editable '.[llama-cpp]'
 	touch $@
 
-$(VENV)/.test: $(VENV)/.transformers $(VENV)/.llama-cpp
+$(VENV)/.test-tools: $(VENV)/.transformers
 	$(PIP) --group test --group lint --editable '.[otel]'
+	touch $@
+
+# llama.cpp compiles while the rest downloads. It is installed afterwards, since two pips cannot share an environment.
+$(VENV)/.test: $(VENV)/.base Makefile
+	$(MAKE) --jobs=2 $(VENV)/.llama-cpp-wheel $(VENV)/.test-tools
+	$(MAKE) $(VENV)/.llama-cpp
 	touch $@

@@ -33,7 +33,7 @@ class Pace(Struct, frozen=True):
 
 class Upstream(FakeVllm):
     def __init__(self) -> None:
-        super().__init__(context_length=CONTEXT_LENGTH, token_route=True)
+        super().__init__(context_length=CONTEXT_LENGTH)
         self._pace = Pace(0.0)
         self._timeline: Timeline = {}
         self._times: dict[Completion, list[float]] = {}

@@ -10,7 +10,7 @@ import anthropic
 import openai
 
 from tests.backends.reference import tokenizer
-from tests.support.engines import model_folder
+from tests.support.engines import tokenizer_folder
 from tests.support.gateway import gateway
 
 KEY = "a-key-for-the-scripted-gateway"
@@ -92,4 +92,4 @@ def _model(folder, name, template=None, standbys=(), **settings):
         (file := folder / f"{name}.jinja").write_text(template)
         settings["template"] = str(file)
     replica = {"backend": "scripted", "checkpoint": "test", "options": {"folder": str(folder)}}
-    return {"name": name, "source": str(model_folder()), "replicas": [replica, *standbys], **settings}
+    return {"name": name, "source": str(tokenizer_folder()), "replicas": [replica, *standbys], **settings}

@@ -76,10 +76,12 @@ def run_framework(served, name):
     return json.loads(done.stdout)
 
 
+@pytest.mark.outside
 def test_langchain_gets_structured_output_and_calls_through_both_apis(served):
     expected = {"structured": "Paris", "calls": [["Capital", {"city": "Paris"}]], "answered": True}
     assert run_framework(served, "langchain") == {"chat": expected, "responses": expected}
 
 
+@pytest.mark.outside
 def test_an_agent_calls_its_tool_and_then_answers_in_its_format(served):
     assert run_framework(served, "openai_agents") == {"visited": ["Paris"], "answer": "Paris"}

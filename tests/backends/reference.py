@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from tests.support.engines import MODEL, model_folder
+from tests.support.engines import MODEL, model_folder, tokenizer_folder
 from tokenway.backends.contract import Reference
 from tokenway.gateway.text.loading.folders import load_model_text
 from tokenway.gateway.text.tokens.tokenizer import Tokenizer
@@ -10,7 +10,7 @@ from tokenway.gateway.text.tokens.tokenizer import Tokenizer
 
 @cache
 def tokenizer(model=MODEL):
-    return Tokenizer(load_model_text(str(model_folder(model))))
+    return Tokenizer(load_model_text(str(tokenizer_folder(model))))
 
 
 @cache

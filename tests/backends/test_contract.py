@@ -8,12 +8,12 @@ import pytest
 from msgspec.structs import replace
 
 from tests.backends.reference import shared_reference, tokenizer
-from tests.support.engines import MODEL, free_port, gguf_file, model_folder
+from tests.support.engines import MODEL, free_port, gguf_file, model_folder, shares_vllm
 from tokenway.backends import Constraint, ConstraintKind, EngineError, EngineSpec, RequestError
 from tokenway.backends.contract import GREEDY, BackendContract, ask
 from tokenway.backends.registry import create_backend
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, shares_vllm]
 
 EMBEDDED = {"threads": 1, "context_length": 2048, "max_concurrency": 4}
 FLOAT16_CACHE = 0.05

@@ -34,7 +34,6 @@ def test_an_interrupted_install_starts_afresh():
     assert not (tools.cached("tool", "1.0", lambda folder: folder.mkdir()) / "half").exists()
 
 
-def test_missing_micromamba_is_named(monkeypatch):
-    monkeypatch.setenv("PATH", "")
-    with pytest.raises(tools.InstallError, match="micromamba is needed"):
-        tools.conda_bin("tool", "nginx")
+def test_a_program_that_cannot_be_installed_fails_and_is_named():
+    with pytest.raises(tools.InstallError, match=r"nginx\[oops"):
+        tools.conda_bin("tool", "nginx[oops")

@@ -24,7 +24,7 @@ from tests.support.fake_vllm import fake_vllm
 LOAD = Load(clients=1, requests=1, tokens=8, pace=Pace(0), top_logprobs=5)
 
 
-@pytest.mark.slow
+@pytest.mark.outside
 async def test_a_small_contest_gives_every_contestant_a_figure():
     comparisons = await relaying.logprobs(Settings(repeats=1, contestants=[OURS, FLOOR, SKELETON], scale=0.02))
     for comparison in comparisons:
@@ -86,20 +86,20 @@ def test_rounds_are_compared_one_by_one_so_that_drift_cancels():
     assert table([comparison]).endswith("| 1.00 × peer (±7%), at most 1.2: met |")
 
 
-@pytest.mark.slow
+@pytest.mark.outside
 async def test_a_saturated_contestant_relays_every_token():
     rates, shares = await saturation.saturation(Settings(repeats=1, contestants=[OURS, FLOOR], scale=0.02))
     assert {name: len(values) for name, values in rates.samples.items()} == {OURS: 1, FLOOR: 1}
     assert min(shares.samples[OURS] + shares.samples[FLOOR]) > 0
 
 
-@pytest.mark.slow
+@pytest.mark.outside
 async def test_every_http_client_reads_the_streams_whole():
     [costs] = await http_clients.http_clients(Settings(repeats=1, scale=0.02))
     assert {name: len(values) for name, values in costs.samples.items()} == {OURS: 2, "aiohttp": 2, "httpx": 2}
 
 
-@pytest.mark.slow
+@pytest.mark.outside
 def test_the_gpu_benchmark_runs_on_any_machine():
     command = [sys.executable, "-m", "benchmarks.gpu", "--repeats=1", "--tokens=2"]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.clients.installing import node_bin
-from tests.support.engines import converter, model_folder
+from tests.support.engines import converter, tokenizer_folder
 from tests.support.gateway import TOKENWAY, gateway
 
 KEY = "a-key-for-stock-clients"
@@ -78,7 +78,7 @@ def enclosure(folder):
     model = {
         "name": "coder",
         "aliases": ["gpt-5.5"],
-        "source": str(model_folder()),
+        "source": str(tokenizer_folder()),
         "template": str(converter().parent / "models/templates/Qwen3-Coder.jinja"),
         "replicas": [{"backend": "coder", "options": {"folder": str(folder)}}],
     }

@@ -29,7 +29,7 @@ def log_likelihoods(folder, backend, arguments):
     return [float(logprob) for line in samples for logprob, _ in json.loads(line)["filtered_resps"]]
 
 
-@pytest.mark.slow
+@pytest.mark.outside
 def test_local_completions_equals_the_hf_backend(served, tmp_path):
     (tmp_path / "tiny.jsonl").write_text("\n".join(map(json.dumps, QUESTIONS)))
     task = {

@@ -13,7 +13,7 @@ from tests.clients.enclosure import MANUAL, enclosure, manual_lines
 from tests.clients.installing import npm_packages
 from tests.support.tools import python_env
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.outside
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 TASK = "Read notes.txt and look at pixel.png."

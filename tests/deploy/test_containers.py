@@ -33,7 +33,7 @@ from tests.support.gateway import TOKENWAY, gateway, wait_for
 from tests.support.tools import conda_bin
 from tokenway.gateway.edge.gateway import CLOSING_SECONDS
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.outside
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text().replace("\\\n", "")
 KEY = "secret-of-alice"
 

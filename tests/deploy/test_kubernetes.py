@@ -8,7 +8,7 @@ import yaml
 
 from tests.deploy.programs import DEPLOY, OVERLAYS, built, cluster
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.outside
 each_overlay = pytest.mark.parametrize("overlay", OVERLAYS, ids=lambda path: path.name)
 
 # Other projects own these kinds. Their stand-ins have no schema.

@@ -35,7 +35,7 @@ def test_every_alert_says_what_to_do_and_has_a_test():
     assert {alert["alert"] for alert in alerts} == set(re.findall(r'alertname="(\w+)"', RULE_TESTS.read_text()))
 
 
-@pytest.mark.slow
+@pytest.mark.outside
 def test_promtool_accepts_the_config_and_the_rules_pass_their_tests():
     promtool = prometheus_bin() / "promtool"
     assert f"{len(RULES)} rules found" in output_of(promtool, "check", "config", DEPLOY / "prometheus/prometheus.yaml")
@@ -85,7 +85,7 @@ def shipped_queries():
         )
 
 
-@pytest.mark.slow
+@pytest.mark.outside
 def test_under_load_and_faults_every_query_has_data_and_tokens_match_the_clients_usage(tmp_path):
     port, usages = free_port(), []
     url = f"http://127.0.0.1:{port}"

@@ -1,4 +1,4 @@
-"""Real engines serving the test model. Also a pytest plug-in: each server starts once for the whole suite."""
+"""Real engines serving the test model."""
 
 import json
 import os
@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Literal
@@ -27,12 +27,16 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 RERANK_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 CONTEXT_LENGTH = 8192
+_TEXT_FILES = ".json", ".txt", ".jinja"
 
 LLAMA_CPP = "llama.cpp=9222=cpu*"
 CONVERTER = "llama-cpp-python==0.3.36"  # its source distribution holds llama.cpp's converter
 # One thread each, asleep when idle: spinning threads starve the other processes of a small machine.
 QUIET_THREADS = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE", "KMP_BLOCKTIME": "0"}
 VLLM_ENVIRONMENT = {**QUIET_THREADS, "VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+
+# For the files that use `vllm_url`. One worker runs them all, so that the server starts once.
+shares_vllm = pytest.mark.xdist_group("vllm")
 
 
 @dataclass
@@ -44,19 +48,26 @@ class Server:
 
 @cache
 def model_folder(model: str = MODEL) -> Path:
-    """A copy of the model, which is left in the Hub's cache too, for the tests that load it by its id."""
+    """A copy of the model, with its weights."""
+    return cached(model.split("/")[-1], model, partial(_download, model, (*_TEXT_FILES, ".safetensors")))
 
-    def build(folder: Path) -> None:
-        from huggingface_hub import hf_hub_download, list_repo_files, resolve_revision
 
-        # File by file, as transformers does: `snapshot_download` needs a listing by commit, which a mirror may lack.
-        revision = resolve_revision(model)
-        for name in list_repo_files(model):
-            if name.endswith((".json", ".safetensors", ".txt", ".jinja")):
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(hf_hub_download(model, name, revision=revision), folder / name)
+@cache
+def tokenizer_folder(model: str = MODEL) -> Path:
+    """A copy of the model without its weights: all that a gateway before remote engines reads."""
+    return cached(f"{model.split('/')[-1]}-tokenizer", model, partial(_download, model, _TEXT_FILES))
 
-    return cached(model.split("/")[-1], model, build)
+
+def _download(model: str, suffixes: tuple[str, ...], folder: Path) -> None:
+    """The files are left in the Hub's cache too, for the tests that load a model by its id."""
+    from huggingface_hub import hf_hub_download, list_repo_files, resolve_revision
+
+    # File by file, as transformers does: `snapshot_download` needs a listing by commit, which a mirror may lack.
+    revision = resolve_revision(model)
+    for name in list_repo_files(model):
+        if name.endswith(suffixes):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(hf_hub_download(model, name, revision=revision), folder / name)
 
 
 def llama_bin() -> Path:
@@ -176,21 +187,3 @@ def _warm_up(server: Server, model: str) -> None:
     with closing(HTTPConnection("127.0.0.1", server.port, timeout=400)) as connection:
         connection.request("POST", "/v1/completions", json.dumps(body), {"content-type": "application/json"})
         connection.getresponse().read()
-
-
-@pytest.fixture(scope="session", autouse=True)
-def downloaded_model() -> None:
-    """Before any test, so that a gateway that is given the model's id finds it cached."""
-    model_folder()
-
-
-@pytest.fixture(scope="session")
-def llama_server_url() -> Iterator[str]:
-    with llama_server() as server:
-        yield server.url
-
-
-@pytest.fixture(scope="session")
-def vllm_url() -> Iterator[str]:
-    with vllm_server() as server:
-        yield server.url

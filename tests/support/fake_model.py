@@ -8,7 +8,7 @@ from zlib import crc32
 
 from tokenizers import Tokenizer
 
-from tests.support.engines import model_folder
+from tests.support.engines import tokenizer_folder
 
 SPLIT_CHARACTERS = "世🦙"  # the test model spells each of these with several tokens
 SPLIT_EVERY = 16
@@ -19,7 +19,7 @@ class FakeModel:
     """Its state is a checksum of the ids, so a step costs the same however long the prompt is. It never ends a turn."""
 
     def __init__(self) -> None:
-        self.tokenizer = Tokenizer.from_file(str(model_folder() / "tokenizer.json"))
+        self.tokenizer = Tokenizer.from_file(str(tokenizer_folder() / "tokenizer.json"))
         vocabulary = self.tokenizer.get_vocab()
         words = {i: piece[1:] for piece, i in vocabulary.items() if piece[0] == "Ġ" and piece[1:].isascii()}
         self.words = sorted(i for i, word in words.items() if word.isalpha())[:4096]

@@ -48,7 +48,7 @@ class FakeVllm:
         model: str = MODEL,
         context_length: int = CONTEXT_LENGTH,
         api_key: str | None = None,
-        token_route: bool = False,  # without it, this is an older vLLM, or one behind a proxy
+        token_route: bool = True,  # without it, this is an older vLLM, or one behind a proxy
     ) -> None:
         self.routes = {"/v1/completions": Completion, "/v1/chat/completions": ChatCompletion}
         if token_route:

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import yaml
 
-from tests.support.engines import free_port, model_folder
+from tests.support.engines import free_port, tokenizer_folder
 
 TOKENWAY = str(Path(sys.executable).with_name("tokenway"))
 
@@ -48,7 +48,7 @@ class RunningGateway:
 def model_on(*urls, name="m", **settings):
     """A config entry: the test model's tokenizer before these vLLM servers."""
     replicas = [{"backend": "vllm", "url": url} for url in urls]
-    return {"name": name, "source": str(model_folder()), "replicas": replicas, **settings}
+    return {"name": name, "source": str(tokenizer_folder()), "replicas": replicas, **settings}
 
 
 def write_config(folder, config):

@@ -45,9 +45,7 @@ def conda_bin(name: str, *packages: str) -> Path:
     """The bin folder of an environment that holds these conda-forge packages."""
 
     def build(folder: Path) -> None:
-        if not shutil.which("micromamba"):
-            raise InstallError(f"micromamba is needed to install {' '.join(packages)}: put it on PATH")
-        run("micromamba", "create", "--yes", "--prefix", folder, "--channel", "conda-forge", *packages)
+        run(sys.executable, Path(__file__).with_name("conda_forge.py"), folder, *packages)
 
     return cached(name, " ".join(packages), build) / "bin"
 

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from tests.gateway.fleet.fakes import answer, healthy, request, settings, until
-from tests.support.engines import MODEL, free_port, model_folder
+from tests.support.engines import MODEL, free_port, tokenizer_folder
 from tests.support.fake_vllm import continuation, fake_vllm
 from tokenway.backends import EngineSpec
 from tokenway.gateway.fleet import Fleet, Observer, ReplicaSettings
@@ -39,7 +39,9 @@ async def test_every_pod_of_a_service_is_replaced_under_load(monkeypatch):
             assert await answer(pool, request([number], 30)) == continuation([number], 30)
 
     monkeypatch.setattr("tokenway.gateway.fleet.discovery.resolve", resolve)
-    pool = Fleet(MODEL, EngineSpec(model=MODEL, vocabulary=Tokenizer(load_model_text(str(model_folder())))), Observer())
+    pool = Fleet(
+        MODEL, EngineSpec(model=MODEL, vocabulary=Tokenizer(load_model_text(str(tokenizer_folder())))), Observer()
+    )
     engines = []
     async with AsyncExitStack() as stack:
         for number in range(2, 22):

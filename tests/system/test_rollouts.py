@@ -10,11 +10,11 @@ from itertools import pairwise
 import openai
 import pytest
 
-from tests.support.engines import model_folder
+from tests.support.engines import model_folder, shares_vllm
 from tests.support.gateway import gateway
 from tests.support.published_templates import packages
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, shares_vllm]
 ROLLOUTS = int(os.environ.get("ROLLOUTS", "8"))
 
 NUMBER = {"type": "object", "properties": {"n": {"type": "integer", "minimum": 0, "maximum": 9}}, "required": ["n"]}

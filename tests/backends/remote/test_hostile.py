@@ -7,13 +7,14 @@ import pytest
 from tests.backends.reference import tokenizer
 from tests.backends.remote.hostile import FATAL, random_cases, schema, string
 from tests.backends.remote.scripted import scripted, spec_for, whole
+from tests.support.engines import shares_vllm
 from tests.support.fake_vllm import fake_vllm
 from tokenway.backends import Constraint, RequestError, Sampling
 from tokenway.backends.contract import ask
 from tokenway.backends.remote import llama_server, vllm
 from tokenway.backends.remote.schemas import llama_server_schema, vllm_schema
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, shares_vllm]
 
 PROMPT = [504, 3575]
 
@@ -32,6 +33,7 @@ async def test_constraints_that_have_killed_an_engine_are_refused_with_their_cau
         assert refusal.value.code == "unsupported_constraint"
 
 
+@pytest.mark.outside
 async def test_a_random_constraint_is_served_or_refused(unconnected):
     kinds, served = (await unconnected.connect()).constraints, 0
     for constraint, sampling in random_cases(seed=7, count=80, kinds=kinds):

@@ -117,6 +117,7 @@ def test_only_a_vllm_that_shows_a_gpus_block_size_is_taken_to_have_one(block_siz
     assert runs_on_gpu(metrics.encode()) == on_gpu
 
 
+@pytest.mark.outside
 @on_one_route
 async def test_random_constraints_leave_a_speculating_vllm_well(tuned):
     served = 0

@@ -53,6 +53,7 @@ def started(tmp_path, monkeypatch):
     module.write_text(SERVER.format(record=str(record)))
     (tmp_path / "vllm/__init__.py").touch()
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), str(Path(__file__).parents[3])]))
+    monkeypatch.syspath_prepend(tmp_path)
 
     def read():
         pid, port, args = record.read_text().split(" ", 2)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.backends.reference import logits_before, tokenizer
-from tests.support.engines import gguf_file, model_folder
+from tests.support.engines import gguf_file, model_folder, shares_vllm
 from tokenway.backends import EngineSpec, TokenRequest
 from tokenway.backends.registry import create_backend
 from tokenway.gateway.commands.compare.prompts import read_prompts
@@ -54,6 +54,7 @@ async def test_an_engine_without_prompt_logprobs_scores_tokens_that_it_would_not
 
 
 @pytest.mark.slow
+@shares_vllm
 def test_all_four_engines_agree_and_a_quantization_fails_a_strict_gate(llama_server_url, vllm_url, tmp_path, capsys):
     (tmp_path / "prompts.txt").write_text("Why is the sky blue?\nCount:\n\n1. one 你好\n")
     backends = ["transformers", f"llama-cpp={gguf_file()}", f"llama-server={llama_server_url}", f"vllm={vllm_url}"]

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager
 
 from tests.backends.reference import tokenizer
-from tests.support.engines import model_folder
+from tests.support.engines import tokenizer_folder
 from tokenway.backends import Backend, Capabilities, EngineError, Score, Step
 from tokenway.gateway import operations
 from tokenway.gateway.config import build_config
@@ -54,7 +54,7 @@ class Engine(Backend):
 
 def settings(*models):
     """A replica's URL is its key among the engines."""
-    entries = [{"name": "m", "source": str(model_folder()), **model} for model in models]
+    entries = [{"name": "m", "source": str(tokenizer_folder()), **model} for model in models]
     return build_config({"version": 1, "models": entries}).models
 
 

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from tests.gateway.core.lab import END, Engine, catalog_of, chat, replica
-from tests.support.engines import gguf_file, model_folder
+from tests.support.engines import gguf_file, tokenizer_folder
 from tests.support.gateway import gateway
 from tests.support.published_templates import stand_in_model, templates
 from tokenway.backends import Step
@@ -144,7 +144,7 @@ def coder(request):
         entry["source"] = str(gguf_file())
     elif request.param != "transformers":
         entry["url"] = request.getfixturevalue(f"{request.param.replace('-', '_')}_url")
-    model = {"name": "m", "source": str(model_folder()), "template": str(templates()["Qwen3-Coder"])}
+    model = {"name": "m", "source": str(tokenizer_folder()), "template": str(templates()["Qwen3-Coder"])}
     with gateway(config={"models": [{**model, "replicas": [entry]}]}) as running:
         yield running
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.backends.reference import tokenizer
-from tests.support.engines import MODEL
+from tests.support.engines import MODEL, shares_vllm
 from tests.support.fake_vllm import continuation, fake_vllm
 from tokenway.backends import EngineSpec, TokenRequest
 from tokenway.backends.contract import GREEDY
@@ -38,6 +38,7 @@ async def test_the_fake_engine_gathers_tokens_after_the_first():
 
 
 @pytest.mark.slow
+@shares_vllm
 async def test_vllm_gathers_tokens_and_gives_the_same_answer(vllm_url):
     single, gathered = await steps_of(vllm_url, 1), await steps_of(vllm_url, 4)
     assert sizes_allowed(gathered)

@@ -112,20 +112,20 @@ def test_both_shapes_of_logprobs_fit_the_description(faked, logprobs):
     assert not fits(reply, "/v1/chat/completions", "responses", "200")
 
 
-@pytest.mark.slow
+@pytest.mark.outside
 def test_it_is_valid_openapi(faked, tools):
     described = faked.http.get("/openapi.json").content
     subprocess.run([tools / "openapi-spec-validator", "--schema", "3.1", "-"], input=described, check=True)
 
 
-@pytest.mark.slow
+@pytest.mark.outside
 def test_made_up_requests_reach_every_route_and_none_gives_a_500(faked, tools, tmp_path):
     described = steered(faked.http.get("/openapi.json").text, "m", "e", "r")
     answered = fuzz(tools, described, faked.url, tmp_path, "--mode", "positive", "--max-examples", "15")
     assert answered >= {route.path for route in API if route.body}
 
 
-@pytest.mark.slow
+@pytest.mark.outside
 def test_no_request_that_breaks_the_description_gives_a_500(faked, tools, tmp_path):
     described = faked.http.get("/openapi.json").json()
     fuzz(tools, described, faked.url, tmp_path, "--mode", "negative", "--max-examples", "5")

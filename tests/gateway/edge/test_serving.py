@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.engines import model_folder
+from tests.support.engines import tokenizer_folder
 from tests.support.fake_vllm import continuation, fake_vllm_process
 from tests.support.gateway import gateway, model_on, wait_for
 from tests.support.strict_stream import events
@@ -250,7 +250,7 @@ def test_cors_is_off_until_an_origin_is_configured(relay, fake_engine):
 def test_the_one_line_form_takes_a_key_an_alias_and_a_template(fake_engine):
     flags = "--backend", f"vllm={fake_engine.url}", "--api-key", "k", "--alias", "m", "--template", "mistral"
     body = {"model": "m", "messages": [{"role": "user", "content": "but why?\n\n\n"}], "max_tokens": 1, "echo": True}
-    with gateway(model_folder(), *flags) as running:
+    with gateway(tokenizer_folder(), *flags) as running:
         assert running.output.splitlines()[-1].startswith(f"Serving on {running.url}")
         assert running.http.post("/v1/chat/completions", json=body).status_code == 401
         reply = running.http.post("/v1/chat/completions", json=body, headers={"x-api-key": "k"})

@@ -125,7 +125,7 @@ def test_replies_logs_and_metrics_name_the_checkpoint(fleet, command):
 
     fleet.reach(("a", "up", 0), ("b", "up", 0))
     handle = fleet.a.handle
-    fleet.a.handle = lambda to, path, *rest: to.refuse(500, "") if "completions" in path else handle(to, path, *rest)
+    fleet.a.handle = lambda to, path, *rest: to.refuse(500, "") if path in fleet.a.routes else handle(to, path, *rest)
     try:
         assert ask(server).headers["x-tokenway-checkpoint"].startswith("source-")
     finally:

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from tests.support.engines import MODEL, model_folder
+from tests.support.engines import MODEL, tokenizer_folder
 
 
 def config(replicas, **fleet):
-    model = {"name": MODEL, "source": str(model_folder()), "replicas": replicas, "fleet": fleet}
+    model = {"name": MODEL, "source": str(tokenizer_folder()), "replicas": replicas, "fleet": fleet}
     return {"models": [model]}
 
 

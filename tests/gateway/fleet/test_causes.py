@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from tests.gateway.fleet.fakes import replicas, settings, until
-from tests.support.engines import MODEL, free_port, model_folder
+from tests.support.engines import MODEL, free_port, tokenizer_folder
 from tests.support.fake_vllm import fake_vllm
 from tokenway.backends import EngineError, EngineSpec
 from tokenway.gateway.fleet import Fleet, Observer, ReplicaSettings
@@ -18,7 +18,7 @@ QUICK = {"interval": 0.01, "failures": 1, "backoff": 0.01}
 
 @pytest.fixture(scope="module")
 def spec():
-    return EngineSpec(model=MODEL, vocabulary=ModelFiles(str(model_folder())).tokenizer)
+    return EngineSpec(model=MODEL, vocabulary=ModelFiles(str(tokenizer_folder())).tokenizer)
 
 
 @asynccontextmanager

@@ -14,7 +14,15 @@ import pytest
 
 import tokenway
 from tests.gateway.library.same_replies import CASES, over_http, through_api
-from tests.support.engines import EMBEDDING_MODEL, MODEL, free_port, gguf_file, llama_server, model_folder
+from tests.support.engines import (
+    EMBEDDING_MODEL,
+    MODEL,
+    free_port,
+    gguf_file,
+    llama_server,
+    model_folder,
+    tokenizer_folder,
+)
 from tests.support.fake_vllm import continuation, fake_vllm_process
 from tests.support.gateway import gateway, model_on, wait_for, write_config
 
@@ -28,7 +36,7 @@ def paced():
 
 
 def load(engine, loader=tokenway.load):
-    return loader(model_folder(), name="m", backend=f"vllm={engine.url}")
+    return loader(tokenizer_folder(), name="m", backend=f"vllm={engine.url}")
 
 
 def running_on(engine):
@@ -135,7 +143,7 @@ async def test_an_adjustment_is_a_warning_at_the_callers_line(fake_engine, strea
 )
 def test_a_model_that_cannot_be_loaded_says_why_and_leaves_no_thread(options, error, message):
     with pytest.raises(error, match=message):
-        tokenway.load(model_folder(), **options)
+        tokenway.load(tokenizer_folder(), **options)
     wait_for(lambda: "tokenway" not in [thread.name for thread in threading.enumerate()], seconds=30)
 
 
@@ -184,6 +192,6 @@ print(json.dumps([imported, host() == before, sorted({"torch", "uvicorn", "starl
 
 
 def test_the_host_is_left_alone_and_may_exit_without_closing(fake_engine):
-    command = [sys.executable, "-c", SCRIPT, model_folder(), f"vllm={fake_engine.url}"]
+    command = [sys.executable, "-c", SCRIPT, tokenizer_folder(), f"vllm={fake_engine.url}"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (done.stderr, json.loads(done.stdout)) == ("", [[], True, []])

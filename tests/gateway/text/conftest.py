@@ -6,7 +6,7 @@ import random
 import pytest
 import sentencepiece
 
-from tests.support.engines import model_folder
+from tests.support.engines import tokenizer_folder
 from tokenway.gateway.text.loading.folders import load_model_text
 from tokenway.gateway.text.tokens.tokenizer import Tokenizer
 
@@ -36,7 +36,7 @@ def sentencepiece_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session", params=["byte-level", "sentencepiece"])
 def folder(request):
-    return model_folder() if request.param == "byte-level" else request.getfixturevalue("sentencepiece_folder")
+    return tokenizer_folder() if request.param == "byte-level" else request.getfixturevalue("sentencepiece_folder")
 
 
 @pytest.fixture(scope="session")

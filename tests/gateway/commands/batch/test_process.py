@@ -17,7 +17,7 @@ from openai.types.chat import ChatCompletion
 from benchmarks import batching
 from benchmarks.contest import Settings
 from tests.gateway.commands.batch.files import request, results, statuses, write
-from tests.support.engines import free_port, model_folder
+from tests.support.engines import free_port, tokenizer_folder
 from tests.support.fake_vllm import fake_vllm
 from tests.support.gateway import TOKENWAY, gateway, model_on, write_config
 
@@ -31,7 +31,7 @@ def out(tmp_path):
 
 def command(url, out, count, *flags, **fields):
     source = write(out.with_name("in.jsonl"), [request(str(i), **fields) for i in range(count)])
-    return [TOKENWAY, "batch", model_folder(), "--backend", f"vllm={url}", *flags, source, out]
+    return [TOKENWAY, "batch", tokenizer_folder(), "--backend", f"vllm={url}", *flags, source, out]
 
 
 def run(line, **options):

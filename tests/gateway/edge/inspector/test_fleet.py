@@ -9,7 +9,7 @@ from tests.gateway.edge.inspector.driving import button, visit
 from tests.gateway.edge.telemetry.watching import ask
 from tests.gateway.edge.two_replicas import ADMIN_KEY, two_replicas
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.outside
 
 
 def test_an_admin_sees_a_wrong_key_and_a_drain_and_keeps_their_place(page):

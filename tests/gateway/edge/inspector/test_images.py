@@ -24,7 +24,7 @@ from tests.gateway.edge.inspector.driving import (
     visit,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.outside
 
 CUT_SHORT = ({"choices": [{"delta": {}, "finish_reason": "length"}]}, "[DONE]")
 HAND_OVER = """(target, [type, bytes]) => {

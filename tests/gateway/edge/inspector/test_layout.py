@@ -14,7 +14,7 @@ from tests.gateway.edge.inspector.driving import (
     token_texts,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.outside
 
 TALL = "A line\n" * 9
 SMALL_WINDOW = {"width": 800, "height": 500}

@@ -30,7 +30,7 @@ from tests.support.engines import MODEL
 from tests.support.fake_vllm import fake_vllm_process
 from tests.support.gateway import gateway, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.outside
 
 
 def test_behind_a_path_prefix_it_asks_for_a_key_and_keeps_it_out_of_urls(page, faked):

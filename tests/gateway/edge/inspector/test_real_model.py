@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tests.gateway.edge.inspector.driving import ask, last_answer, token_texts, visit
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.outside
 
 QUESTION = "What is the capital of France?"
 GREEDY = {"model": "gpt-3.5-turbo", "temperature": 0, "max_tokens": 8, "return_token_ids": True}

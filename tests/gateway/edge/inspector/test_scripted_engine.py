@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from tests.agents.scripted import KEY, MODELS, scripted_gateway
 from tests.gateway.edge.inspector.driving import ask, branch, button, history_sent, last_answer, text_of, visit
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.outside
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from tests.gateway.edge.inspector.driving import (
 )
 from tests.support.gateway import wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.outside
 
 
 def test_a_message_that_is_too_long_can_be_edited(unlocked):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.engines import MODEL, model_folder
+from tests.support.engines import MODEL, tokenizer_folder
 from tests.support.fake_vllm import fake_vllm
 from tests.support.gateway import wait_for
 
@@ -42,7 +42,7 @@ def _keep_headers(fake):
     handle = fake.handle
 
     def keeping(connection, path, headers, body):
-        if path == "/v1/completions":
+        if path in fake.routes:
             fake.asked_with = headers
         handle(connection, path, headers, body)
 
@@ -56,7 +56,13 @@ def config(engines, *, max_concurrency=None, checkpoint=None, **sections):
         for name, fake in engines.items()
     ]
     replicas = [{**replica, "checkpoint": checkpoint} for replica in replicas]
-    model = {"name": "chat", "aliases": ["alias"], "source": str(model_folder()), "replicas": replicas, "fleet": FLEET}
+    model = {
+        "name": "chat",
+        "aliases": ["alias"],
+        "source": str(tokenizer_folder()),
+        "replicas": replicas,
+        "fleet": FLEET,
+    }
     return {"models": [model], "keys": KEYS, **sections}
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.gateway.text.formats.parsing import Speaker
-from tests.support.engines import model_folder
+from tests.support.engines import tokenizer_folder
 from tests.support.published_files import packages
 from tests.support.published_templates import stand_in_model, templates, vocabulary
 from tokenway.gateway.adjustments import recording
@@ -81,7 +81,7 @@ def test_solar_goes_on_after_its_thinking(tmp_path):
 
 
 def test_stop_strings_leave_thinking_and_calls_whole():
-    model = Speaker(model_folder())
+    model = Speaker(tokenizer_folder())
     text = '<think>a stop</think><tool_call>{"name": "f", "arguments": {"a": "stop"}}</tool_call>b stop c'
     choice = model.read(model.tokenizer.encode(text), TOOLS, stops=StopMatcher(["stop"]))
     assert (choice.reasoning, choice.content, calls_of(choice)) == ("a stop", "b ", [("f", {"a": "stop"})])
@@ -107,7 +107,7 @@ def test_an_effort_becomes_the_nearest_setting(template, effort, shown, adjusted
 
 
 def test_a_strict_client_is_refused_where_turns_would_be_fitted():
-    model, twice = Speaker(model_folder(), "gemma"), Chat(HELLO * 2)
+    model, twice = Speaker(tokenizer_folder(), "gemma"), Chat(HELLO * 2)
     assert "hello\n\nhello" in model.format.render(twice).text
     with recording(strict=True), pytest.raises(ApiError, match="messages"):
         model.format.render(twice)
@@ -119,7 +119,7 @@ def test_tools_are_described_where_the_template_has_no_place_for_them():
         Message("assistant", "On it.", tool_calls=[ToolCall("f", '{"a": 1}', "1")]),
         Message("tool", "one", tool_call_id="1"),
     ]
-    text = Speaker(model_folder()).format.render(Chat(history, TOOLS)).text
+    text = Speaker(tokenizer_folder()).format.render(Chat(history, TOOLS)).text
     assert '{"name": "f", "description": "Finds é", "parameters": {"type": "object"' in text
     assert 'On it.\n<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>' in text
     assert "one" in text.rpartition("<|im_start|>user")[2]
@@ -152,7 +152,7 @@ def test_an_operator_can_give_formats_as_data():
         tool_format={"call": "CALL {name} {arguments}", "between": "\n"},
         reasoning_format={"opener": "((", "closer": "))"},
     )
-    model = Speaker(model_folder(), tool_format=given.tool_format, reasoning_format=given.reasoning_format)
+    model = Speaker(tokenizer_folder(), tool_format=given.tool_format, reasoning_format=given.reasoning_format)
     choice = model.read(model.tokenizer.encode('((Hm)) CALL f {"a": 1}'), TOOLS)
     assert (choice.reasoning, choice.content, calls_of(choice)) == ("Hm", "", [("f", {"a": 1})])
     assert "CALL function_name {" in model.format.render(Chat(HELLO, TOOLS)).text

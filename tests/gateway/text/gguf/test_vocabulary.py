@@ -2,7 +2,7 @@ import llama_cpp
 import pytest
 
 from tests.gateway.text.gguf.writing import AWKWARD, CONTROL, NORMAL, UNUSED, USER_DEFINED, llama_cpps, write_gguf
-from tests.support.engines import converter, gguf_file, model_folder
+from tests.support.engines import converter, gguf_file, tokenizer_folder
 from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.text.loading.folders import load_model_text
 from tokenway.gateway.text.loading.gguf import read_model_text
@@ -46,7 +46,7 @@ def test_sentencepiece_treats_space_after_control_tokens_as_llama_cpp_does(name)
 
 @pytest.mark.slow
 def test_the_test_models_gguf_says_what_its_hub_files_say():
-    converted, original = read_model_text(gguf_file()), load_model_text(str(model_folder()))
+    converted, original = read_model_text(gguf_file()), load_model_text(str(tokenizer_folder()))
     assert converted.templates == original.templates
     assert converted.special_tokens == original.special_tokens
     assert converted.end_ids >= original.end_ids

@@ -10,7 +10,7 @@ from codecs import BOM_UTF8
 import pytest
 import sentencepiece
 
-from tests.support.engines import model_folder
+from tests.support.engines import tokenizer_folder
 from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.text.loading.folders import load_model_text
 from tokenway.gateway.text.tokens.tokenizer import Tokenizer
@@ -137,4 +137,4 @@ def test_a_model_with_a_tokenizer_json_imports_no_other_reader():
         "import sys; from tokenway.gateway.text.loading.folders import load_model_text; load_model_text(sys.argv[1]);"
         "print(sys.modules.keys() & {'sentencepiece', 'google.protobuf', 'transformers', 'huggingface_hub'})"
     )
-    assert subprocess.check_output([sys.executable, "-c", program, model_folder()], text=True) == "set()\n"
+    assert subprocess.check_output([sys.executable, "-c", program, tokenizer_folder()], text=True) == "set()\n"
