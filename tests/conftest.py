@@ -1,4 +1,12 @@
+"""How the tests are dealt out to workers, and the servers that several files share.
+
+A group of tests runs on one worker, in one stretch. It is a file, or all the files with the same `xdist_group`.
+Shared servers end with their group: together they would take more memory than vLLM needs to find free at its start.
+"""
+
 import os
+from contextlib import ExitStack
+from functools import cache
 
 import pytest
 from hypothesis import settings
@@ -8,6 +16,7 @@ from tests.support.gateway import gateway
 
 # Many images set this, and then each of vLLM's processes compiles its imports anew, which doubles their time.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 # Each worker has one core. The engines that it starts inherit this.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ |= QUIET_THREADS
@@ -15,24 +24,23 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+_servers_of_the_group = ExitStack()
 
-@pytest.fixture(scope="session")
-def served():
-    """The README's command: the test model on the embedded engine."""
-    with gateway(MODEL, "--alias", "gpt-3.5-turbo", "--dtype", "float32") as running:
-        yield running
+
+def group_of(item):
+    return item.get_closest_marker("xdist_group").args[0]
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Deals the tests out to the workers: each file whole, so that its engines start once, and the slowest first."""
+    """The slow groups go first, so that the quick ones can fill the gaps at the end."""
     for item in items:
         if item.get_closest_marker("outside"):
             item.add_marker("slow")
         if not item.get_closest_marker("xdist_group"):
-            item.add_marker(pytest.mark.xdist_group(item.path.relative_to(item.config.rootpath).as_posix()))
-    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
-    items.sort(key=lambda item: item.path not in slow_files)
+            item.add_marker(pytest.mark.xdist_group(str(item.path.relative_to(item.config.rootpath))))
+    slow_groups = {group_of(item) for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (group_of(item) not in slow_groups, group_of(item)))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -43,13 +51,37 @@ def pytest_runtest_setup(item):
         model_folder()
 
 
-@pytest.fixture(scope="session")
-def llama_server_url():
-    with llama_server() as server:
-        yield server.url
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    if nextitem is None or group_of(nextitem) != group_of(item):
+        end_shared_servers()
 
 
-@pytest.fixture(scope="session")
+def pytest_sessionfinish():
+    end_shared_servers()
+
+
+@cache
+def shared_server(start, *args):
+    return _servers_of_the_group.enter_context(start(*args))
+
+
+def end_shared_servers():
+    shared_server.cache_clear()
+    _servers_of_the_group.close()
+
+
+@pytest.fixture(scope="module")
+def served():
+    """The README's command: the test model on the embedded engine."""
+    return shared_server(gateway, MODEL, "--alias", "gpt-3.5-turbo", "--dtype", "float32")
+
+
+@pytest.fixture(scope="module")
 def vllm_url():
-    with vllm_server() as server:
-        yield server.url
+    return shared_server(vllm_server).url
+
+
+@pytest.fixture(scope="module")
+def llama_server_url():
+    return shared_server(llama_server).url

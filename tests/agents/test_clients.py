@@ -9,9 +9,10 @@ import openai
 import pytest
 
 from tests.agents.frameworks import MODEL, QUESTION, Capital
+from tests.support.engines import shares_served
 from tests.support.tools import python_env
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, shares_served]
 
 MESSAGES = [{"role": "user", "content": QUESTION}]
 PARIS = Capital(city="Paris")

@@ -4,10 +4,10 @@ import pytest
 
 import tokenway
 from tests.backends.reference import logits_before, tokenizer
-from tests.support.engines import gguf_file
+from tests.support.engines import gguf_file, shares_served
 from tokenway.backends.local.scheduler import Scheduler
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, shares_served]
 
 MODEL = "gpt-3.5-turbo"
 MESSAGES = [{"role": "user", "content": "Grade this essay: 'Cats are good.' Answer with the grade alone."}]

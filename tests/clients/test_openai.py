@@ -7,9 +7,10 @@ import openai
 import pytest
 from together import Together
 
+from tests.support.engines import shares_served
 from tests.support.tools import python_env
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, shares_served]
 ASK = {
     "model": "gpt-3.5-turbo",
     "messages": [{"role": "user", "content": "What is the capital of France?"}],

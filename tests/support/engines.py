@@ -35,8 +35,9 @@ CONVERTER = "llama-cpp-python==0.3.36"  # its source distribution holds llama.cp
 QUIET_THREADS = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE", "KMP_BLOCKTIME": "0"}
 VLLM_ENVIRONMENT = {**QUIET_THREADS, "VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
-# For the files that use `vllm_url`. One worker runs them all, so that the server starts once.
-shares_vllm = pytest.mark.xdist_group("vllm")
+# For the files that use `vllm_url` and `served`, so that each of these servers starts once.
+shares_vllm = pytest.mark.xdist_group("shared vLLM")
+shares_served = pytest.mark.xdist_group("shared gateway")
 
 
 @dataclass

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.engines import shares_served
+
+pytestmark = shares_served
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.backends.reference import logits_before, tokenizer
+from tests.support.engines import shares_served
 from tests.support.gateway import gateway
 from tests.support.strict_stream import events, read_strictly
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, shares_served]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
 CHINESE = [{"role": "user", "content": "Repeat exactly: 你好世界 你好世界 你好世界"}]

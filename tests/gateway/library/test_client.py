@@ -21,6 +21,7 @@ from tests.support.engines import (
     gguf_file,
     llama_server,
     model_folder,
+    shares_served,
     tokenizer_folder,
 )
 from tests.support.fake_vllm import continuation, fake_vllm_process
@@ -44,6 +45,7 @@ def running_on(engine):
 
 
 @pytest.mark.slow
+@shares_served
 def test_the_embedded_engine_gives_the_replies_of_http(served):
     with tokenway.load(MODEL, dtype="float32") as model:
         for method, fields in CASES:
