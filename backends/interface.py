@@ -35,7 +35,7 @@ class Image(Struct, frozen=True, kw_only=True):
     """The gateway has decoded it once, so it is whole and within the limits on size."""
 
     data: bytes  # a PNG or a JPEG file: RGB, upright, and with no EXIF orientation
-    digest: bytes  # of `data`
+    digest: bytes  # of `data`, under the request's `cache_salt`
     start: int  # prompt[start:end] is what the chat template writes for an image, for the engine to expand
     end: int
 
@@ -57,6 +57,7 @@ class TokenRequest(Struct, frozen=True, kw_only=True):
     # beyond the last. The backend cuts `max_tokens` to the room that the expanded prompt leaves.
     images: Sequence[Image] = ()
     step_tokens: int = 1  # a hint: after the first token, nobody minds waiting until this many have gathered
+    cache_salt: str = ""  # hexadecimal. Only requests with the same salt may share what the engine has cached
     headers: Mapping[str, str] = {}  # x-request-id and traceparent, for an engine that has logs of its own
 
 
@@ -99,6 +100,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     # Penalties and a seed carry on from `generated` as if never broken off. An unstreamed answer that has either
     # and loses its replica is started again, unless a replica that declares this can continue it.
     resumes_sampling: bool = False
+    # `cached_tokens` says nothing of requests with another `cache_salt`. Without this, a salted one is told of none.
+    separates_caches: bool = False
 
 
 class Vocabulary(Protocol):
@@ -184,6 +187,10 @@ class Backend(ABC):
     @abstractmethod
     def generate(self, request: TokenRequest) -> AsyncGenerator[Step, None]:
         """Continue `prompt + generated`. Closing the stream, or cancelling its reader, cancels the work."""
+
+    def approximations(self, request: TokenRequest) -> Mapping[str, str]:
+        """The fields of `request.sampling` that the engine applies only roughly, each with a cause for the client."""
+        return {}
 
     async def embed(self, inputs: Sequence[Sequence[int]], headers: Mapping[str, str]) -> list[list[float]]:
         """One vector for each input. `headers` are as in a TokenRequest."""

@@ -45,7 +45,7 @@ def tokenway(port: int, upstream: str, folder: Path, replicas: int = 1) -> Launc
 
 
 def configured(port: int, folder: Path, models: Sequence[object], *other_keys: str) -> Launch:
-    keys = [{"name": f"key-{i}", "key": key} for i, key in enumerate([API_KEY, *other_keys])]
+    keys = [{"name": f"key-{i}", "key": key, "admin": key == API_KEY} for i, key in enumerate([API_KEY, *other_keys])]
     config = {"version": 1, "models": models, "keys": keys}
     return Launch([TOKENWAY, "serve", "--config", _write(folder, config), "--port", str(port)])
 

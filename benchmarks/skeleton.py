@@ -14,7 +14,7 @@ from msgspec.json import encode
 from starlette.types import Receive, Scope, Send
 
 from tests.support.engines import MODEL, model_folder
-from tokenway.backends import EngineSpec
+from tokenway.backends import EngineSpec, TokenRequest
 from tokenway.backends.remote import vllm_tokens, vllm_wire
 from tokenway.backends.remote.client import Client, EventSplitter
 from tokenway.gateway.dialects.shared.logprobs import encode_chat_logprobs
@@ -54,9 +54,10 @@ class Skeleton:
             raw, more = raw + message["body"], message["more_body"]
         body, tokenizer, line = msgspec.json.decode(raw, type=Body), self._tokenizer, Line.of(scope)
         count, interval = body.top_logprobs, 1 if body.stream else WHOLE_STEP_TOKENS
-        ids = tokenizer.encode(self._format.render(Chat(body.messages)).text)
+        ids = tokenizer.encode(self._format.render(Chat(body.messages)).text, cache_salt="")
         sampling = {"max_tokens": body.max_tokens, "logprobs": count, "logit_bias": None, "stream_interval": interval}
-        reply = await self._client.send(vllm_wire.GENERATE, vllm_tokens.stream_body(MODEL, ids, (), sampling))
+        request = TokenRequest(prompt=ids, max_tokens=body.max_tokens)
+        reply = await self._client.send(vllm_wire.GENERATE, vllm_tokens.stream_body(MODEL, ids, request, sampling))
         splitter, detokenizer, text = EventSplitter(), Detokenizer(tokenizer.bytes_of), ""
         start = {"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]}
         if body.stream:

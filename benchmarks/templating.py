@@ -63,7 +63,7 @@ def _conversation() -> list[Message]:
 def _ours() -> Encode:
     files = ModelFiles(str(model_folder()))
     chat = ModelFormat(files.tokenizer, files.templates(None))
-    return lambda messages: files.tokenizer.encode(chat.render(Chat(messages)).text)
+    return lambda messages: files.tokenizer.encode(chat.render(Chat(messages)).text, cache_salt="")
 
 
 def _transformers() -> Encode:

@@ -19,6 +19,7 @@ Kind = Literal[
     "hosted_tool",
     "max_tokens",
     "media",
+    "sampling",
     "schema",
     "store",
     "turns",

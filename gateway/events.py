@@ -49,6 +49,7 @@ class Rollout(Struct, frozen=True):
     extends: bool | None  # the prompt begins with the last answer's prompt and ids; null if it holds no answer
     checkpoint: str | None
     weight_versions: Sequence[str]  # in the order used
+    trajectory_digest: str  # of the prompt's ids and the answer's
 
 
 class Finish(Event, kw_only=True):

@@ -14,6 +14,7 @@ Temperature = Annotated[float, Meta(ge=0, le=100)]
 TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # 0 and -1 keep every token
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+CacheSalt = Annotated[str, Meta(max_length=1024)]
 Repetition = Annotated[float, Meta(ge=0.01, le=100)]
 
 
@@ -43,6 +44,7 @@ class Message(Struct, frozen=True):
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str | None = None
     token_ids: Sequence[int] | None = None  # of an earlier answer, as the client was given them
+    trajectory_digest: str | None = None  # likewise: it stands for those ids and their prompt's
 
 
 class ImageSource(Struct, frozen=True):

@@ -303,6 +303,14 @@ class BackendContract:
         await engine.ask(prompt, 1)
         assert 128 <= (await engine.ask(prompt, 2)).cached_tokens <= len(prompt)
 
+    async def test_a_prompt_is_cached_only_for_its_own_salt(self, engine: Engine, vocabulary: ModelVocabulary) -> None:
+        if not (self.caches_prompts and engine.capabilities.separates_caches):
+            pytest.skip("it does not declare separates_caches")
+        prompt = vocabulary.encode("Keep this line secret. " * 28)
+        await engine.ask(prompt, 1, cache_salt="a1")
+        assert (await engine.ask(prompt, 1, cache_salt="b2")).cached_tokens == 0
+        assert (await engine.ask(prompt, 1, cache_salt="a1")).cached_tokens >= 128
+
     async def test_a_prompt_beyond_the_context_is_the_requests_fault(self, engine: Engine) -> None:
         with pytest.raises(RequestError) as refusal:
             await engine.ask([100] * (engine.capabilities.context_length + 1), 1)

@@ -51,6 +51,7 @@ class LocalBackend(WorkerBackend[Model, Job, Step]):
             constraints=frozenset(get_args(ConstraintKind)),
             resumes_constraints=True,
             resumes_sampling=True,
+            separates_caches=True,
         )
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[Step, None]:

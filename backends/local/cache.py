@@ -30,6 +30,7 @@ class Slot:
 
     def __init__(self, index: int) -> None:
         self.index = index
+        self.salt = ""  # only requests with this `cache_salt` may use its tokens
         self.tokens: Ids = np.empty(0, np.int64)
         self.cells: Ids = np.empty(0, np.int64)  # one for each token
         self.spare: Ids = NO_CELLS  # for its next tokens, unless another sequence has more need of them
@@ -49,9 +50,10 @@ class PrefixCache:
         self._holders = np.zeros(size, np.int32)
         self._running_holders = np.zeros(size, np.int32)
 
-    def find(self, tokens: Ids) -> tuple[Slot, int]:
-        """The slot that has computed the longest prefix of `tokens`, and that prefix's length."""
-        matches = ((slot, common_length(slot.tokens[: slot.computed], tokens)) for slot in self._slots)
+    def find(self, tokens: Ids, salt: str) -> tuple[Slot, int]:
+        """The slot of this salt that has computed the longest prefix of `tokens`, and that prefix's length."""
+        own = (slot for slot in self._slots if slot.salt == salt)
+        matches = ((slot, common_length(slot.tokens[: slot.computed], tokens)) for slot in own)
         usable = ((slot, length) for slot, length in matches if length and self._model.holds(slot.index, length))
         return max(usable, key=lambda match: (match[1], -match[0].computed), default=(self._slots[0], 0))
 
@@ -60,12 +62,13 @@ class PrefixCache:
         unused = len(self._holders) - np.count_nonzero(self._running_holders)
         return int(unused + np.count_nonzero(self._running_holders[source.cells[:shared]]))
 
-    def acquire(self, source: Slot, shared: int) -> Slot:
+    def acquire(self, source: Slot, shared: int, salt: str) -> Slot:
         """A slot that begins with `shared` tokens of `source`."""
         continues_source = shared > 0 and source.computed - shared <= 1 and source in self._idle
         empty = (slot for slot in self._idle if not slot.computed)
         slot = source if continues_source else next(empty, self._idle[0])
         self._idle.remove(slot)
+        slot.salt = salt
         self._truncate(slot, shared if slot is source else 0)
         if slot is not source and shared:
             self._model.share(source.index, slot.index, shared)

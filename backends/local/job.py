@@ -25,6 +25,7 @@ class Job:
     ) -> None:
         self.images = images or {}  # by where they start in the prompt, which has been expanded
         self.tokens = [*request.prompt, *request.generated]
+        self.cache_salt = request.cache_salt
         self.draft = Draft()  # of what follows `tokens`
         self.cancelled = False  # the one field that another thread writes
         self.alone_until = 0  # after a failed step, the job has steps to itself up to this position

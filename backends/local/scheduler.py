@@ -103,20 +103,21 @@ class Scheduler:
             job = self.waiting[0]
             length = outside_images(job.tokens, job.first_output) if self._limits.reuses_prefixes else 0
             reusable = np.array(job.tokens[:length], np.int64)
-            source, shared = self._cache.find(reusable)
+            source, shared = self._cache.find(reusable, job.cache_salt)
             worth_waiting = min(len(reusable), shared + WORTH_WAITING_FOR)
-            if shared < len(reusable) and self._being_computed(reusable) >= worth_waiting:
+            if shared < len(reusable) and self._being_computed(reusable, job.cache_salt) >= worth_waiting:
                 deferred.append(self.waiting.popleft())
                 continue
             # The margin lets every running job take its next token without pushing this one out again.
             if job.length + len(self.running) > self._cache.room(source, shared):
                 break
-            slot = self.running[self.waiting.popleft()] = self._cache.acquire(source, shared)
+            slot = self.running[self.waiting.popleft()] = self._cache.acquire(source, shared, job.cache_salt)
             self._cache.extend(slot, job.tokens[shared : job.length])
             job.admit(shared)
         self.waiting.extendleft(reversed(deferred))
 
-    def _being_computed(self, tokens: Ids) -> int:
-        """The longest prefix of `tokens` that a running job is about to have."""
-        matches = ((slot, common_length(slot.tokens, tokens)) for slot in self.running.values())
+    def _being_computed(self, tokens: Ids, salt: str) -> int:
+        """The longest prefix of `tokens` that a running job of this salt is about to have."""
+        own = (slot for slot in self.running.values() if slot.salt == salt)
+        matches = ((slot, common_length(slot.tokens, tokens)) for slot in own)
         return max((length for slot, length in matches if length > slot.computed), default=0)

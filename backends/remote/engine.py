@@ -82,11 +82,15 @@ class RemoteEngine(Backend):
     async def embed(self, inputs: Sequence[Sequence[int]], headers: Mapping[str, str]) -> list[list[float]]:
         if not self.spec.embeddings:
             return await super().embed(inputs, headers)
-        body = {"model": self.served_name or "", "input": inputs, "encoding_format": "float"}
+        body = {"model": self.served_name or "", "input": inputs, "encoding_format": "float", **self.pooling_fields()}
         reply = await self.call("/v1/embeddings", body, _Embeddings, headers)
         if len(reply.data) != len(inputs):
             raise EngineError(f"the engine gave {len(reply.data)} embeddings for {len(inputs)} inputs")
         return [item.embedding for item in sorted(reply.data, key=lambda item: item.index)]
+
+    def pooling_fields(self) -> dict[str, Any]:
+        """What else a request to embed or to rerank needs on this engine."""
+        return {}
 
     async def open(self, path: str, body: Mapping[str, Any] | None, headers: Mapping[str, str] = {}) -> Connection:
         """A response whose status is 200."""

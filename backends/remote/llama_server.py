@@ -1,8 +1,9 @@
 """llama.cpp's own server."""
 
 import asyncio
+import logging
 import secrets
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -12,7 +13,10 @@ from tokenway.backends.remote.engine import RemoteEngine, resumed_seed
 from tokenway.backends.remote.errors import unenforceable, unsupported
 from tokenway.backends.remote.hidden_tokens import HiddenTokens, ends_inside_character
 from tokenway.backends.remote.images import MANY_IMAGES
+from tokenway.backends.remote.llama_privacy import WHAT_IS_LEFT, WORTH_CACHING, OwnPrefixes, with_images
 from tokenway.backends.remote.llama_prompt import SAMPLE, PromptSpeller
+
+log = logging.getLogger(__name__)
 
 COMPLETION = "/completion"
 PLAIN_WORD = " the"  # one token, and so long that no unfinished character before it hides it
@@ -31,6 +35,11 @@ class LlamaServer(RemoteEngine):
     _speller: PromptSpeller
     _logits: int
 
+    def __init__(self, spec: EngineSpec) -> None:
+        super().__init__(spec)
+        self._own_prefixes = OwnPrefixes()
+        log.info("%s", WHAT_IS_LEFT)
+
     async def inspect(self) -> Capabilities:
         props = await self.call("/props", None, wire.Props)
         [card] = (await self.call("/v1/models", None, wire.Models)).data
@@ -39,6 +48,7 @@ class LlamaServer(RemoteEngine):
                 f"the engine has no model named {self.served_name!r}: it serves {card.id}, so remove served_name"
             )
         self._logits = card.meta.n_vocab
+        self._own_prefixes = OwnPrefixes()  # it may have started again, with an empty cache
         await self.check_vocabulary("content", self._logits)
         self._hidden = await asyncio.to_thread(HiddenTokens, self.spec.vocabulary)
         if props.modalities.vision:
@@ -49,17 +59,27 @@ class LlamaServer(RemoteEngine):
             max_concurrency=props.total_slots,
             max_images=MANY_IMAGES if props.modalities.vision else 0,
             constraints=frozenset({"json_schema", "choice"}),
+            separates_caches=True,
         )
+
+    def approximations(self, request: TokenRequest) -> Mapping[str, str]:
+        sampling, causes = request.sampling, {}
+        if sampling.presence_penalty:
+            causes["presence_penalty"] = "this model's engine counts the prompt's tokens too"
+        if sampling.frequency_penalty and sampling.repetition_penalty != 1:
+            causes["frequency_penalty"] = "this model's engine applies it only roughly beside `repetition_penalty`"
+        return causes
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[Step, None]:
         if request.score_prompt_from is not None:
             raise RequestError("this model's engine gives no logprobs for a prompt", param="prompt_logprobs")
         ids = [*request.prompt, *request.generated]
+        own_length = self._own_prefixes.length(ids, request) if request.cache_salt else None
         end = len(ids) + self.room(request)
         if request.images and self._speller.whole_length(ids) < len(ids):
             raise unsupported("images", "with them, this model's engine cannot go on from inside a character")
         if request.images and len(ids) == end:
-            reply = await self._complete(wire.forcing_body(await self._prompt(request.prompt, request), 0, 0), request)
+            reply = await self._complete(request.prompt, wire.forcing_body(0, 0), request)
             yield Step(prompt_tokens=reply.tokens_evaluated)
         body = wire.sampling_body(request, self.spec.vocabulary, self.context_length)
         if request.constraint and len(ids) < end:
@@ -78,7 +98,10 @@ class LlamaServer(RemoteEngine):
                             continue
                         prompt_tokens = step.prompt_tokens
                     if cached is None and step.ids:
-                        cached = step.cached_tokens = min(step.cached_tokens, prompt_tokens or len(request.prompt))
+                        length = prompt_tokens or len(request.prompt)
+                        if own_length is not None:
+                            step.cached_tokens = with_images(own_length, request, length - len(request.prompt))
+                        cached = step.cached_tokens = min(step.cached_tokens, length)
                     else:
                         step.cached_tokens = 0
                     if not request.stop_ids.isdisjoint(step.ids):
@@ -96,15 +119,16 @@ class LlamaServer(RemoteEngine):
     async def _stream(self, ids: list[int], body: dict[str, Any], request: TokenRequest) -> AsyncGenerator[Step, None]:
         """Follows one stream, adding its tokens to `ids`."""
         start, count = len(ids), request.top_logprobs
-        asked = {
-            "prompt": await self._prompt(ids, request),
+        asked = await self._prompt_fields(ids, request) | {
             "stream": True,
             "n_probs": 0 if count is None else count or 1,
         }
         stream = wire.EventStream(await self.open(COMPLETION, body | asked, request.headers))
         try:
+            first = await stream.peek()
+            await self._account_for(ids, first, request)
             if request.images:
-                growth = (await stream.peek()).tokens_evaluated - start
+                growth = first.tokens_evaluated - start
                 yield Step(prompt_tokens=len(request.prompt) + growth)
             while True:
                 sent, scores = len(ids), list[Score]()
@@ -115,8 +139,7 @@ class LlamaServer(RemoteEngine):
                             # The answer was cut inside a character, or is not UTF-8. Only a whole reply has such ids.
                             stream.close()
                             event = wire.Event(stop_type="limit", timings=event.timings)
-                            again = body | {"prompt": await self._prompt(ids, request), "n_predict": missing}
-                            spellings = [[] if request.constraint else [*(await self._complete(again, request)).tokens]]
+                            spellings = [await self._sample_again(ids, body | {"n_predict": missing}, request)]
                         async with aclosing(self._fill(ids, scores, spellings, stream, request)) as signs_of_life:
                             async for step in signs_of_life:
                                 yield step
@@ -144,13 +167,30 @@ class LlamaServer(RemoteEngine):
                     return
         finally:
             stream.close()
+            if request.cache_salt and len(ids) > start:
+                self._own_prefixes.remember(ids[:-1], request)  # the server never read the last token
 
-    async def _prompt(self, ids: Sequence[int], request: TokenRequest) -> wire.Prompt:
-        if not request.images:
-            return ids
-        # The server draws a new marker at each start, and may start again between two probes.
-        marker = (await self.call("/props", None, wire.Props)).media_marker
-        return await asyncio.to_thread(self._speller.prompt, ids, request.images, marker)
+    async def _sample_again(self, ids: Sequence[int], body: dict[str, Any], request: TokenRequest) -> list[int]:
+        if request.constraint:  # the server cannot take up a grammar part-way
+            return []
+        return list((await self._complete(ids, body, request)).tokens)
+
+    async def _prompt_fields(self, ids: Sequence[int], request: TokenRequest) -> dict[str, Any]:
+        prompt: wire.Prompt = ids
+        if request.images:
+            # The server draws a new marker at each start, and may start again between two probes.
+            marker = (await self.call("/props", None, wire.Props)).media_marker
+            prompt = await asyncio.to_thread(self._speller.prompt, ids, request.images, marker)
+        uses_cache = not request.cache_salt or self._own_prefixes.length(ids, request) >= WORTH_CACHING * len(ids)
+        return {"prompt": prompt, "cache_prompt": uses_cache}
+
+    async def _account_for(self, ids: Sequence[int], first: wire.Event, request: TokenRequest) -> None:
+        """The server has read `ids`. Hides the time that it saved through other salts, and credits them to this one."""
+        if request.cache_salt:
+            own_length = self._own_prefixes.length(ids, request)
+            own_tokens = with_images(own_length, request, first.tokens_evaluated - len(ids))
+            await self._own_prefixes.even_out(first.timings, own_tokens)
+            self._own_prefixes.remember(ids, request)
 
     async def _fill(
         self,
@@ -195,15 +235,15 @@ class LlamaServer(RemoteEngine):
         vocabulary, count = self.spec.vocabulary, request.top_logprobs or 0
         # With images the prompt is a string, so the tokens of an unfinished character are forced after it.
         whole = self._speller.whole_length(before) if request.images else len(before)
-        prompt, unfinished = await self._prompt(before[:whole], request), before[whole:]
+        prompt, unfinished = before[:whole], before[whole:]
         if not unfinished and not ends_inside_character(vocabulary.token_bytes(token)):
-            return wire.event_score(await self._complete(wire.forcing_body(prompt, token, count or 1), request), count)
+            return wire.event_score(await self._complete(prompt, wire.forcing_body(token, count or 1), request), count)
         run = [*unfinished, vocabulary.encode_plain(PLAIN_WORD)[0]]
         in_turn = {}
         if unfinished:
-            in_turn = wire.forcing_run(run, wire.text_counts(before[:whole], request), self.context_length)
+            in_turn = wire.forcing_run(run, wire.text_counts(prompt, request), self.context_length)
         for breadth in (*SEARCHES, self._logits):
-            reply = await self._complete(wire.forcing_body(prompt, run[-1], breadth) | in_turn, request)
+            reply = await self._complete(prompt, wire.forcing_body(run[-1], breadth) | in_turn, request)
             if unfinished and list(reply.tokens) != run:
                 raise unsupported("images", "with them, this model's engine cannot score a character of the answer")
             for position in reply.completion_probabilities[-1:]:
@@ -216,10 +256,12 @@ class LlamaServer(RemoteEngine):
         """The server ignores a grammar that it cannot parse. No JSON starts with `~`, so forcing that shows it."""
         if "json_schema" in grammar:
             tilde = self.spec.vocabulary.encode_plain("~")[0]
-            trial = wire.forcing_body(await self._prompt(ids, request), tilde, 0) | grammar
-            if tilde in (await self._complete(trial, request)).tokens:
+            if tilde in (await self._complete(ids, wire.forcing_body(tilde, 0) | grammar, request)).tokens:
                 raise unenforceable("this JSON Schema: one of its patterns is the likely cause")
         return grammar
 
-    async def _complete(self, body: dict[str, Any], request: TokenRequest) -> wire.Event:
-        return await self.call(COMPLETION, body, wire.Event, request.headers)
+    async def _complete(self, ids: Sequence[int], body: dict[str, Any], request: TokenRequest) -> wire.Event:
+        """A whole reply that goes on from `ids`."""
+        reply = await self.call(COMPLETION, body | await self._prompt_fields(ids, request), wire.Event, request.headers)
+        await self._account_for(ids, reply, request)
+        return reply

@@ -31,7 +31,6 @@ NEUTRAL = {
     "stop": [],
     "backend_sampling": False,
     "post_sampling_probs": False,
-    "cache_prompt": True,
     # The server parses its output as a chat message, and fails on bytes that are not UTF-8. This parser reads nothing.
     "chat_parser": '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}',
     "return_tokens": True,
@@ -68,7 +67,9 @@ class Probabilities(Struct, gc=False):
 
 
 class Timings(Struct, frozen=True, gc=False):
-    cache_n: int = 0
+    cache_n: int = 0  # prompt tokens that were cached
+    prompt_n: int = 0  # those that were read
+    prompt_ms: float = 0.0
 
 
 class Error(Struct, gc=False):
@@ -213,9 +214,8 @@ def text_counts(ids: Sequence[int], request: TokenRequest) -> Counter[int]:
     return Counter(ids) - Counter(token for image in request.images for token in ids[image.start : image.end])
 
 
-def forcing_body(prompt: Prompt, token: int, alternatives: int) -> dict[str, Any]:
+def forcing_body(token: int, alternatives: int) -> dict[str, Any]:
     return NEUTRAL | {
-        "prompt": prompt,
         "n_predict": 1,
         "n_probs": alternatives,
         "samplers": ["top_k"],

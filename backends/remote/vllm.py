@@ -2,10 +2,12 @@
 
 import logging
 import re
+import secrets
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from functools import partial
 from math import exp
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -47,7 +49,7 @@ def create(spec: EngineSpec) -> RemoteEngine:
 class Vllm(RemoteEngine):
     errors = wire.ERRORS
     _speculates = False
-    _takes_top_k = True
+    _speculates_on_cpu = False
     _can_sleep = False
     _pairs_agree = True
     _has_token_route = False
@@ -63,7 +65,7 @@ class Vllm(RemoteEngine):
             return Capabilities(context_length=context_length)
         self._max_logprobs = await self._check_logprobs(tokens.logprobs_for(MAX_TOP_LOGPROBS))
         # A CPU build checks drafts against a `top_k` from uninitialised memory, and dies of it.
-        self._takes_top_k = not self._speculates or runs_on_gpu(await read_whole(await self.client.send("/metrics")))
+        self._speculates_on_cpu = self._speculates and not await self._runs_on_gpu()
         self._has_token_route = bool(await self._try_route(GENERATE))
         self._constrained_route = await self._find_constrained_route()
         return Capabilities(
@@ -72,6 +74,7 @@ class Vllm(RemoteEngine):
             prompt_logprobs=True,
             max_images=await self._count_images() if self._has_token_route else 0,
             constraints=frozenset({"json_schema", "regex", "choice"}),
+            separates_caches=True,
         )
 
     async def probe(self) -> None:
@@ -82,6 +85,16 @@ class Vllm(RemoteEngine):
         is_plain = request.score_prompt_from is None and request.constraint is None and not request.images
         return self._stream(request, self._route(request)) if is_plain else self._stream_and_score(request)
 
+    def approximations(self, request: TokenRequest) -> Mapping[str, str]:
+        samples = request.sampling.temperature > 0 and request.sampling.top_k != 1
+        if samples and self._speculates_on_cpu:
+            return {"temperature": "this model's engine decodes speculatively on a CPU, which skews its samples"}
+        return {}
+
+    def pooling_fields(self) -> dict[str, Any]:
+        """vLLM caches the prefixes of a causal embedding model too. A new salt for each call shares none."""
+        return {"cache_salt": secrets.token_hex(16)}
+
     async def rerank(self, pairs: Sequence[Pair], headers: Mapping[str, str]) -> list[float]:
         """As text, since no route of vLLM's takes token types beside ids, and BERT scores wrongly without them."""
         body = {
@@ -89,6 +102,7 @@ class Vllm(RemoteEngine):
             "queries": [pair.query for pair in pairs],
             "documents": [pair.document or " " for pair in pairs],  # an empty one would lose its separator
             "use_activation": False,
+            **self.pooling_fields(),
         }
         reply = await self.call(SCORE, body, wire.PairScores, headers)
         if len(reply.data) != len(pairs):
@@ -119,7 +133,7 @@ class Vllm(RemoteEngine):
         end = len(ids) + self.room(request)
         sampling = wire.sampling_fields(request, self.spec.vocabulary.size, grammar)
         if self._speculates:
-            sampling |= speculative_fields(request, takes_top_k=self._takes_top_k)
+            sampling |= speculative_fields(request, takes_top_k=not self._speculates_on_cpu)
         count = request.top_logprobs
         prompt_tokens, is_measured, cached = len(request.prompt), not request.images, 0
         while len(ids) < end:
@@ -129,9 +143,9 @@ class Vllm(RemoteEngine):
             if "min_tokens" in sampling:
                 sampling["min_tokens"] = sampling["max_tokens"]
             if route == GENERATE:
-                sent = tokens.stream_body(self.served_name, ids, request.images, sampling)
+                sent = tokens.stream_body(self.served_name, ids, request, sampling)
             else:
-                sent = wire.stream_body(route, self.served_name, ids, sampling)
+                sent = wire.stream_body(route, self.served_name, ids, request.cache_salt, sampling)
             response = await self.open(route, sent, request.headers)
             events, finish, versions = EventSplitter(), None, None
             fresh: list[int] = []
@@ -238,7 +252,7 @@ class Vllm(RemoteEngine):
         if request.images or self._fits_token_route(count):
             scores, length = await token_route_scores(self, ids, wanted, request, self._max_logprobs)
             return scores, length if request.images else None
-        body = wire.scoring_body(self.served_name, ids, count, echo=wanted > 1)
+        body = wire.scoring_body(self.served_name, ids, request.cache_salt, count, echo=wanted > 1)
         return await echoed_scores(self, body, wanted, request.headers), None
 
     async def _find_model(self) -> int:
@@ -254,6 +268,9 @@ class Vllm(RemoteEngine):
             raise SetupError("the engine gives no max_model_len: check that the URL is that of a vLLM server")
         self.served_name = name
         return context_length
+
+    async def _runs_on_gpu(self) -> bool:
+        return runs_on_gpu(await read_whole(await self.client.send("/metrics")))
 
     async def _has_sleep_route(self) -> bool:
         """Only a vLLM in development mode can be put to sleep, and only that one has the route."""

@@ -68,5 +68,5 @@ async def token_route_scores(
 
 
 async def one_token(engine: RemoteEngine, ids: Sequence[int], request: TokenRequest, **sampling: Any) -> tokens.Reply:
-    body = tokens.one_token_body(engine.served_name, ids, request.images, **sampling)
+    body = tokens.one_token_body(engine.served_name, ids, request, **sampling)
     return await resending_images(request, partial(engine.call, wire.GENERATE, body, tokens.Reply, request.headers))

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from tokenway.backends.interface import Image, Score
+from tokenway.backends.interface import Image, Score, TokenRequest
 from tokenway.backends.remote import vllm_wire as wire
 
 MAX_BIAS = 100.0  # /v1/completions clamps to this, and this route would not
@@ -40,27 +40,28 @@ def logprobs_for(count: int) -> int:
 
 
 def stream_body(
-    model: str | None, ids: Sequence[int], images: Sequence[Image], sampling: dict[str, Any]
+    model: str | None, ids: Sequence[int], request: TokenRequest, sampling: dict[str, Any]
 ) -> dict[str, Any]:
     """`sampling` is as a completion takes it."""
     if count := sampling["logprobs"]:
         sampling = sampling | {"logprobs": logprobs_for(count)}
     if bias := sampling["logit_bias"]:
         sampling = sampling | {"logit_bias": {token: max(-MAX_BIAS, min(it, MAX_BIAS)) for token, it in bias.items()}}
-    return _body(model, ids, images, sampling) | {
+    return _body(model, ids, request, sampling) | {
         **wire.STREAMED,
-        "return_token_ids": bool(images),  # the expanded prompt, in the first chunk
+        "return_token_ids": bool(request.images),  # the expanded prompt, in the first chunk
         "reasoning_ended": True,  # or a reasoning parser would hold a grammar back
     }
 
 
-def one_token_body(model: str | None, ids: Sequence[int], images: Sequence[Image], **sampling: Any) -> dict[str, Any]:
-    return _body(model, ids, images, {"max_tokens": 1, "temperature": 0, **sampling})
+def one_token_body(model: str | None, ids: Sequence[int], request: TokenRequest, **sampling: Any) -> dict[str, Any]:
+    return _body(model, ids, request, {"max_tokens": 1, "temperature": 0, **sampling})
 
 
 def counting_body(model: str | None, count: int) -> dict[str, Any]:
     """Has `count` images with no data. vLLM counts them before it reads any, and its refusal names its limit."""
-    return one_token_body(model, [0], ()) | {"content_parts": [{"type": "image_url"}] * count}
+    request = TokenRequest(prompt=[0], max_tokens=1)
+    return one_token_body(model, request.prompt, request) | {"content_parts": [{"type": "image_url"}] * count}
 
 
 def prompt_score(position: Raw, token: int, count: int) -> Score:
@@ -68,11 +69,17 @@ def prompt_score(position: Raw, token: int, count: int) -> Score:
     return wire.best_of(logprobs[token], logprobs.items(), count)
 
 
-def _body(model: str | None, ids: Sequence[int], images: Sequence[Image], sampling: dict[str, Any]) -> dict[str, Any]:
-    urls = [f"data:{image.media_type};base64,{b64encode(image.data).decode()}" for image in images]
+def _body(model: str | None, ids: Sequence[int], request: TokenRequest, sampling: dict[str, Any]) -> dict[str, Any]:
     return {
         "model": model,
         "token_ids": ids,
-        "content_parts": [{"type": "image_url", "url": url} for url in urls] or None,
+        "cache_salt": request.cache_salt or None,
+        "content_parts": [_image_part(image) for image in request.images] or None,
         "sampling_params": sampling | {"detokenize": False},
     }
+
+
+def _image_part(image: Image) -> dict[str, str]:
+    """vLLM's caches of images ignore the salt. They go by `uuid`, and the digest is salted."""
+    url = f"data:{image.media_type};base64,{b64encode(image.data).decode()}"
+    return {"type": "image_url", "url": url, "uuid": image.digest.hex()}

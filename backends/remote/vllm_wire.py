@@ -175,17 +175,20 @@ def sampling_fields(request: TokenRequest, vocabulary_size: int, grammar: object
     }
 
 
-def stream_body(route: str, model: str | None, ids: Sequence[int], sampling: dict[str, Any]) -> dict[str, Any]:
+def stream_body(
+    route: str, model: str | None, ids: Sequence[int], salt: str, sampling: dict[str, Any]
+) -> dict[str, Any]:
     prompt = {**AS_CHAT, "kv_transfer_params": {"prompt_token_ids": ids}} if route == CHAT else {"prompt": ids}
     as_ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
-    return {"model": model, **prompt, **sampling, **as_ids, **STREAMED}
+    return {"model": model, "cache_salt": salt or None, **prompt, **sampling, **as_ids, **STREAMED}
 
 
-def scoring_body(model: str | None, ids: Sequence[int], count: int, echo: bool) -> dict[str, Any]:
+def scoring_body(model: str | None, ids: Sequence[int], salt: str, count: int, echo: bool) -> dict[str, Any]:
     """The last id is forced rather than echoed, so that ids which fill the context can be scored."""
     return {
         "model": model,
         "prompt": ids[:-1],
+        "cache_salt": salt or None,
         "max_tokens": 1,
         "allowed_token_ids": ids[-1:],
         "temperature": 0,

@@ -1,7 +1,6 @@
 """Serve one model, or everything in a config file."""
 
 import argparse
-import ipaddress
 import json
 import os
 import shlex
@@ -19,15 +18,16 @@ from tokenway.gateway.commands.model_flags import (
 )
 from tokenway.gateway.config import Config, ConfigFile, build_config
 from tokenway.gateway.edge.gateway import Gateway
+from tokenway.gateway.edge.keeper import Keeper
 from tokenway.gateway.edge.last_good import LastGood
-from tokenway.gateway.edge.server import serve
-from tokenway.gateway.edge.sockets import bind
+from tokenway.gateway.edge.server import Sockets, serve
+from tokenway.gateway.edge.sockets import bind, is_loopback
 from tokenway.gateway.edge.telemetry.exposition import shared_between_workers
 from tokenway.gateway.edge.telemetry.logs import Logs, log
 from tokenway.gateway.edge.workers import Workers
 from tokenway.gateway.errors import ConfigError
 
-SERVER_FLAGS = ("host", "port", "metrics_port", "workers", "inspector", "drain_delay")
+SERVER_FLAGS = ("host", "port", "metrics_port", "workers", "inspector", "drain_delay", "allowed_hosts")
 MODEL_FLAGS = (
     "name",
     "alias",
@@ -58,6 +58,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     server.add_argument("--workers", type=int, metavar="N", help="processes, with remote engines only (default: 1)")
     server.add_argument("--no-inspector", dest="inspector", action="store_false", default=None, help="no page at /")
     server.add_argument("--drain-delay", type=float, metavar="SECONDS", help="take requests this long after SIGTERM")
+    server.add_argument(
+        "--allowed-host",
+        dest="allowed_hosts",
+        action="append",
+        metavar="NAME",
+        help="without keys, also answer under this name; may be repeated",
+    )
 
     model = parser.add_argument_group("with MODEL")
     model.add_argument("--name", help="what clients call the model (default: MODEL)")
@@ -81,23 +88,24 @@ def run(args: argparse.Namespace) -> int:
     listener = bind(settings.host, settings.port)
     host, port = listener.getsockname()[:2]
     metrics_listener = _bind_metrics(settings.host, settings.metrics_port, port)
-    if not config.keys and not ipaddress.ip_address(host).is_loopback:
+    if not config.keys and not is_loopback(listener):
         log.warning("serving on %s without keys: anyone who can reach it may use it. Set --api-key, or `keys`", host)
 
     last_good = LastGood() if file and settings.workers > 1 else None
 
-    def work(listener: socket.socket, is_last_up: Callable[[], bool]) -> int:
+    def work(listener: socket.socket, keeper_link: socket.socket | None, is_last_up: Callable[[], bool]) -> int:
         def announce(gateway: Gateway) -> None:
             if is_last_up():
                 print(_greeting(gateway, host, port), flush=True)
 
-        return reporting_failures(lambda: serve(config, file, listener, metrics_listener, announce, last_good))
+        sockets = Sockets(listener, metrics_listener, keeper_link)
+        return reporting_failures(lambda: serve(config, file, sockets, announce, last_good))
 
     if settings.workers == 1:
-        return work(listener, lambda: True)
+        return work(listener, None, lambda: True)
     listener.close()
     with shared_between_workers() as forget:
-        return Workers(settings.workers, host, port, work, forget).run()
+        return Workers(settings.workers, (host, port), work, Keeper(settings.stored_responses), forget).run()
 
 
 def _bind_metrics(host: str, port: int | None, api_port: int) -> socket.socket | None:

@@ -3,14 +3,16 @@
 import os
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import yaml
 
-from tokenway.gateway.config.settings import Config
+from tokenway.gateway.config.settings import Config, KeySettings
+from tokenway.gateway.config.withdrawals import Entry, listed_keys, still_granted
 from tokenway.gateway.errors import ConfigError
 
 MAX_VALUES = 1_000_000  # anchors can make a small file stand for a vast one
@@ -60,6 +62,7 @@ class ConfigFile:
     ) -> None:
         self.path = path
         self.skipped_secrets: list[str] = []  # where they stand in the file
+        self.key_entries: Sequence[Entry] = ()  # as they were last read, with their secrets not filled in
         self._skip_secrets = skip_secrets
         self._overrides = server_overrides or {}
         self._seen: dict[Path, bytes | None] = {}
@@ -70,12 +73,18 @@ class ConfigFile:
         try:
             sections = {name: value for name, value in self._parse().items() if not (models_only and name in _SERVING)}
             config = build_config(self._resolve(sections, ""))
+            self.key_entries = sections.get("keys", ())
             server = msgspec.structs.asdict(config.server) | dict(self._overrides)
             return build_config(msgspec.structs.asdict(config) | {"server": server})
         except RecursionError:
             raise ConfigError(f"{self.path}: it nests too deeply, or an anchor contains itself") from None
         except ConfigError as error:
             raise type(error)(f"{self.path}: {error}") from None
+
+    def keys_left(self, in_force: Config) -> tuple[KeySettings, ...]:
+        """After a `read` whose config was not taken: what the file still grants of the keys in force."""
+        self.key_entries = listed_keys(self._seen.get(self.path) or b"", self.key_entries)
+        return still_granted(in_force, [self._resolve_leniently(entry) for entry in self.key_entries])
 
     def changed(self) -> bool:
         """By content, since Kubernetes swaps a mounted file by moving a link."""
@@ -123,6 +132,15 @@ class ConfigFile:
                     self._seen[self.path.parent / value] = _content(self.path.parent / value)
                 return str(self.path.parent / value)
         return value
+
+    def _resolve_leniently(self, entry: Entry) -> Entry:
+        """A value that cannot be had, such as a secret whose file is gone, is None."""
+        resolved = dict.fromkeys(entry)
+        for name, value in entry.items():
+            self._values = 0
+            with suppress(ConfigError, RecursionError):
+                resolved[name] = self._resolve(value, str(name))
+        return resolved
 
     def _secret(self, path: Path, where: str) -> str:
         try:

@@ -1,5 +1,6 @@
 """The config file. docs/config.md gives the meaning of each key."""
 
+import hashlib
 from collections.abc import Iterable
 from typing import Annotated, Literal
 
@@ -22,6 +23,7 @@ class ServerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     workers: Annotated[int, Meta(ge=1, le=256)] = 1
     inspector: bool = True
     cors_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
     redis_url: str | None = None
     stored_responses: StorageSettings = StorageSettings()
     drain_delay: Seconds = 5.0
@@ -48,6 +50,7 @@ class KeySettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     key: str | None = None
     models: tuple[str, ...] | None = None
     admin: bool = False
+    cache_group: Annotated[str, Meta(min_length=1, max_length=128)] | None = None
     requests_per_minute: Limit | None = None
     tokens_per_minute: Limit | None = None
     max_concurrency: Limit | None = None
@@ -60,6 +63,15 @@ class KeySettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
     def __repr__(self) -> str:
         return f"KeySettings(name={self.name!r})"
+
+    @property
+    def digest(self) -> bytes:
+        """The SHA-256 of its secret, however the config gives that."""
+        return bytes.fromhex(self.sha256) if self.sha256 else digest_of((self.key or "").strip())
+
+
+def digest_of(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode(errors="surrogatepass")).digest()
 
 
 class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -75,7 +87,7 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         _refuse_twins(names, "models: the name or alias")
         _refuse_twins((key.name for key in self.keys), "keys: the name")
         for model in self.models if self.server.workers > 1 else ():
-            if not (model.replicas and all(replica.url for replica in model.replicas)):
+            if not model.is_remote:
                 raise ValueError(f"server.workers: each would load its own {model.name}. Use remote engines, or 1")
         for i, key in enumerate(self.keys):
             if unknown := set(key.models or ()).difference(names):

@@ -9,13 +9,14 @@ from tokenway.gateway.core.pairs import PairWriter
 from tokenway.gateway.core.prompts import check_ids, make_prompt
 from tokenway.gateway.core.reranking import Reranking
 from tokenway.gateway.core.settings import ModelSettings
-from tokenway.gateway.core.work import Caller, Work
+from tokenway.gateway.core.work import Caller, MemoryAccount, Work
 
 __all__ = [
     "Caller",
     "Catalog",
     "Embedding",
     "Generation",
+    "MemoryAccount",
     "ModelSettings",
     "PairWriter",
     "Reranking",

@@ -25,7 +25,7 @@ async def generate(model: ServedModel, request: Request, caller: Caller) -> "Gen
     """Check the request. No engine is asked until the events are read."""
     with renaming(request.field_names):
         valid = await (caller.offload if compiles_grammar(request) else caller.compute)(
-            validate, request, model, caller.tenant
+            validate, request, model, caller
         )
     return Generation(model, request, valid, caller)
 
@@ -34,7 +34,6 @@ class Generation(Work):
     def __init__(self, model: ServedModel, request: Request, valid: ValidRequest, caller: Caller) -> None:
         super().__init__(sum(len(prompt.ids) for prompt in valid.prompts), valid.prompt_entries)
         self.request, self.prompts = request, valid.prompts
-        self.image_bytes = sum(len(image.data) for image in request.images.values())
         self._model, self._valid, self._caller = model, valid, caller
         self._count = len(valid.prompts) * request.n
         self._answers: list[Answer] = []
@@ -107,6 +106,7 @@ class Generation(Work):
             constraint=valid.constraint,
             images=prompt.images,
             step_tokens=longest_step(fleet.settings.timeouts) if whole and not valid.may_interrupt else 1,
+            cache_salt=self._caller.cache_salt,
             headers=self._caller.headers,
         )
         sequence = TokenSequence(

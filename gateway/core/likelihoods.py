@@ -29,7 +29,6 @@ class Scoring(Work):
             self._candidates.append(self._tokenize(text, ending, f"candidates[{i}]"))
             check_entries(tokens := tokens + len(self._candidates[-1]), "candidates", "give fewer or shorter ones")
         super().__init__(len(prompt.ids) + tokens, tokens)
-        self.image_bytes = sum(len(image.data) for image in prompt.images)
 
     @property
     def usage(self) -> Usage:
@@ -56,6 +55,7 @@ class Scoring(Work):
             top_logprobs=0,
             score_prompt_from=start,
             images=self._images,
+            cache_salt=caller.cache_salt,
             headers=caller.headers,
         )
         # The affinity sends all candidates to one replica, which computes the shared prompt once.

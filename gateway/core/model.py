@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenway.backends import EngineSpec, SetupError
+from tokenway.gateway.core.fingerprint import fingerprint
 from tokenway.gateway.core.rollouts.memory import AnswerMemory
 from tokenway.gateway.core.settings import Defaults, ModelSettings
 from tokenway.gateway.errors import ConfigError
@@ -48,14 +49,16 @@ class ServedModel:
             self.fleet = Fleet(self.name, spec, observer)
         self.tokenizer = self.files.tokenizer
         self.answers: AnswerMemory = previous.answers if previous and previous.files is self.files else AnswerMemory()
+        templates = self.files.templates(settings.template)
         self.format = ModelFormat(
             self.tokenizer,
-            self.files.templates(settings.template),
+            templates,
             tool_format=settings.tool_format,
             reasoning_format=settings.reasoning_format,
             parse_control_tokens=settings.parse_control_tokens,
         )
         self.defaults = self._own_defaults() if settings.defaults == "model" else settings.defaults
+        self.fingerprint = fingerprint(settings, templates, self.defaults)
 
     @property
     def max_images(self) -> int:

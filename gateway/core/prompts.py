@@ -24,6 +24,7 @@ def make_prompt(
     given: Input,
     param: str = "prompt",
     *,
+    cache_salt: str | None = None,  # under which its texts are remembered for the next turn
     images: Images = MappingProxyType({}),  # of a chat
     history: History | None = None,  # of a chat, whose earlier answers then keep the ids that were generated
     add_special_tokens: bool = True,  # to text; a chat has those of its template
@@ -41,7 +42,7 @@ def make_prompt(
         if history:
             ids, extends = history.encode(given)
         else:
-            ids = model.tokenizer.encode(given, add_special_tokens=add_special_tokens)
+            ids = model.tokenizer.encode(given, add_special_tokens=add_special_tokens, cache_salt=cache_salt)
         text = model.tokenizer.controls.unmask(given)
     else:
         check_ids(model, given, param)
@@ -55,7 +56,7 @@ def make_prompt(
         raise _overflow(param, limit, len(ids))
     affinity = None
     if rendered and model.fleet.routes_by_prefix and (opening := rendered.opening):
-        affinity = len(model.tokenizer.encode(opening))
+        affinity = len(model.tokenizer.encode(opening, cache_salt=cache_salt))
     text, offsets = _spelled(model, ids, text) if echo else (text or "", [])
     prompt = Prompt(ids, text, offsets, affinity, extends=extends)
     if rendered and rendered.images and isinstance(chat, Chat):

@@ -1,8 +1,10 @@
 """A model's part of the config file. docs/config.md gives the meaning of each key."""
 
+import sys
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from tokenway.gateway.fleet import FleetSettings, ReplicaSettings
 from tokenway.gateway.schema import SamplingChoices
@@ -28,6 +30,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     reasoning: bool = True
     embeddings: bool | None = None
     rollouts: bool = False
+    shared_cache: bool = False
     image_hosts: tuple[Name, ...] = ()
     defaults: Defaults | Literal["model"] = Defaults()
     replicas: tuple[ReplicaSettings, ...] = ()
@@ -41,3 +44,13 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     @property
     def names(self) -> tuple[str, ...]:
         return self.name, *self.aliases
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether all its engines run elsewhere."""
+        return bool(self.replicas) and all(replica.url for replica in self.replicas)
+
+    def with_endless_queue(self) -> "ModelSettings":
+        """For a process whose only client bounds itself. A refusal would only waste the work that had begun."""
+        queue = replace(self.fleet.queue, size=sys.maxsize, timeout=86_400)
+        return replace(self, fleet=replace(self.fleet, queue=queue))

@@ -6,13 +6,21 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from functools import cache
 from heapq import heappop, heappush
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
 T = TypeVar("T")
 THREADS_PER_TENANT = min(max(1, (os.cpu_count() or 1) // 2), 4)  # so that the event loop always has a core
-_POOL = ThreadPoolExecutor(16 * THREADS_PER_TENANT, thread_name_prefix="tokenway-request")
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(16 * THREADS_PER_TENANT, thread_name_prefix="tokenway-request")
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of its parent's threads
 
 
 class _Share:
@@ -51,7 +59,7 @@ async def on_thread(tenant: str, call: Callable[[], T], arrived: float | None = 
     loop = asyncio.get_running_loop()
     share = _SHARES.setdefault((loop, tenant), _Share())
     await share.acquire(arrived or time.monotonic())
-    work = loop.run_in_executor(_POOL, copy_context().run, call)
+    work = loop.run_in_executor(_pool(), copy_context().run, call)
     try:
         return await asyncio.shield(work)
     except asyncio.CancelledError:

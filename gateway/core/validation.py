@@ -12,6 +12,7 @@ from tokenway.gateway.core.model import ServedModel
 from tokenway.gateway.core.prompts import Input, check_entries, check_ids, check_room, make_batch, make_prompt
 from tokenway.gateway.core.rollouts.history import History
 from tokenway.gateway.core.sampling import settle
+from tokenway.gateway.core.work import Caller
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.limits import MAX_PROMPTS
 from tokenway.gateway.schema import Chat, Prompt, Request, Tool, ToolCall, Toolset
@@ -70,7 +71,7 @@ def compiles_grammar(request: Request) -> bool:
     return request.constraint is not None or bool(toolset and _held_tools(toolset))
 
 
-def validate(request: Request, model: ServedModel, tenant: str = "anonymous") -> ValidRequest:
+def validate(request: Request, model: ServedModel, caller: Caller) -> ValidRequest:
     """Synchronous, and fit for a worker thread."""
     check_ids(model, request.stop_token_ids, "stop_token_ids")
     check_ids(model, list(request.logit_bias), "logit_bias")
@@ -82,7 +83,7 @@ def validate(request: Request, model: ServedModel, tenant: str = "anonymous") ->
         format.end_ids if chat else infilling_end_ids(model.tokenizer) if request.suffix else model.tokenizer.end_ids
     )
     stop_ids = _stop_ids(request, end_ids, constrained=constrained)
-    prompts = _prompts(request, model, tenant)
+    prompts = _prompts(request, model, caller)
     prompt = prompts[0].text
     # Waiting for a block ahead of a constraint costs a round trip, so only a model that is likely to think gets it.
     may_think = bool(chat and model.settings.reasoning and (not constrained or format.expects_reasoning(prompt)))
@@ -130,7 +131,7 @@ def _stop_ids(request: Request, end_ids: frozenset[int], *, constrained: bool) -
     return end_ids
 
 
-def _prompts(request: Request, model: ServedModel, tenant: str) -> list[Prompt]:
+def _prompts(request: Request, model: ServedModel, caller: Caller) -> list[Prompt]:
     given = [request.input] if isinstance(request.input, Chat) else request.input
     if request.images and (request.echo or request.prompt_logprobs is not None):
         raise bad_field("prompt_logprobs", "cannot be combined with images: use /v1/likelihoods", code="unsupported")
@@ -143,9 +144,16 @@ def _prompts(request: Request, model: ServedModel, tenant: str) -> list[Prompt]:
     limit, context = request.prompt_limit, model.fleet.context_length
     if limit == -1:
         limit = context and max(1, context - (request.max_tokens or 1))
-    make = partial(make_prompt, model, add_special_tokens=request.add_special_tokens, echo=request.echo, last=limit)
+    make = partial(
+        make_prompt,
+        model,
+        cache_salt=caller.cache_salt,
+        add_special_tokens=request.add_special_tokens,
+        echo=request.echo,
+        last=limit,
+    )
     if isinstance(chat := request.input, Chat):
-        history = History(model, chat, tenant, request.stop) if model.settings.rollouts else None
+        history = History(model, chat, caller, request.stop) if model.settings.rollouts else None
         return [make(chat, images=request.images, history=history)]
     return make_batch(map(make, inputs), "prompt")
 

@@ -9,6 +9,7 @@ class ModelCard(Struct, tag_field="object", tag="model"):
     root: str  # the model that an alias stands for
     max_model_len: int | None  # null until an engine has been reached
     input_modalities: list[str]
+    fingerprint: str  # changes with the model's template, formats, defaults and checkpoints
     owned_by: str = "tokenway"
 
 

@@ -13,6 +13,8 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+__all__ = ["decompress", "zstd"]
+
 MAX_FRAMES = 256  # each one costs a copy of the rest of the body
 
 

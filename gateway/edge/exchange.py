@@ -110,6 +110,10 @@ class Exchange:
         if last:
             self.close()
 
+    def interrupt(self) -> None:
+        """Cancels the task that made the exchange. The client can still be sent an error."""
+        self._task.cancel()
+
     def close(self) -> None:
         if self._timer:
             self._timer.cancel()
@@ -130,6 +134,8 @@ class Exchange:
         self._timer = self._loop.call_later(seconds, self._look_at_stream)
 
     def _look_at_stream(self) -> None:
+        if self._sending and self._line and self._line.has_delivered_more():
+            self._last_write = monotonic()  # a write can wait for minutes on a client that reads slowly and steadily
         quiet = monotonic() - self._last_write
         interval, patience = self._settings.keep_alive_interval, self._settings.stall_timeout
         if self._sending and quiet >= patience:

@@ -2,34 +2,43 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
-from tokenway.gateway.config import Config
+from msgspec.structs import replace
+
+from tokenway.gateway.config import Config, KeySettings
+from tokenway.gateway.config.settings import ServerSettings
 from tokenway.gateway.core import Catalog
-from tokenway.gateway.edge.access import Keyring, Limiter, MemoryAccounts
+from tokenway.gateway.edge.access import Keyring, Limiter, MemoryAccounts, valkey_ledger
+from tokenway.gateway.edge.access.ledger import SharedLedger
 from tokenway.gateway.edge.heap import Heap
+from tokenway.gateway.edge.keeper import KeeperLink, KeptLedger, KeptStore
 from tokenway.gateway.edge.status_reply import Reload
 from tokenway.gateway.edge.telemetry.key_use import KeyUse
 from tokenway.gateway.edge.telemetry.logs import Logs, log
 from tokenway.gateway.edge.telemetry.metrics import Metrics
 from tokenway.gateway.edge.telemetry.record import Record
 from tokenway.gateway.edge.telemetry.tracing import start_tracing
-from tokenway.gateway.storage import open_store
+from tokenway.gateway.errors import ConfigError
+from tokenway.gateway.storage import Store, open_store
 
 CLOSING_SECONDS = 5  # for requests that were cancelled at shutdown to let go of their engines
 
 
 class Gateway:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, keeper: KeeperLink | None = None, *, requires_key: bool = False) -> None:
         self.config = config
         self.logs = Logs(config.log)
         self.metrics = Metrics(lambda: self.catalog.models.values())
         self.spans = start_tracing()
-        self.keyring = Keyring(config.keys)
-        self.limiter = Limiter(config.server.redis_url)
+        self.keyring = Keyring(config.keys, required=requires_key)
+        self.on_new_keys: set[Callable[[], None]] = set()  # one for each request that is running
+        self.limiter = Limiter(_shared_ledger(config.server, keeper))
         self.memory = MemoryAccounts()
         self.heap = Heap()
-        self.store = open_store(config.server.stored_responses, config.server.redis_url)
+        self.store = _store(config.server, keeper)
+        self._keeper = keeper
         self.catalog: Catalog = Catalog(self.metrics)
         self.draining = False
         self.workers = config.server.workers  # a reload changes `config`, and not this
@@ -42,13 +51,26 @@ class Gateway:
 
     def apply(self, config: Config) -> None:
         """All of a new config but its models, at once. If this raises, nothing has changed."""
+        if not (config.keys or self.keyring.is_open):
+            raise ConfigError("it has no keys, and a running server never opens. To serve without keys, start it again")
         keyring = Keyring(config.keys)
         if config.server != self.config.server:
             log.warning("the `server` section has changed, and takes effect at the next start")
-        if self.config.keys and not config.keys:
-            log.warning("the new config has no keys: anyone who can reach the server may use it")
-        self.config, self.keyring = config, keyring
         self.logs.configure(config.log)
+        self._put_in_force(config, keyring)
+
+    def withdraw(self, keys_left: tuple[KeySettings, ...]) -> None:
+        """Keeps only these of the keys in force, and the rest of the config."""
+        for key in self.config.keys:
+            if key not in keys_left:
+                log.warning("the key %s is revoked or restricted, although the config is refused", key.name)
+        keyring = Keyring(keys_left, required=not self.keyring.is_open)
+        self._put_in_force(replace(self.config, keys=keys_left), keyring)
+
+    def _put_in_force(self, config: Config, keyring: Keyring) -> None:
+        self.config, self.keyring = config, keyring
+        for recheck in list(self.on_new_keys):
+            recheck()
 
     def reloaded(self, *, taken: bool, summary: str) -> None:
         self.metrics.reloaded(accepted=taken)
@@ -75,5 +97,19 @@ class Gateway:
         await self.limiter.close()
         if self.store:
             await self.store.close()
+        if self._keeper:
+            self._keeper.close()
         if self.spans:
             await asyncio.to_thread(self.spans.close)
+
+
+def _shared_ledger(settings: ServerSettings, keeper: KeeperLink | None) -> SharedLedger | None:
+    if settings.redis_url:
+        return valkey_ledger(settings.redis_url)
+    return KeptLedger(keeper) if keeper else None
+
+
+def _store(settings: ServerSettings, keeper: KeeperLink | None) -> Store | None:
+    if keeper and settings.stored_responses.enabled and not settings.redis_url:
+        return KeptStore(keeper)
+    return open_store(settings.stored_responses, settings.redis_url)

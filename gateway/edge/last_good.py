@@ -10,12 +10,15 @@ from contextlib import contextmanager
 from msgspec import Struct
 
 from tokenway.gateway.config import Config
+from tokenway.gateway.config.withdrawals import Entry
 from tokenway.gateway.core import ModelSettings
 
 
 class InForce(Struct, frozen=True):
     config: Config
     models: Sequence[ModelSettings]  # those that did open
+    requires_key: bool  # also once every key has been revoked
+    key_entries: Sequence[Entry] = ()
 
 
 class LastGood:

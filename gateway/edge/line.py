@@ -7,6 +7,9 @@ from typing import ClassVar
 from starlette.types import Scope
 from uvicorn.protocols.http.flow_control import FlowControl
 
+from tokenway.gateway.edge.sockets import unacknowledged_bytes
+
+_STATUS_LINE_START = b"HTTP/1.1 "
 _MOST_HELD_BYTES = 16 * 1024  # the transport cannot push back on what it has not been given
 
 
@@ -15,12 +18,23 @@ class Line(asyncio.WriteTransport):
 
     _holding: ClassVar[list["Line"]] = []  # those that have chunks for the next flush
 
-    def __init__(self, transport: asyncio.Transport, flow: FlowControl, *, holds_head: bool) -> None:
+    def __init__(
+        self,
+        transport: asyncio.Transport,
+        flow: FlowControl,
+        close: Callable[[], None],
+        *,
+        holds_head: bool,
+        is_chunked: bool = True,
+    ) -> None:
         self.has_body = False  # all of the request has come
         self.on_loss: Callable[[], None] | None = None
-        self._transport, self._flow = transport, flow
+        self._transport, self._flow, self._close = transport, flow, close
+        self._is_chunked = is_chunked
         self._holds_head = holds_head  # until the body begins, so that the head costs no packet of its own
         self._held = b""
+        self._sent_ahead = 0  # bytes of the status line
+        self._written = self._delivered = 0  # bytes
 
     @staticmethod
     def of(scope: Scope) -> "Line | None":
@@ -39,7 +53,7 @@ class Line(asyncio.WriteTransport):
         It leaves with those of the other streams, on the loop's next turn. A system call between one stream's token
         and the next would push the gateway out of the CPU's caches, at a tenth more for each token.
         """
-        if self._flow.write_paused or len(self._held) > _MOST_HELD_BYTES:
+        if self._flow.write_paused or len(self._held) > _MOST_HELD_BYTES or not self._is_chunked:
             return False
         if not self._holding:
             asyncio.get_running_loop().call_soon(self._flush_all)
@@ -47,8 +61,24 @@ class Line(asyncio.WriteTransport):
         self._held += b"%x\r\n%b\r\n" % (len(data), data)
         return True
 
+    def send_ahead(self) -> None:
+        """Before the reply begins: sends the next of the bytes that every reply begins with, while there are any."""
+        if byte := _STATUS_LINE_START[self._sent_ahead : self._sent_ahead + 1]:
+            self._sent_ahead += 1
+            self._transport.write(byte)
+
+    def has_delivered_more(self) -> bool:
+        """Whether the client has taken anything since this was last asked.
+
+        The kernel holds megabytes, and has room for more only once a third of them have gone. So it is asked too.
+        """
+        waiting = self._transport.get_write_buffer_size() + unacknowledged_bytes(self._transport)
+        before, self._delivered = self._delivered, self._written - waiting
+        return self._delivered > before
+
     def write(self, data: bytes | bytearray | memoryview) -> None:
-        self._held += data
+        self._held += data[self._sent_ahead :]
+        self._sent_ahead = 0
         if self._holds_head:
             self._holds_head = False
         else:
@@ -56,7 +86,7 @@ class Line(asyncio.WriteTransport):
 
     def close(self) -> None:
         self._flush()
-        self._transport.close()
+        self._close()
 
     def is_closing(self) -> bool:
         return self._transport.is_closing()
@@ -71,4 +101,5 @@ class Line(asyncio.WriteTransport):
     def _flush(self) -> None:
         held, self._held = self._held, b""
         if held and not self._transport.is_closing():
+            self._written += len(held)
             self._transport.write(held)

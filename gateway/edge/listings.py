@@ -67,4 +67,4 @@ async def delete_response(lookup: Lookup) -> DeletedResponse:
 
 def _card(catalog: Catalog, name: str, model: ServedModel) -> ModelCard:
     modalities = ["text", "image"] if model.max_images else ["text"]
-    return ModelCard(name, catalog.created, model.name, model.fleet.context_length, modalities)
+    return ModelCard(name, catalog.created, model.name, model.fleet.context_length, modalities, model.fingerprint)

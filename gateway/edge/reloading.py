@@ -17,7 +17,8 @@ SETTLE_SECONDS = 0.2
 async def follow(file: ConfigFile, gateway: Gateway, last_good: LastGood | None, *, at_once: bool) -> None:
     def remember() -> None:
         if last_good:
-            last_good.save(InForce(gateway.config, [model.settings for model in gateway.catalog.models.values()]))
+            models = [model.settings for model in gateway.catalog.models.values()]
+            last_good.save(InForce(gateway.config, models, not gateway.keyring.is_open, file.key_entries))
 
     asked = asyncio.Event()
     if at_once:
@@ -29,8 +30,9 @@ async def follow(file: ConfigFile, gateway: Gateway, last_good: LastGood | None,
             await asyncio.wait_for(asked.wait(), POLL_SECONDS)
         if asked.is_set() or file.changed():
             asked.clear()
-            if await _apply(file, gateway):
-                remember()
+            is_taken = await _apply(file, gateway)
+            remember()
+            if is_taken:
                 if updating:
                     updating.cancel()
                 # A model may take an hour to download, and the next edit may withdraw a key.
@@ -42,16 +44,25 @@ async def _apply(file: ConfigFile, gateway: Gateway) -> bool:
     try:
         config = await asyncio.to_thread(file.read)
         await asyncio.to_thread(check_models, config.models)
-        # Half of a file that is being written may be valid, and lack the keys.
-        await asyncio.sleep(SETTLE_SECONDS)
-        if settled := not file.changed():
-            gateway.apply(config)
+        if not await _has_settled(file):
+            return False
+        gateway.apply(config)
     except Exception as error:
+        keys_left = await asyncio.to_thread(file.keys_left, gateway.config)
+        if not await _has_settled(file):
+            return False
+        gateway.withdraw(keys_left)
         # The error may quote the file, and so a secret, which the status must not hold.
         gateway.reloaded(taken=False, summary="rejected, so the old config stays in force. The log names the fault")
         log.error("the old config stays in force: %s", error, exc_info=not isinstance(error, ConfigError))
         return False
-    return settled
+    return True
+
+
+async def _has_settled(file: ConfigFile) -> bool:
+    """Whether it is still as it was read. A file that is half written would revoke the keys in its other half."""
+    await asyncio.sleep(SETTLE_SECONDS)
+    return not file.changed()
 
 
 async def _update_models(file: ConfigFile, gateway: Gateway) -> None:

@@ -43,6 +43,7 @@ class GetRoute(ApiRoute, frozen=True):
     error: ErrorShape = openai_error
     query: tuple[str, ...] = ()  # the optional parameters that it reads
     polled: bool = False  # watchers ask all day, so a success is neither logged nor counted
+    metered: bool = False  # it counts against the key's limits
     body: ClassVar = None
     method: ClassVar = "GET"
 
@@ -63,8 +64,8 @@ API: list[GetRoute | PostRoute] = [
     PostRoute("/v1/chat/completions", ChatReply, ChatBody, operations.generate),
     PostRoute("/v1/completions", CompletionReply, CompletionBody, operations.generate),
     PostRoute("/v1/responses", ResponseReply, ResponsesBody, operations.respond, stores=True),
-    GetRoute("/v1/responses/{response_id}", ResponseReply, listings.show_response),
-    DeleteRoute("/v1/responses/{response_id}", DeletedResponse, listings.delete_response),
+    GetRoute("/v1/responses/{response_id}", ResponseReply, listings.show_response, metered=True),
+    DeleteRoute("/v1/responses/{response_id}", DeletedResponse, listings.delete_response, metered=True),
     PostRoute("/v1/messages", MessageReply, MessagesBody, operations.generate, anthropic_error),
     PostRoute("/v1/messages/count_tokens", TokenCountReply, CountTokensBody, operations.count_tokens, anthropic_error),
     PostRoute("/v1/likelihoods", LikelihoodsReply, LikelihoodsBody, operations.likelihoods),

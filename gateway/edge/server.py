@@ -9,29 +9,36 @@ from contextlib import aclosing, contextmanager
 
 import uvicorn
 import uvloop
+from msgspec import Struct
 from msgspec.structs import replace
-from starlette.applications import Starlette
 from starlette.types import ASGIApp
 
 from tokenway.gateway.config import Config, ConfigFile
-from tokenway.gateway.edge.app import create_app
+from tokenway.gateway.edge.access import OriginCheck
+from tokenway.gateway.edge.app import create_app, create_metrics_app
 from tokenway.gateway.edge.connections import Connection
 from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.heap import collect_less_often, use_one_malloc_arena
+from tokenway.gateway.edge.keeper import KeeperLink
 from tokenway.gateway.edge.last_good import InForce, LastGood
 from tokenway.gateway.edge.reloading import follow
-from tokenway.gateway.edge.sockets import allow_many_connections, drop_stalled_peers, listen
-from tokenway.gateway.edge.telemetry.exposition import metrics_route
+from tokenway.gateway.edge.sockets import allow_many_connections, drop_stalled_peers, is_loopback, listen
 
 Announce = Callable[[Gateway], None]
 # The event loop takes the GIL anew for each socket, and each time waits this long for a busy worker thread.
 SWITCH_SECONDS = 0.0002
 
 
+class Sockets(Struct, frozen=True):
+    api: socket.socket
+    metrics: socket.socket | None
+    keeper: socket.socket | None  # with several workers: the link to their parent
+
+
 class _Server(uvicorn.Server):
-    def __init__(self, gateway: Gateway, announce: Announce) -> None:
+    def __init__(self, app: ASGIApp, gateway: Gateway, announce: Announce) -> None:
         settings = gateway.config.server
-        config = _uvicorn_config(create_app(gateway), gateway)
+        config = _uvicorn_config(app, gateway)
         config.timeout_lame_duck, config.timeout_graceful_shutdown = settings.drain_delay, settings.grace_period  # type: ignore[assignment]
         super().__init__(config)
         self._gateway = gateway
@@ -58,10 +65,6 @@ class _Server(uvicorn.Server):
 class _MetricsServer(uvicorn.Server):
     """Apart from the API's, so that it answers until the last stream has drained."""
 
-    def __init__(self, gateway: Gateway) -> None:
-        route = metrics_route(gateway.metrics, workers=gateway.config.server.workers)
-        super().__init__(_uvicorn_config(Starlette(routes=[route]), gateway))
-
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
@@ -85,31 +88,36 @@ def _uvicorn_config(app: ASGIApp, gateway: Gateway) -> uvicorn.Config:
 def serve(
     config: Config,
     file: ConfigFile | None,
-    listener: socket.socket,
-    metrics_listener: socket.socket | None,
+    sockets: Sockets,
     announce: Announce,
     last_good: LastGood | None,  # with several workers
 ) -> None:
     inherited = last_good and last_good.load()
-    start = inherited or InForce(config, config.models)
+    start = inherited or InForce(config, config.models, requires_key=bool(config.keys))
+    if file and inherited:
+        file.key_entries = inherited.key_entries
+    origins = OriginCheck(config.server, on_loopback=is_loopback(sockets.api))
 
     async def main() -> None:
         sys.set_asyncgen_hooks(firstiter=None)  # the loop would list every generator, to close at exit; we close ours
-        async with aclosing(Gateway(replace(start.config, server=config.server))) as gateway:
+        keeper = KeeperLink(*await asyncio.open_connection(sock=sockets.keeper)) if sockets.keeper else None
+        gateway = Gateway(replace(start.config, server=config.server), keeper, requires_key=start.requires_key)
+        async with aclosing(gateway):
             await gateway.catalog.open(start.models)
             collect_less_often()
-            listen(listener, "--port")
+            listen(sockets.api, "--port")
             chores = [
                 asyncio.create_task(gateway.metrics.keep_sampling()),
                 asyncio.create_task(gateway.heap.keep_tidy()),
             ]
-            if metrics_listener:
-                listen(metrics_listener, "--metrics-port")
-                chores.append(asyncio.create_task(_MetricsServer(gateway).serve([metrics_listener])))
+            if sockets.metrics:
+                listen(sockets.metrics, "--metrics-port")
+                metrics_server = _MetricsServer(_uvicorn_config(create_metrics_app(gateway, origins), gateway))
+                chores.append(asyncio.create_task(metrics_server.serve([sockets.metrics])))
             if file:
                 chores.append(asyncio.create_task(follow(file, gateway, last_good, at_once=bool(inherited))))
             try:
-                await _Server(gateway, announce).serve([listener])
+                await _Server(create_app(gateway, origins), gateway, announce).serve([sockets.api])
             finally:
                 for chore in chores:
                     chore.cancel()
@@ -117,8 +125,8 @@ def serve(
     if file:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     sys.setswitchinterval(SWITCH_SECONDS)
-    if all(model.replicas and all(replica.url for replica in model.replicas) for model in config.models):
+    if all(model.is_remote for model in config.models):
         use_one_malloc_arena()
     allow_many_connections()
-    drop_stalled_peers(listener, config.clients.stall_timeout)
+    drop_stalled_peers(sockets.api, config.clients.stall_timeout)
     uvloop.run(main())

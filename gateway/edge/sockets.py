@@ -1,9 +1,14 @@
 """Takes the port before a model loads, so that a busy one is found at once. Nothing listens until there is a model."""
 
+import asyncio
 import errno
+import fcntl
 import resource
 import socket
+import sys
+import termios
 from contextlib import suppress
+from ipaddress import ip_address
 
 from tokenway.gateway.errors import ConfigError
 
@@ -31,6 +36,10 @@ def listen(sock: socket.socket, flag: str) -> None:
         raise _busy(sock.getsockname()[1], flag) from None
 
 
+def is_loopback(listener: socket.socket) -> bool:
+    return ip_address(listener.getsockname()[0]).is_loopback
+
+
 def _busy(port: int, flag: str) -> ConfigError:
     return ConfigError(f"port {port} is in use: stop what is on it, or choose another with {flag}")
 
@@ -46,3 +55,11 @@ def drop_stalled_peers(listener: socket.socket, seconds: float) -> None:
     """Closing a connection waits for its unsent bytes. Have the kernel give up on a peer that takes none."""
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000))
+
+
+def unacknowledged_bytes(transport: asyncio.Transport) -> int:
+    """What the kernel has taken and the peer has not. 0 where the kernel does not say, as on macOS."""
+    with suppress(OSError, ValueError):
+        count = fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
+        return int.from_bytes(count, sys.byteorder)
+    return 0

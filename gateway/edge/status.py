@@ -7,7 +7,7 @@ from functools import cache
 from importlib.metadata import version
 
 from tokenway.gateway.core import ServedModel
-from tokenway.gateway.dialects.shared.errors import HttpError
+from tokenway.gateway.edge.access import require_admin
 from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.listings import Lookup
 from tokenway.gateway.edge.status_reply import Abilities, Format, ModelStatus, Process, StatusReply
@@ -19,8 +19,7 @@ _version = cache(version)  # it searches the disk
 
 async def show_status(lookup: Lookup) -> StatusReply:
     gateway = lookup.gateway
-    if gateway.config.keys and not lookup.key.admin:
-        raise HttpError("the status needs a key that has `admin: true` in the config file", 403, code="admin_only")
+    require_admin(lookup.key, "the status")
     models = [_model(model.fleet, model) for model in gateway.catalog.models.values()]
     names = [key.name for key in gateway.config.keys] or [lookup.key.name]
     return StatusReply(

@@ -1,5 +1,6 @@
 """Several serving processes on one port, kept running."""
 
+import asyncio
 import multiprocessing
 import os
 import signal
@@ -8,21 +9,27 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from types import FrameType
 
+from tokenway.gateway.edge.keeper import Keeper
 from tokenway.gateway.edge.sockets import bind
 from tokenway.gateway.edge.telemetry.logs import log
 
-Work = Callable[[socket.socket, Callable[[], bool]], int]  # it calls back once it serves; True for the last one up
+# It gets a listener and a link to the keeper. It calls back once it serves, and is told True if it is the last one up.
+Work = Callable[[socket.socket, socket.socket, Callable[[], bool]], int]
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Workers:
-    def __init__(self, count: int, host: str, port: int, work: Work, ended: Callable[[int], None]) -> None:
+    def __init__(
+        self, count: int, address: tuple[str, int], work: Work, keeper: Keeper, ended: Callable[[int], None]
+    ) -> None:
         """`ended` is told the pid of each worker that is gone."""
-        self._count, self._address, self._work, self._ended = count, (host, port), work, ended
+        self._count, self._address, self._work, self._ended = count, address, work, ended
+        self._keeper = keeper
+        # It runs only while this process waits, since a process must not fork from inside a running loop.
+        self._loop = asyncio.SelectorEventLoop()
         self._context = multiprocessing.get_context("fork")
         self._started = self._context.Value("i", 0)
         self._running: dict[int, BaseProcess] = {}
@@ -36,28 +43,38 @@ class Workers:
             self._spawn()
         status = 0
         while self._running:
-            for sentinel in wait(list(self._running)):
-                assert isinstance(sentinel, int)
-                worker = self._running.pop(sentinel)
-                worker.join()
-                assert worker.pid
-                self._ended(worker.pid)
-                if self._stopping:
-                    continue
-                if self._started.value < self._count:
-                    status = 1
-                    self._forward(signal.SIGINT, None)
-                else:
-                    log.error("a worker ended with status %s, and is being replaced", worker.exitcode)
-                    time.sleep(1)
-                    self._spawn()
+            worker = self._loop.run_until_complete(self._next_to_end())
+            worker.join()
+            assert worker.pid
+            self._ended(worker.pid)
+            if self._stopping:
+                continue
+            if self._started.value < self._count:
+                status = 1
+                self._forward(signal.SIGINT, None)
+            else:
+                log.error("a worker ended with status %s, and is being replaced", worker.exitcode)
+                self._loop.run_until_complete(asyncio.sleep(1))
+                self._spawn()
+        self._loop.run_until_complete(self._keeper.close())
         return status
 
+    async def _next_to_end(self) -> BaseProcess:
+        ended: asyncio.Queue[int] = asyncio.Queue()
+        for sentinel in self._running:
+            self._loop.add_reader(sentinel, ended.put_nowait, sentinel)
+        first = await ended.get()
+        for sentinel in self._running:
+            self._loop.remove_reader(sentinel)
+        return self._running.pop(first)
+
     def _spawn(self) -> None:
-        if not self._stopping:
-            worker = self._context.Process(target=self._be_worker)
+        if self._stopping:
+            return
+        with self._keeper.new_link(self._loop) as link:
+            worker = self._context.Process(target=self._be_worker, args=(link,))
             worker.start()
-            self._running[worker.sentinel] = worker
+        self._running[worker.sentinel] = worker
 
     def _forward(self, number: int, _: FrameType | None) -> None:
         self._stopping |= number != signal.SIGHUP
@@ -65,13 +82,14 @@ class Workers:
             if worker.pid and worker.is_alive():
                 os.kill(worker.pid, number)
 
-    def _be_worker(self) -> None:
+    def _be_worker(self, keeper_link: socket.socket) -> None:
+        self._keeper.disown_links()
         os.setpgrp()  # a terminal's Ctrl-C then arrives once, from the parent
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
-        sys.exit(self._work(bind(*self._address, shared=True), self._count_in))
+        sys.exit(self._work(bind(*self._address, shared=True), keeper_link, self._count_in))
 
     def _count_in(self) -> bool:
         with self._started.get_lock():

@@ -33,11 +33,15 @@ class Prefixes:
     def __len__(self) -> int:
         return len(self._continuations)
 
-    def hash_of(self, prompt: Sequence[int], affinity: int | None) -> int | None:
-        """The same in every process. None if the prompt has nothing of its own that is worth keeping cached."""
+    def hash_of(self, prompt: Sequence[int], affinity: int | None, cache_salt: str = "") -> int | None:
+        """The same in every process. None if the prompt has nothing of its own that is worth keeping cached.
+
+        Each salt is learned apart, or where a request is sent would show what others have sent.
+        """
+        seed = int(cache_salt or "0", 16)
         chosen = previous = None
         for start, end in pairwise(self._cuts(prompt, affinity)):
-            prefix = hash((previous or 0, *prompt[start:end]))  # hashes of integers are not randomised
+            prefix = hash((previous or seed, *prompt[start:end]))  # hashes of integers are not randomised
             if previous is None or self._note(previous, prefix):
                 chosen = prefix
             previous = prefix

@@ -8,7 +8,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from tokenway.backends import EngineError, Sampling, Step, TokenRequest
+from tokenway.backends import Capabilities, EngineError, Sampling, Step, TokenRequest
+from tokenway.gateway.adjustments import adjust
 from tokenway.gateway.errors import UnavailableError
 from tokenway.gateway.fleet.fleet import Fleet
 from tokenway.gateway.fleet.lease import Lease
@@ -46,7 +47,9 @@ class TokenSequence:
         self.engine_tokens = 0  # all that engines made for it, whether or not they were kept
         self.has_run = False  # an engine has given it a step, or was at work on it when it was abandoned
         self.first_step_at: float | None = None
-        prefix_hash = fleet.prefixes.hash_of(request.prompt, affinity) if fleet.routes_by_prefix else None
+        prefix_hash = None
+        if fleet.routes_by_prefix:
+            prefix_hash = fleet.prefixes.hash_of(request.prompt, affinity, request.cache_salt)
         if first_image and fleet.routes_by_prefix:
             prefix_hash = hash((prefix_hash or 0, int.from_bytes(first_image[:7])))
         self.lease = Lease(fleet, tenant, prefix_hash)
@@ -55,6 +58,7 @@ class TokenSequence:
         self._restartable = restartable
         self._checkpoint: str | None = None
         self._prompt_scored = False
+        self._broken_off_by: list[Capabilities] = []  # those of each replica that failed in mid-answer
 
     async def extend(self, request: TokenRequest, *, hidden: bool = False) -> AsyncGenerator[Step, None]:
         """Go on under a variant of the sequence's request, whose `max_tokens` counts the ids so far.
@@ -66,6 +70,7 @@ class TokenSequence:
         while not finish:
             replica = await self._acquire(request)
             asked, before, advanced = self._remainder(request, replica), len(self.ids), False
+            self._name_approximations(asked, replica)
             began = time.monotonic()
             self.has_run = True
             try:
@@ -74,7 +79,7 @@ class TokenSequence:
                         async for step in steps:
                             watch.heard()
                             if step.cached_tokens or step.prompt_tokens or step.weight_version:
-                                self._note(step, is_first_try=not before)
+                                self._note(step, replica, is_first_try=not before)
                             if step.ids or step.finish or step.prompt_scores is not None:  # else just a sign of life
                                 if not advanced:
                                     advanced = True
@@ -92,6 +97,8 @@ class TokenSequence:
                 self.has_run = self.first_step_at is not None
                 produced = len(self.ids) - before if advanced else None
                 if not (finish := self._lost_finish(asked, produced)):
+                    if self.ids and self._checkpoint is not None:
+                        self._broken_off_by.append(_capabilities(replica))
                     if hidden and request.constraint:
                         self.truncate(request.constraint.start)
                     await self.lease.recover(error, self._needs_to_retry(request), produced=produced)
@@ -129,6 +136,7 @@ class TokenSequence:
     def reset(self) -> None:
         self.ids, self._checkpoint, self._prompt_scored = [], None, False
         self.weight_versions.clear()
+        self._broken_off_by.clear()
 
     def close(self) -> None:
         self.lease.release()
@@ -145,10 +153,19 @@ class TokenSequence:
                 raise
         raise StartOverError
 
-    def _note(self, step: Step, *, is_first_try: bool) -> None:
+    def _name_approximations(self, asked: TokenRequest, replica: Replica) -> None:
+        """Each sampling setting that this replica will not apply exactly is an adjustment."""
+        causes = dict(replica.backend.approximations(asked))
+        if asked.generated:
+            causes |= _lost_in_resuming(asked.sampling, _capabilities(replica), self._broken_off_by)
+        for field, cause in causes.items():
+            adjust(field, "sampling", cause)
+
+    def _note(self, step: Step, replica: Replica, *, is_first_try: bool) -> None:
         if step.prompt_tokens:
             self.image_tokens = step.prompt_tokens - len(self.request.prompt)
-        if step.cached_tokens and is_first_try:
+        is_own_count = not self.request.cache_salt or _capabilities(replica).separates_caches
+        if step.cached_tokens and is_first_try and is_own_count:
             self.cached_tokens = min(step.cached_tokens, len(self.request.prompt) + self.image_tokens)
         if step.weight_version and [step.weight_version] != self.weight_versions[-1:]:
             self.weight_versions.append(step.weight_version)
@@ -159,8 +176,8 @@ class TokenSequence:
         self.first_step_at = self.first_step_at or time.monotonic()
 
     async def _can_score(self) -> bool:
-        capabilities = (await self._acquire(replace(self.request, constraint=None))).health.capabilities
-        return capabilities is not None and capabilities.prompt_logprobs
+        replica = await self._acquire(replace(self.request, constraint=None))
+        return _capabilities(replica).prompt_logprobs
 
     async def _score(self, ids: list[int]) -> Step:
         """Add `ids`, and have them scored as the end of a prompt."""
@@ -199,8 +216,7 @@ class TokenSequence:
         )
 
     def _remainder(self, request: TokenRequest, replica: Replica) -> TokenRequest:
-        assert replica.health.capabilities is not None
-        most = min(request.max_tokens, replica.health.capabilities.context_length - len(request.prompt))
+        most = min(request.max_tokens, _capabilities(replica).context_length - len(request.prompt))
         score_from = None if self._prompt_scored else request.score_prompt_from
         step_tokens = request.step_tokens
         if step_tokens > 1:
@@ -222,7 +238,28 @@ async def generate(sequence: TokenSequence) -> AsyncGenerator[Step, None]:
                 yield step
 
 
+def _capabilities(replica: Replica) -> Capabilities:
+    """Those of a replica that has been acquired, and so has connected."""
+    assert replica.health.capabilities is not None
+    return replica.health.capabilities
+
+
+def _lost_in_resuming(sampling: Sampling, taker: Capabilities, earlier: Sequence[Capabilities]) -> dict[str, str]:
+    """The settings that do not carry on exactly where `taker` goes on from what `earlier` replicas broke off."""
+    causes = {}
+    if not taker.resumes_sampling:
+        cause = "this model's engine does not carry it exactly over a break in the answer"
+        causes = {field: cause for field in ("frequency_penalty", "presence_penalty") if getattr(sampling, field)}
+    keeps_seed = not earlier or all(able.resumes_sampling for able in (*earlier, taker))
+    if _is_seeded(sampling) and not keeps_seed:
+        causes["seed"] = "the answer lost its engine, and the rest is not what the seed would have given"
+    return causes
+
+
+def _is_seeded(sampling: Sampling) -> bool:
+    return sampling.seed is not None and sampling.temperature > 0
+
+
 def _has_memory(sampling: Sampling) -> bool:
     """Whether the next token depends on where the answer began, and not just on the tokens before it."""
-    seeded = sampling.seed is not None and sampling.temperature > 0
-    return bool(seeded or sampling.frequency_penalty or sampling.presence_penalty)
+    return bool(_is_seeded(sampling) or sampling.frequency_penalty or sampling.presence_penalty)

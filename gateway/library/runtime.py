@@ -1,32 +1,39 @@
 """Models on a thread and an event loop of their own, so that any thread and any loop can call them."""
 
 import asyncio
-import json
+import os
 import warnings
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import aclosing, suppress
 from threading import Thread
-from typing import Any, TypeVar
-
-import msgspec
+from typing import Any, ClassVar, TypeVar
 
 from tokenway.backends import EngineError
 from tokenway.gateway.adjustments import Adjustment, recording, summarize
 from tokenway.gateway.core import Caller, Catalog, ModelSettings
 from tokenway.gateway.dialects.shared.decoding import decode
-from tokenway.gateway.dialects.shared.writer import ChunkWriter, encode
-from tokenway.gateway.errors import UnavailableError
+from tokenway.gateway.dialects.shared.writer import ChunkWriter
+from tokenway.gateway.errors import ConfigError, UnavailableError
 from tokenway.gateway.fleet import Observer
+from tokenway.gateway.library.fields import as_json
 from tokenway.gateway.operations import Operation, Stream
 
 T = TypeVar("T")
 _IDLE_FIELDS = frozenset({"user", "metadata", "store"})  # OpenAI's, which change no answer
+_NOT_BY_FORK = "load it in each process, and start those with multiprocessing's `spawn`"
 Result = tuple[Any, list[Adjustment]]  # the reply or, for a stream, what `relay` takes
 
 
 class Runtime:
+    _engines_ran_in: ClassVar[int | None] = None  # a process id, which a forked child inherits
+
     def __init__(self, models: Sequence[ModelSettings]) -> None:
+        self._pid = os.getpid()
+        if not all(model.is_remote for model in models):
+            if Runtime._engines_ran_in not in (None, self._pid):  # their thread pools and CUDA would hang
+                raise ConfigError(f"this process was forked from one that had loaded a model: {_NOT_BY_FORK}")
+            Runtime._engines_ran_in = self._pid
         self._catalog = Catalog(Observer())
         # Never uvloop, whatever the host has chosen: it takes over SIGCHLD once an engine is started.
         self._runner = asyncio.Runner(loop_factory=asyncio.SelectorEventLoop)
@@ -36,7 +43,7 @@ class Runtime:
         self.closed: Future[None] = Future()
         self.closed.set_running_or_notify_cancel()  # a waiter that is cancelled must not cancel it for the others
         Thread(target=self._run, name="tokenway", daemon=True).start()
-        self.opened = self._submit(self._open(models))
+        self.opened = self._submit(self._open([model.with_endless_queue() for model in models]))
 
     def call(self, operation: Operation, body_type: type[Any], fields: Mapping[str, Any]) -> Future[Result]:
         """The fields go by way of JSON, as over HTTP."""
@@ -56,10 +63,17 @@ class Runtime:
     def stop(self) -> None:
         """Returns at once. `closed` tells when the models have been freed."""
         self._stopping = True
+        if os.getpid() != self._pid:  # a forked child has no thread to wait for, and the models are its parent's
+            self.closed = Future()
+            self.closed.set_result(None)
+            return
         with suppress(RuntimeError):  # the loop has closed already
             self._loop.call_soon_threadsafe(self._stopped.set)
 
     def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        if os.getpid() != self._pid:
+            work.close()
+            raise UnavailableError(f"the model belongs to the process that this one was forked from: {_NOT_BY_FORK}")
         if self._stopping:
             work.close()
             raise _closed()
@@ -88,7 +102,7 @@ class Runtime:
 
     async def _call(self, operation: Operation, body_type: type[Any], fields: Mapping[str, Any]) -> Result:
         model = self._catalog.find(fields.get("model"))
-        raw = _as_json({**fields, "model": model.name})
+        raw = as_json({**fields, "model": model.name})
         with recording(strict=False) as adjustments:
             prepared = await operation(decode(raw, body_type), model, Caller(request_bytes=len(raw)))
             reply = prepared.stream or await prepared.reply()
@@ -124,13 +138,6 @@ async def _relay(stream: Stream, deliver: Callable[[Any], object]) -> None:
                     deliver(chunk)
     for chunk in writer.closing_chunks(generation.usage):
         deliver(chunk)
-
-
-def _as_json(fields: Mapping[str, Any]) -> bytes:
-    try:
-        return encode(fields)
-    except UnicodeEncodeError:  # half of a surrogate pair, which only the standard library can write
-        return json.dumps(fields, default=msgspec.to_builtins).encode()
 
 
 def _closed() -> UnavailableError:

@@ -24,6 +24,7 @@ async def generate(
 ) -> Prepared:
     """Every dialect of generation."""
     check_kind(model)
+    caller = caller.within(model, body.cache_salt)
     request, images = await read_input(body.request, model, caller)
     generation = await core.generate(model, replace(request, images=images) if images else request, caller)
     heading, tokenizer = (urandom(12).hex(), model.name, int(time.time())), model.tokenizer
@@ -65,11 +66,12 @@ async def respond(body: ResponsesBody, model: ServedModel, caller: Caller, store
 
 async def likelihoods(body: LikelihoodsBody, model: ServedModel, caller: Caller) -> Prepared:
     check_kind(model)
-
+    caller = caller.within(model, body.cache_salt)
     given, images = await read_input(body.model_input, model, caller)
 
     def prepare() -> Scoring:
-        prompt = make_prompt(model, given, images=images, add_special_tokens=body.add_special_tokens is not False)
+        special = body.add_special_tokens is not False
+        prompt = make_prompt(model, given, cache_salt=caller.cache_salt, images=images, add_special_tokens=special)
         return Scoring(model, prompt, body.candidates, body.scores_end_of_turn, caller)
 
     async def reply() -> object:

@@ -6,7 +6,7 @@ from typing import TypeVar, cast
 from msgspec.structs import replace
 
 from tokenway.gateway.core import Caller, ServedModel
-from tokenway.gateway.core.images import load_images, with_notes
+from tokenway.gateway.core.images import with_notes
 from tokenway.gateway.dialects.shared.images import gathering_images
 from tokenway.gateway.schema import Chat, Images, Request
 
@@ -19,7 +19,11 @@ async def read_input(read: Callable[[], T], model: ServedModel, caller: Caller) 
         return await caller.compute(read), {}
     with gathering_images() as sources:
         value = await caller.compute(read)
-    images = await load_images(sources, model, caller) if sources else {}
+    if not sources:
+        return value, {}
+    from tokenway.gateway.core.images.loading import load_images
+
+    images = await load_images(sources, model, caller)
     return _noted(value, images) if len(images) < len(sources) else value, images
 
 

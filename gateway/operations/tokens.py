@@ -12,11 +12,14 @@ _IDS_AT_ONCE = 16_384  # spelling holds the GIL
 
 
 async def tokenize(body: TokenizeBody, model: ServedModel, caller: Caller) -> Prepared:
+    caller = caller.within(model, body.cache_salt)
     given, images = await read_input(body.model_input, model, caller)
 
     def reply() -> object:
         special = body.add_special_tokens is not False
-        ids = make_prompt(model, given, images=images, add_special_tokens=special, counting=True).ids
+        ids = make_prompt(
+            model, given, cache_salt=caller.cache_salt, images=images, add_special_tokens=special, counting=True
+        ).ids
         return body.reply(ids, model.tokenizer.spellings, model.tokenizer.control_ids, model.fleet.context_length)
 
     return Prepared(lambda: caller.compute(reply))
@@ -25,9 +28,12 @@ async def tokenize(body: TokenizeBody, model: ServedModel, caller: Caller) -> Pr
 async def count_tokens(body: CountTokensBody, model: ServedModel, caller: Caller) -> Prepared:
     def reply() -> object:
         with renaming(body.FIELD_NAMES):
-            return TokenCountReply(len(make_prompt(model, chat, images=images, counting=True).ids))
+            return TokenCountReply(
+                len(make_prompt(model, chat, cache_salt=caller.cache_salt, images=images, counting=True).ids)
+            )
 
     check_kind(model)
+    caller = caller.within(model, body.cache_salt)
     with renaming(body.FIELD_NAMES):
         chat, images = await read_input(body.chat, model, caller)
     return Prepared(lambda: caller.compute(reply), field_names=body.FIELD_NAMES)

@@ -1,6 +1,6 @@
 """One key's stored responses, and the conversations that they make up."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 from msgspec import Raw, Struct
@@ -14,6 +14,7 @@ from tokenway.gateway.storage import form
 from tokenway.gateway.storage.base import Store
 from tokenway.gateway.storage.form import StoredResponse
 
+_COPIES = 2  # of a response that has been read: as it is stored, and decoded
 BATCH = 32  # each response names this many before it, so that a chain takes few round trips to fetch
 
 
@@ -36,8 +37,9 @@ class Conversation(Struct):
 class ResponseStore:
     """To any other key, a response is as absent as one that never was."""
 
-    def __init__(self, store: Store | None, owner: str) -> None:
-        self._store, self._owner = store, owner
+    def __init__(self, store: Store | None, owner: str, on_read: Callable[[int], None] = lambda size: None) -> None:
+        """`on_read` is told the memory that each fetch takes, and may refuse it."""
+        self._store, self._owner, self._on_read = store, owner, on_read
 
     @property
     def enabled(self) -> bool:
@@ -51,7 +53,7 @@ class ResponseStore:
 
     async def delete(self, response_id: str) -> None:
         if not (
-            self._store and RESPONSE_ID.fullmatch(response_id) and await self._store.delete(self._name(response_id))
+            self._store and RESPONSE_ID.fullmatch(response_id) and await self._store.delete(self._owner, response_id)
         ):
             raise self._not_found(response_id)
 
@@ -64,10 +66,12 @@ class ResponseStore:
         return conversation
 
     async def save(self, conversation: Conversation, reply: ResponseReply) -> bool:
-        """Whether it was stored."""
+        """Whether it was stored, so that a request can go on from it."""
+        if self._store is None:
+            return False
         response = Raw(msgspec.json.encode(reply))
         stored = StoredResponse(earlier=conversation.earlier_ids[:BATCH], input=conversation.items, response=response)
-        return self._store is not None and await self._store.put(self._name(reply.id), msgspec.json.encode(stored))
+        return await self._store.put(self._owner, reply.id, msgspec.json.encode(stored), conversation.earlier_ids)
 
     async def _recall_earlier(self, previous_id: str, conversation: Conversation) -> None:
         param = "previous_response_id"
@@ -99,11 +103,9 @@ class ResponseStore:
     async def _fetch(self, response_ids: Sequence[str], *, renew: bool) -> Sequence[StoredResponse | None]:
         if self._store is None or not all(map(RESPONSE_ID.fullmatch, response_ids)):
             return [None] * len(response_ids)
-        values = await self._store.get([self._name(each) for each in response_ids], renew=renew)
+        values = await self._store.get(self._owner, response_ids, renew=renew)
+        self._on_read(_COPIES * sum(len(value) for value in values if value))
         return [form.read(value) if value else None for value in values]
-
-    def _name(self, response_id: str) -> str:
-        return f"{self._owner}:{response_id}"
 
     def _not_found(self, response_id: str) -> NotFoundError:
         return NotFoundError(

@@ -7,10 +7,10 @@ import pytest
 
 from tests.agents.scripted import scripted_gateway
 from tests.backends.reference import logits_before, tokenizer
-from tests.support.engines import gguf_file, model_folder
+from tests.support.engines import gguf_file, model_folder, shares_vllm
 from tests.support.gateway import gateway
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, shares_vllm]
 
 # The test model was never taught to think, but it copies a pattern.
 EXAMPLE = "<|im_start|>user\nReady?<|im_end|>\n<|im_start|>assistant\n<think>\nI am ready.\n</think>\nYes.<|im_end|>\n"

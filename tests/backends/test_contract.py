@@ -33,6 +33,7 @@ class BuiltIn(BackendContract):
         declared = engine.capabilities
         assert (declared.constraints, declared.prompt_logprobs) == (self.constraints, self.prompt_logprobs)
         assert declared.resumes_constraints == declared.resumes_sampling == engine.backend.in_process
+        assert declared.separates_caches
         assert (declared.max_top_logprobs >= 20, declared.max_images) == (True, 0)
 
 

@@ -18,6 +18,7 @@ import pytest
 import yaml
 
 from tests.deploy.programs import DEPLOY, OVERLAYS, ROOT, built, output_of, running, status_of
+from tests.gateway.edge.access.valkey import valkey_server
 from tests.gateway.edge.telemetry.watching import ask, config, engine, page_with, stream
 from tests.support.engines import (
     MODEL,
@@ -73,13 +74,24 @@ def llama_server_pod():
 
 
 @contextmanager
-def container_running(args, folder, engines, **environment):
+def valkey_pod(folder, port):
+    """Yields its URL."""
+    [container] = pod_of(OVERLAYS[0], "valkey")["containers"]
+    swaps = {"0.0.0.0": "127.0.0.1", str(declared_port(container, "valkey")): port, "/data": folder}
+    with valkey_server(port, swapped(container["args"], swaps)) as server:
+        yield server.url
+
+
+@contextmanager
+def container_running(args, folder, engines, redis_url=None, **environment):
     """Checks the config in `folder` as it is, then serves it. Yields the process, its port and its metrics port."""
     path, port, metrics_port = folder / "tokenway.yaml", free_port(), free_port()
     env = os.environ | QUIET_THREADS | environment
     assert "is valid" in output_of(TOKENWAY, "check", path, env=env)
     settings = yaml.safe_load(path.read_text().replace("device: cuda", "device: cpu"))
     settings["server"]["metrics_port"] = metrics_port
+    assert ("redis_url" in settings["server"]) == bool(redis_url)
+    settings["server"]["redis_url"] = redis_url
     [model] = settings["models"]
     model["source"] = str(model_folder())
     for replica in model.get("replicas", []):
@@ -105,9 +117,9 @@ def test_the_gateways_pod_serves_passes_its_probes_and_drains_in_time(overlay, l
 
     (tmp_path / "tokenway.yaml").write_text(text.replace("drain_delay: 5", "drain_delay: 600"))  # however slow we are
     (tmp_path / "api-key").write_text(KEY)
-    with engine() as fake:
+    with engine() as fake, valkey_pod(tmp_path, free_port()) as redis_url:
         engines = {"vllm": fake, "llama-server": llama_server_pod}
-        with container_running(container["args"], tmp_path, engines) as (server, port, metrics_port):
+        with container_running(container["args"], tmp_path, engines, redis_url) as (server, port, metrics_port):
             probes = probe_urls(container, port)
             assert {status_of(url) for url in probes.values()} == {200}
             assert ask(server).json()["usage"]["completion_tokens"]
@@ -119,6 +131,16 @@ def test_the_gateways_pod_serves_passes_its_probes_and_drains_in_time(overlay, l
             wait_for(lambda: status_of(probes["readiness"]) == 503, "readiness to fail")
             assert status_of(probes["liveness"]) == 200
             assert ask(server).status_code == 200
+
+
+def test_a_stored_response_outlives_the_gateways_pod_and_valkeys(tmp_path):
+    port, previous = free_port(), None
+    with engine() as fake:
+        for _ in range(2):
+            with valkey_pod(tmp_path, port) as url:
+                settings = config({"a": fake}) | {"server": {"redis_url": url}}
+                with gateway(config=settings) as server:
+                    previous = respond(server.url, previous)
 
 
 def test_vllm_knows_the_flags_of_its_pod():
@@ -178,26 +200,73 @@ def test_the_gateway_images_steps_install_a_working_gateway_without_torch(tmp_pa
         assert server.http.get("/").status_code == 200
 
 
-def test_the_nginx_example_streams_hides_metrics_and_passes_over_a_gateway_that_is_down(tmp_path):
+def respond(url, previous):
+    """Stores a response that goes on from `previous`, and gives its id."""
+    body = {"input": "Hello", "max_output_tokens": 16, "previous_response_id": previous}
+    reply = httpx.post(f"{url}/v1/responses", json=body, headers={"x-api-key": KEY}, trust_env=False, timeout=60)
+    assert reply.status_code == 200, reply.text
+    return reply.json()["id"]
+
+
+@contextmanager
+def shipped_nginx(folder, first_port, second_port):
     port = free_port()
-    with engine(0.01) as fake, gateway(config=config({"a": fake})) as server:
-        site = (DEPLOY / "nginx/tokenway.conf").read_text()
-        ports = {":8000;": f":{free_port()};", ":8001;": f":{server.port};", " 8080;": f" 127.0.0.1:{port};"}
-        assert all(old in site for old in ports)
-        site = re.sub("|".join(ports), lambda old: ports[old[0]], site)
-        folders = "".join(f"{it}_temp_path {it};" for it in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
-        main = f"daemon off; master_process off; pid pid; events {{}} http {{ access_log off; {folders}\n{site} }}"
-        user = f"user {pwd.getpwuid(os.getuid()).pw_name} {grp.getgrgid(os.getgid()).gr_name};"
-        (tmp_path / "nginx.conf").write_text(user + main)
-        command = [conda_bin("nginx", "nginx") / "nginx", "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"]
-        with serve(command, port) as proxy:
-            assert status_of(f"{proxy.url}/metrics") == 404
-            large = httpx.post(f"{proxy.url}/tokenize", content=b" " * 2**21, trust_env=False, timeout=60)
-            assert large.status_code == 401, "nginx's own limit is 1 MiB"
-            with stream(proxy, max_tokens=8000) as events:
-                next(events)
-                assert fake.stats.running == 1
-            wait_for(lambda: fake.stats.cancelled, "the client's leaving to reach the engine")
+    site = (DEPLOY / "nginx/tokenway.conf").read_text()
+    ports = {":8000;": f":{first_port};", ":8001;": f":{second_port};", " 8080;": f" 127.0.0.1:{port};"}
+    assert all(old in site for old in ports)
+    site = re.sub("|".join(ports), lambda old: ports[old[0]], site)
+    folders = "".join(f"{it}_temp_path {it};" for it in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    main = f"daemon off; master_process off; pid pid; events {{}} http {{ access_log off; {folders}\n{site} }}"
+    user = f"user {pwd.getpwuid(os.getuid()).pw_name} {grp.getgrgid(os.getgid()).gr_name};"
+    (folder / "nginx.conf").write_text(user + main)
+    command = [conda_bin("nginx", "nginx") / "nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"]
+    with serve(command, port) as proxy:
+        yield proxy
+
+
+def test_the_nginx_example_streams_hides_metrics_and_passes_over_a_gateway_that_is_down(tmp_path):
+    with (
+        engine(0.01) as fake,
+        gateway(config=config({"a": fake})) as server,
+        shipped_nginx(tmp_path, free_port(), server.port) as proxy,
+    ):
+        assert status_of(f"{proxy.url}/metrics") == 404
+        large = httpx.post(f"{proxy.url}/tokenize", content=b" " * 2**21, trust_env=False, timeout=60)
+        assert large.status_code == 401, "nginx's own limit is 1 MiB"
+        with stream(proxy, max_tokens=8000) as events:
+            next(events)
+            assert fake.stats.running == 1
+        wait_for(lambda: fake.stats.cancelled, "the client's leaving to reach the engine")
+
+
+def test_a_conversation_goes_on_across_the_gateways_of_the_nginx_example(tmp_path):
+    settings = yaml.safe_load((DEPLOY / "nginx/tokenway.yaml").read_text())
+    with engine() as fake, valkey_server() as valkey:
+        assert settings["server"]["redis_url"].startswith("redis://127.0.0.1:")
+        settings["server"]["redis_url"] = valkey.url
+        settings["models"][0] |= {"source": MODEL, "replicas": [{"backend": "vllm", "url": fake.url}]}
+        with (
+            gateway(config=settings, env=os.environ | {"TOKENWAY_API_KEY": KEY}) as first,
+            gateway(config=settings, env=os.environ | {"TOKENWAY_API_KEY": KEY}) as second,
+            shipped_nginx(tmp_path, first.port, second.port) as proxy,
+        ):
+            previous = None
+            for _ in range(6):
+                previous = respond(proxy.url, previous)
+            for server in (first, second):
+                wait_for(lambda server=server: "/v1/responses" in server.output, "each gateway to have had a turn")
+
+
+def test_gateways_without_keys_serve_behind_the_nginx_example_and_refuse_other_sites(tmp_path):
+    with (
+        engine() as fake,
+        gateway(config=config({"a": fake}) | {"keys": []}) as server,
+        shipped_nginx(tmp_path, server.port, server.port) as proxy,
+    ):
+        url, named = f"{proxy.url}/v1/models", {"host": "llm.example:8080"}
+        assert status_of(url, headers=named) == 200
+        assert status_of(url, headers=named | {"origin": "http://llm.example:8080"}) == 200
+        assert status_of(url, headers=named | {"origin": "http://other.example"}) == 403
 
 
 def test_the_cuda_image_finds_gkes_driver_and_has_a_compiler_for_triton():

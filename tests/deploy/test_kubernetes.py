@@ -55,7 +55,7 @@ def pods_of(objects):
         pod["metadata"] |= {"name": workload["metadata"]["name"], "namespace": workload["metadata"]["namespace"]}
         for claim in workload["spec"].get("volumeClaimTemplates", []):
             name = claim["metadata"]["name"]
-            pod["spec"]["volumes"].append({"name": name, "persistentVolumeClaim": {"claimName": name}})
+            pod["spec"].setdefault("volumes", []).append({"name": name, "persistentVolumeClaim": {"claimName": name}})
         yield {"apiVersion": "v1", "kind": "Pod", **pod}
 
 
@@ -80,11 +80,11 @@ def test_kubectl_alone_applies_an_overlay_with_an_image_and_routes(kubectl, tmp_
 
 
 def test_the_checks_can_fail(kubectl):
-    [pod] = pods_of(built(OVERLAYS[0]))
+    pod = next(pods_of(built(OVERLAYS[0])))
     pod["spec"]["securityContext"] |= {"runAsNonRoot": False, "runAsUser": 0}
     with pytest.raises(AssertionError, match='forbidden: violates PodSecurity "restricted'):
         kubectl("create", "--dry-run=server", "-f-", objects=[pod])
-    [pod] = pods_of(built(OVERLAYS[0]))
+    pod = next(pods_of(built(OVERLAYS[0])))
     pod["spec"]["containers"][0]["readynessProbe"] = {}
     with pytest.raises(AssertionError, match="unknown field"):
         kubectl("create", "--dry-run=server", "--validate=strict", "-f-", objects=[pod])
@@ -121,7 +121,9 @@ def test_its_parts_name_each_other(overlay):
 
     [config] = [it["data"] for it in of_kind(objects, "ConfigMap") if it["metadata"]["name"] == "tokenway"]
     headless = [it for it in services.values() if it["spec"].get("clusterIP") == "None"]
-    replicas = yaml.safe_load(config["tokenway.yaml"])["models"][0]["replicas"]
+    settings = yaml.safe_load(config["tokenway.yaml"])
+    assert settings["server"]["redis_url"] == f"redis://valkey:{services['valkey']['spec']['ports'][0]['port']}"
+    replicas = settings["models"][0]["replicas"]
     assert {it["url"] for it in replicas if it.get("discover")} == {
         f"http://{it['metadata']['name']}:{it['spec']['ports'][0]['port']}" for it in headless
     }

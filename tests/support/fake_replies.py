@@ -30,6 +30,7 @@ class Ask(msgspec.Struct):
     top_logprobs: int | None = None
     prompt_logprobs: int | None = None
     content_parts: list[Any] | None = None
+    cache_salt: str | None = None
     logit_bias: dict[int, float] | None = None
     structured_outputs: dict[str, Any] | None = None
     stop_token_ids: list[int] | None = None

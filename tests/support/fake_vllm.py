@@ -131,7 +131,7 @@ class FakeVllm:
             return connection.refuse(404, f"The model `{ask.model}` does not exist.")
         if ask.content_parts:
             return connection.refuse(400, "At most 0 image(s) may be provided in one prompt.")
-        answer = kind(ask, prompt, self.model, self.cache_prefix(prompt))
+        answer = kind(ask, prompt, self.model, self.cache_prefix(prompt, ask.cache_salt or ""))
         if ask.structured_outputs and not counted:  # the gateway's check of grammars asks for one word
             answer.forced = fake_model().tokenizer.encode(ask.structured_outputs["regex"]).ids[0]
         if len(prompt) + answer.max_tokens > self.context_length:
@@ -147,11 +147,11 @@ class FakeVllm:
             self.stats.cached_tokens += answer.cached_tokens
         return self.has_work.set()
 
-    def cache_prefix(self, prompt: list[int]) -> int:
+    def cache_prefix(self, prompt: list[int], salt: str) -> int:
         """Remember the prompt's whole blocks, and say how many of its tokens were known."""
         if len(self.blocks) > 1_000_000:
             self.blocks.clear()
-        state = cached = 0
+        state, cached = advance(0, list(salt.encode())), 0
         for end in range(BLOCK, len(prompt), BLOCK):
             state = advance(state, prompt[end - BLOCK : end])
             if state in self.blocks and cached == end - BLOCK:

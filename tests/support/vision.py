@@ -30,11 +30,15 @@ def vision_folder():
     return cached("SmolVLM-unsplit", VISION_MODEL, build)
 
 
-def circle(colour, format="PNG", size=(256, 256)):
-    picture, file = PIL.Image.new("RGB", size, "white"), io.BytesIO()
-    PIL.ImageDraw.Draw(picture).circle((size[0] / 2, size[1] / 2), min(size) / 3, fill=colour)
-    picture.save(file, format)
+def saved(picture, format, **options):
+    picture.save(file := io.BytesIO(), format, **options)
     return file.getvalue()
+
+
+def circle(colour, format="PNG", size=(256, 256)):
+    picture = PIL.Image.new("RGB", size, "white")
+    PIL.ImageDraw.Draw(picture).circle((size[0] / 2, size[1] / 2), min(size) / 3, fill=colour)
+    return saved(picture, format)
 
 
 def data_url(data, media_type="image/png"):

@@ -39,6 +39,7 @@ http {{
             proxy_next_upstream error non_idempotent;
             proxy_http_version 1.1;
             proxy_set_header Connection "";
+            proxy_set_header Host localhost;
         }}
     }}
 }}

@@ -7,6 +7,7 @@ resources:
   - service.yaml
   - availability.yaml
   - network-policy.yaml
+  - valkey.yaml
 configMapGenerator:
   - name: tokenway
     files: [tokenway.yaml]

@@ -4,19 +4,18 @@ import argparse
 import asyncio
 import os
 import signal
-from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 import uvloop
 
 from tokenway.gateway.commands.batch.lines import Input, open_input
-from tokenway.gateway.commands.batch.local import open_local
+from tokenway.gateway.commands.batch.local import LocalVenue
 from tokenway.gateway.commands.batch.output import Output, open_output
 from tokenway.gateway.commands.batch.progress import Progress, say
-from tokenway.gateway.commands.batch.replies import Target
+from tokenway.gateway.commands.batch.replies import Fingerprints, Venue
 from tokenway.gateway.commands.batch.routing import named_route
 from tokenway.gateway.commands.batch.runner import Runner
-from tokenway.gateway.commands.batch.survey import survey
+from tokenway.gateway.commands.batch.survey import WHAT_A_FINGERPRINT_COVERS, check_fingerprints, survey
 from tokenway.gateway.commands.failures import INTERRUPTED
 from tokenway.gateway.commands.model_flags import (
     MODEL_HELP,
@@ -31,7 +30,6 @@ from tokenway.gateway.errors import ConfigError
 
 USAGE = """%(prog)s [options] MODEL INPUT OUTPUT
        %(prog)s [options] (--config FILE | --url URL) [MODEL] INPUT OUTPUT"""
-Opening = AbstractAsyncContextManager[Target]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,14 +65,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _check_arguments(args)
     allow_many_connections()
-    opening, model = _opening(args), args.name or args.model
+    venue, model = _venue(args), args.name or args.model
     with open_input(Path(args.input), model, args.endpoint) as lines, open_output(Path(args.output)) as output:
-        total = survey(lines, output)
-        if total > len(output.answered):
-            return uvloop.run(_answer(args, opening, lines, output, total))
-        output.prepare()
-        print(Progress(total, total).totals())
-        return 0
+        return uvloop.run(_run(args, venue, lines, output, survey(lines, output)))
 
 
 def _check_arguments(args: argparse.Namespace) -> None:
@@ -96,41 +89,55 @@ def _check_arguments(args: argparse.Namespace) -> None:
         args.endpoint = named_route(args.endpoint, "--endpoint")
 
 
-def _opening(args: argparse.Namespace) -> Opening:
-    """Nothing is loaded or reached until this is entered."""
+def _venue(args: argparse.Namespace) -> Venue:
     if args.url:
-        from tokenway.gateway.commands.batch.remote import open_remote  # aiohttp would slow every command's start
+        from tokenway.gateway.commands.batch.remote import RemoteVenue  # aiohttp would slow every command's start
 
         keys = os.environ.get("TOKENWAY_API_KEY", "").split()  # a server may be given several
-        return open_remote(args.url, (args.api_key or next(iter(keys), "")).strip(), args.model)
+        return RemoteVenue(args.url, (args.api_key or next(iter(keys), "")).strip(), args.model)
     if args.config:
-        return open_local(ConfigFile(args.config).read(models_only=True).models, args.model)
-    return open_local(build_config({"version": 1, "models": [model_options(args).entry(args.model)]}).models, None)
+        return LocalVenue(ConfigFile(args.config).read(models_only=True).models, args.model)
+    return LocalVenue(build_config({"version": 1, "models": [model_options(args).entry(args.model)]}).models, None)
 
 
-async def _answer(args: argparse.Namespace, opening: Opening, lines: Input, output: Output, total: int) -> int:
-    async with opening as target:
+async def _run(args: argparse.Namespace, venue: Venue, lines: Input, output: Output, total: int) -> int:
+    fingerprints = await venue.fingerprints()
+    check_fingerprints(output, fingerprints)
+    progress = Progress(total, earlier=len(output.answered))
+    if not progress.left:
         output.prepare()
-        progress = Progress(total, earlier=len(output.answered))
-        runner = Runner(target, output, progress, concurrency=args.concurrency, patience=args.patience)
+        print(progress.totals())
+        return 0
+
+    async with venue.open() as target:
+        output.prepare()
+        runner = Runner(target, fingerprints, output, progress, concurrency=args.concurrency, patience=args.patience)
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, _interrupt, runner)
         try:
             async with progress.shown():
                 await runner.run(lines)
-            output.sync()
         finally:
             print(progress.totals(), flush=True)
+    output.verify()
     if runner.outage:
         raise ConfigError(f"gave up after {args.patience:g} s: {runner.outage}. Run it again to go on")
-    if progress.left and runner.stopping:
+    if progress.left:
         say("stopped. Run it again to go on")
         return INTERRUPTED
-    if progress.left:
-        raise ConfigError(f"{lines.name} lost lines while it was being read: check it, and run again")
+    lines.file.verify()
+    _require_same_models(fingerprints, await venue.fingerprints(), runner.models, output)
     if progress.failed:
         say(f"the failures are in {output.name}. Run it again to retry only those")
     return 1 if progress.failed else 0
+
+
+def _require_same_models(before: Fingerprints, after: Fingerprints, used: set[str | None], output: Output) -> None:
+    """A gateway at a URL may have been reloaded meanwhile."""
+    for name in used & before.keys() & after.keys():
+        if before[name] != after[name]:
+            cause = f"{name or 'the model'} got another {WHAT_A_FINGERPRINT_COVERS} during the run"
+            raise ConfigError(f"{cause}, so {output.name} may hold answers of both. Name another OUTPUT")
 
 
 def _interrupt(runner: Runner) -> None:

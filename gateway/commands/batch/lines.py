@@ -1,19 +1,19 @@
 """The input: OpenAI's batch JSONL, or bare request bodies."""
 
-import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from msgspec import Struct
 
+from tokenway.gateway.commands.batch.digests import content_digest, order_digest
+from tokenway.gateway.commands.batch.input_file import MAX_LINE, InputFile, open_input_file
 from tokenway.gateway.commands.batch.routing import inferred_route, named_route
-from tokenway.gateway.config.settings import ClientSettings
-from tokenway.gateway.errors import ConfigError, InvalidRequestError, bad_field
+from tokenway.gateway.errors import InvalidRequestError, bad_field
 
-MAX_LINE = ClientSettings().max_body_bytes
+_ID_PREFIX = "line-"
 _ENVELOPE = ("custom_id", "method", "url")
 
 
@@ -24,6 +24,7 @@ class Line(Struct, frozen=True):
     body: bytes
     model: str | None
     digest: str
+    order: str | None
     adjusted: tuple[str, ...]
 
 
@@ -35,18 +36,19 @@ class BadLine(Struct, frozen=True):
 
 
 class Input:
-    """Each iteration reads the file anew, a line at a time."""
+    """The requests of a file. Each iteration reads it anew, a line at a time."""
 
-    def __init__(self, file: TextIO, model: str | None, endpoint: str | None) -> None:
+    def __init__(self, file: InputFile, model: str | None, endpoint: str | None) -> None:
+        self.file = file
         self.name = file.name
-        self._file = file
         self._model = model  # replaces each line's own
         self._endpoint = endpoint  # for lines with no `url`
+        self._reserved_ids = set(_ids_like_ours(file))
 
     def __iter__(self) -> Iterator[Line | BadLine]:
         taken: set[str] = set()
-        for position, (number, text) in enumerate(self._texts(), 1):
-            custom_id = f"line-{position}"
+        for position, (number, text) in enumerate(self.file.texts(), 1):
+            custom_id = self._default_id(position)
             try:
                 fields = _parse(text)
                 custom_id = _claim(fields.get("custom_id"), custom_id, taken)
@@ -56,19 +58,11 @@ class Input:
             except RecursionError:
                 yield BadLine(number, custom_id, "invalid_json_line", "it nests too deeply")
 
-    def _texts(self) -> Iterator[tuple[int, str | None]]:
-        """The lines that are not blank, with their numbers. One that is too long is None, and is never held whole."""
-        self._file.seek(0)
-        for number, text in enumerate(iter(self._read_line, ""), 1):
-            if len(text) > MAX_LINE and not text.endswith("\n"):
-                while text and not text.endswith("\n"):
-                    text = self._read_line()
-                yield number, None
-            elif text := text.lstrip("\ufeff").rstrip():  # files that were joined have a BOM at each seam
-                yield number, text
-
-    def _read_line(self) -> str:
-        return self._file.readline(MAX_LINE + 1)
+    def _default_id(self, position: int) -> str:
+        custom_id = f"{_ID_PREFIX}{position}"
+        while custom_id in self._reserved_ids:
+            custom_id += "_"
+        return custom_id
 
     def _line(self, number: int, custom_id: str, fields: dict[str, Any]) -> Line:
         body = fields.get("body", {name: value for name, value in fields.items() if name not in _ENVELOPE})
@@ -83,26 +77,29 @@ class Input:
 
         named = body.pop("model", None)
         model = self._model or (None if named is None else _text(named, "model"))
-        digest = _digest(url, body)
+        digest = content_digest(url, body)
         if model:
             body["model"] = model
         adjusted = ["model"] if named and named != model else []
         if body.get("stream") is True:
             del body["stream"]
             adjusted.append("stream")
-        return Line(number, custom_id, path, _encode(body), model, digest, tuple(adjusted))
+        return Line(number, custom_id, path, _encode(body), model, digest, order_digest(body), tuple(adjusted))
 
 
 @contextmanager
 def open_input(path: Path, model: str | None, endpoint: str | None) -> Iterator[Input]:
-    if path.exists() and not path.is_file():
-        raise ConfigError(f"{path} is not a regular file, which INPUT must be: it is read more than once")
-    try:
-        file = path.open(encoding="utf-8", errors="surrogateescape")  # a stray byte spoils only its own line
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be read: {error.strerror}") from None
-    with file:
+    with open_input_file(path) as file:
         yield Input(file, model, endpoint)
+
+
+def _ids_like_ours(file: InputFile) -> Iterator[str]:
+    """The file's own ids that an id made up here could collide with."""
+    for _, text in file.texts():
+        with suppress(InvalidRequestError, RecursionError):
+            custom_id = _parse(text).get("custom_id")
+            if isinstance(custom_id, str) and custom_id.startswith(_ID_PREFIX):
+                yield custom_id
 
 
 def _parse(text: str | None) -> dict[str, Any]:
@@ -148,9 +145,3 @@ def _encode(body: dict[str, Any]) -> bytes:
     except ValueError:  # Python writes and reads them, though JSON has no such numbers
         raise InvalidRequestError("it holds NaN or Infinity: write null, or leave the field out") from None
     return text.encode(errors="backslashreplace")  # half of a surrogate pair is left for the gateway to mend
-
-
-def _digest(url: str | None, body: dict[str, Any]) -> str:
-    """Of what a line asks, however it is spaced, escaped or ordered. Outputs store it, so it must never change."""
-    canonical = json.dumps([url, body], sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(canonical.encode()).hexdigest()[:24]

@@ -6,18 +6,19 @@ import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 
-from msgspec.structs import replace
 from starlette.types import Message
 
 from tokenway.backends import EngineError
-from tokenway.gateway.commands.batch.replies import Reply, read_reply
+from tokenway.gateway.commands.batch.replies import Fingerprints, Reply, read_reply, with_only_model
 from tokenway.gateway.config import Config, LogSettings
 from tokenway.gateway.config.settings import ClientSettings, ServerSettings
-from tokenway.gateway.core import ModelSettings
+from tokenway.gateway.core import ModelSettings, ServedModel
+from tokenway.gateway.edge.access import OriginCheck
 from tokenway.gateway.edge.app import create_app
 from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.telemetry.record import Record
 from tokenway.gateway.errors import ConfigError
+from tokenway.gateway.fleet import Observer
 from tokenway.gateway.storage import StorageSettings
 
 _SERVER = ServerSettings(inspector=False, stored_responses=StorageSettings(enabled=False))
@@ -34,7 +35,7 @@ class _Gateway(Gateway):
 
 class LocalTarget:
     def __init__(self, gateway: Gateway) -> None:
-        self._app = create_app(gateway)
+        self._app = create_app(gateway, OriginCheck(_SERVER, on_loopback=False))
         self._fleets = [model.fleet for model in gateway.catalog.models.values()]
 
     @property
@@ -60,25 +61,33 @@ class LocalTarget:
         return read_reply(start["status"], headers, b"".join(part["body"] for part in parts))
 
 
-@asynccontextmanager
-async def open_local(models: Sequence[ModelSettings], wanted: str | None) -> AsyncIterator[LocalTarget]:
-    """Of `models`, only the one that is `wanted` is loaded, or all for None."""
-    chosen = tuple(_with_endless_queue(model) for model in models if wanted is None or wanted in model.names)
-    if not chosen:
-        raise ConfigError(f"there is no model named {wanted!r}. Choose from: {', '.join(m.name for m in models)}")
-    config = Config(version=1, models=chosen, server=_SERVER, clients=_CLIENTS, log=_LOG)
-    async with aclosing(_Gateway(config)) as gateway:
-        await gateway.catalog.open(chosen)
-        if not gateway.ready:
-            try:
-                await gateway.catalog.find(chosen[0].name).fleet.reached()
-            except EngineError as error:
-                raise ConfigError(f"{chosen[0].name}: {error}") from None
-        gc.freeze()  # what start-up made lives for good, and need not be scanned again
-        yield LocalTarget(gateway)
+class LocalVenue:
+    """Models to load here: of `models`, the one that is `wanted`, or all for None."""
 
+    def __init__(self, models: Sequence[ModelSettings], wanted: str | None) -> None:
+        self._models = tuple(model.with_endless_queue() for model in models if wanted is None or wanted in model.names)
+        if not self._models:
+            raise ConfigError(f"there is no model named {wanted!r}. Choose from: {', '.join(m.name for m in models)}")
+        self._fingerprints: dict[str, str] = {}
 
-def _with_endless_queue(model: ModelSettings) -> ModelSettings:
-    """The batch is the only client, and bounds itself. A refusal would only waste the choices that had begun."""
-    queue = replace(model.fleet.queue, size=sys.maxsize, timeout=86_400)
-    return replace(model, fleet=replace(model.fleet, queue=queue))
+    async def fingerprints(self) -> Fingerprints:
+        """They are read once, as the models' files are."""
+        if not self._fingerprints:
+            for settings in self._models:
+                model = await asyncio.to_thread(ServedModel, settings, Observer())
+                self._fingerprints |= dict.fromkeys(settings.names, model.fingerprint)
+        return with_only_model(self._fingerprints)
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[LocalTarget]:
+        config = Config(version=1, models=self._models, server=_SERVER, clients=_CLIENTS, log=_LOG)
+        async with aclosing(_Gateway(config)) as gateway:
+            await gateway.catalog.open(self._models)
+            if not gateway.ready:
+                name = self._models[0].name
+                try:
+                    await gateway.catalog.find(name).fleet.reached()
+                except EngineError as error:
+                    raise ConfigError(f"{name}: {error}") from None
+            gc.freeze()  # what start-up made lives for good, and need not be scanned again
+            yield LocalTarget(gateway)

@@ -1,6 +1,7 @@
 """The output file, which is the only record of what has been done."""
 
 import fcntl
+import hashlib
 import os
 import shutil
 import sys
@@ -9,10 +10,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from io import FileIO
 from pathlib import Path
+from typing import NoReturn
 
 import msgspec
 from msgspec import Struct
 
+from tokenway.gateway.commands.batch.input_file import UNPACKERS
 from tokenway.gateway.commands.batch.results import OPENING, VERSION, Result
 from tokenway.gateway.errors import ConfigError
 
@@ -22,6 +25,8 @@ class Origin(Struct, frozen=True, gc=False):
 
     model: str | None
     digest: str | None
+    order: str | None
+    fingerprint: str | None
 
 
 class _Version(Struct):
@@ -35,20 +40,26 @@ class _Versioned(Struct):
 
 
 class Output:
-    """Locked while it is open. Nothing in the file changes before `prepare`."""
+    """The file of answers. It is locked while it is open, and nothing in it changes before `prepare`.
+
+    An editor respects no lock, so each write first makes sure that the file is still the one that was left.
+    """
 
     def __init__(self, path: Path) -> None:
         self.name = str(path)
         self.answered: dict[str, Origin] = {}  # by custom_id, in earlier runs
+        self._given_path = path.absolute()
         self._path = path.resolve()
         self._failures: set[int] = set()  # the numbers of the error lines
         self._end = 0  # of the last whole line
+        self._hash = hashlib.sha256()  # of all that the file should hold
         with self._explaining():
             self._file = self._lock(self._path)
 
     def read(self) -> None:
         with self._explaining(), self._path.open("rb") as file:
             for number, line in enumerate(file, 1):
+                self._hash.update(line)
                 if text := line.removeprefix(BOM_UTF8).strip():
                     if not line.endswith(b"\n") and _is_torn(text):
                         return
@@ -57,23 +68,45 @@ class Output:
 
     def prepare(self) -> None:
         """Leave only the answers, so that a line which is tried again is never there twice."""
+        self.verify()
         with self._explaining():
             self._file.truncate(self._end)
             if self._end and os.pread(self._file.fileno(), 1, self._end - 1) != b"\n":
                 self._write(b"\n")  # an editor has taken it
             if self._failures:
                 self._drop_failures()
+            self._hash = self._hash_on_disk()
 
     def append(self, result: Result) -> None:
         with self._explaining():
+            if self._status().st_size != self._end:
+                self._refuse_changed()
             self._write(msgspec.json.encode(result) + b"\n")
 
-    def sync(self) -> None:
+    def verify(self) -> None:
+        """Raises unless the file on disk holds just what was read and written here."""
         with self._explaining():
             os.fsync(self._file.fileno())
+            self._status()
+            if self._hash_on_disk().digest() != self._hash.digest():
+                self._refuse_changed()
 
     def close(self) -> None:
         self._file.close()
+
+    def _status(self) -> os.stat_result:
+        """Raises if the name no longer leads to the open file."""
+        status = os.fstat(self._file.fileno())
+        if not (self._given_path.exists() and os.path.samestat(status, self._given_path.stat())):
+            self._refuse_changed()
+        return status
+
+    def _hash_on_disk(self) -> "hashlib._Hash":
+        with self._path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256")
+
+    def _refuse_changed(self) -> NoReturn:
+        raise ConfigError(f"{self.name} was changed by another program during the run. Run it again to go on")
 
     def _decode(self, number: int, text: bytes) -> Result:
         try:
@@ -91,7 +124,9 @@ class Output:
             raise ConfigError(f"{self.name}, line {number}: a second answer to {result.custom_id!r:.200}: delete one")
         else:
             stamp = result.tokenway
-            self.answered[result.custom_id] = Origin(stamp.model and sys.intern(stamp.model), stamp.digest)
+            model = stamp.model and sys.intern(stamp.model)
+            fingerprint = stamp.fingerprint and sys.intern(stamp.fingerprint)
+            self.answered[result.custom_id] = Origin(model, stamp.digest, stamp.order, fingerprint)
 
     def _write(self, data: bytes) -> None:
         """Unbuffered, so that a kill takes back nothing. A write that fails leaves no part of its line."""
@@ -103,6 +138,7 @@ class Output:
             self._file.truncate(self._end)
             raise
         self._end += written
+        self._hash.update(data)
 
     def _drop_failures(self) -> None:
         """By way of a copy, so that the file is whole at every moment."""
@@ -143,6 +179,8 @@ class Output:
 def open_output(path: Path) -> Iterator[Output]:
     if path.exists() and not path.is_file():
         raise ConfigError(f"{path} is not a regular file, which OUTPUT must be: it is read to resume")
+    if path.suffix.lower() in UNPACKERS:
+        raise ConfigError(f"{path} would be plain text, since OUTPUT grows line by line: leave out {path.suffix}")
     with closing(Output(path)) as output:
         output.read()
         yield output

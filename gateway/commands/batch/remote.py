@@ -5,13 +5,22 @@ from contextlib import asynccontextmanager
 from urllib.parse import quote
 
 import aiohttp
+import msgspec
 
-from tokenway.gateway.commands.batch.replies import Reply, Verdict, read_reply
+from tokenway.gateway.commands.batch.replies import Fingerprints, Reply, Verdict, read_reply, with_only_model
 from tokenway.gateway.errors import ConfigError
 
 # A whole reply is silent until its last token, so the limit on reading is only for a peer that has vanished.
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=2 * 3600)
 _CHECK_TIMEOUT = aiohttp.ClientTimeout(total=30)
+
+
+class _Shown(msgspec.Struct):
+    """A model's card, or a list of cards."""
+
+    id: str = ""
+    fingerprint: str = ""
+    data: list["_Shown"] = []
 
 
 class RemoteTarget:
@@ -38,17 +47,29 @@ class RemoteTarget:
             return Reply(verdict=Verdict.DOWN, cause=f"the gateway did not answer: {str(error) or 'timed out'}")
 
 
-@asynccontextmanager
-async def open_remote(url: str, api_key: str, model: str | None) -> AsyncIterator[RemoteTarget]:
-    """A wrong address, key or model is one message here, and not an error on every line."""
-    if not api_key.isprintable():
-        raise ConfigError("the API key must be one line of text")
-    headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {api_key}"} if api_key else {})
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=headers) as http:
-        target = RemoteTarget(http, url)
-        reply = await target.show(model)
+class RemoteVenue:
+    """A gateway's address, with the key and the model to use there."""
+
+    def __init__(self, url: str, api_key: str, model: str | None) -> None:
+        if not api_key.isprintable():
+            raise ConfigError("the API key must be one line of text")
+        self._url, self._model = url, model
+        self._headers = {"content-type": "application/json"}
+        if api_key:
+            self._headers["authorization"] = f"Bearer {api_key}"
+
+    async def fingerprints(self) -> Fingerprints:
+        """A wrong address, key or model is one message here, and not an error on every line."""
+        async with self.open() as target:
+            reply = await target.show(self._model)
         if reply.status == 401:
-            raise ConfigError(f"--url {url} needs a valid key: give it with --api-key or $TOKENWAY_API_KEY")
-        if not reply.succeeded:
-            raise ConfigError(f"--url {url}: {reply.cause}")
-        yield target
+            raise ConfigError(f"--url {self._url} needs a valid key: give it with --api-key or $TOKENWAY_API_KEY")
+        if reply.status != 200 or reply.body is None:
+            raise ConfigError(f"--url {self._url}: {reply.cause}")
+        shown = msgspec.json.decode(reply.body, type=_Shown)
+        return with_only_model({card.id: card.fingerprint for card in shown.data or [shown] if card.fingerprint})
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[RemoteTarget]:
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=self._headers) as http:
+            yield RemoteTarget(http, self._url)

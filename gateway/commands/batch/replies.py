@@ -1,11 +1,14 @@
 """What a batch needs of a gateway, and what it reads from a reply."""
 
 from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
 from enum import Enum, auto
 from typing import Protocol
 
 import msgspec
 from msgspec import Raw, Struct
+
+Fingerprints = Mapping[str | None, str]  # by every name of a model. None stands for the only model, as in a request
 
 
 class Verdict(Enum):
@@ -69,6 +72,23 @@ class Target(Protocol):
         """How many lines at once keep it full."""
 
     async def post(self, path: str, body: bytes) -> Reply: ...
+
+
+class Venue(Protocol):
+    """Where a batch runs. Nothing is loaded or reached before it is asked for."""
+
+    async def fingerprints(self) -> Fingerprints:
+        """Of the models that the lines can go to. It starts no engine."""
+
+    def open(self) -> AbstractAsyncContextManager[Target]: ...
+
+
+def with_only_model(by_name: Mapping[str, str]) -> Fingerprints:
+    """Adds the fingerprint for a line that names no model, where there can be no doubt."""
+    fingerprints: dict[str | None, str] = dict(by_name.items())
+    if len(distinct := set(by_name.values())) == 1:
+        fingerprints[None] = distinct.pop()
+    return fingerprints
 
 
 def read_reply(status: int, headers: Mapping[str, str], content: bytes) -> Reply:

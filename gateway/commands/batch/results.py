@@ -19,6 +19,8 @@ class Stamp(Struct, frozen=True, omit_defaults=True):
     line: int
     model: str | None = None
     digest: str | None = None
+    order: str | None = None
+    fingerprint: str | None = None
     adjusted: tuple[str, ...] = ()
 
 
@@ -47,9 +49,10 @@ class Result(Struct, frozen=True):
         return self.response is not None and self.response.status_code == 200
 
 
-def replied(line: Line, reply: Reply) -> Result:
+def replied(line: Line, reply: Reply, fingerprint: str | None) -> Result:
     by_gateway = filter(None, reply.headers.get("x-tokenway-adjusted", "").split(", "))
-    stamp = Stamp(VERSION, line.number, line.model, line.digest, (*line.adjusted, *by_gateway))
+    adjusted = (*line.adjusted, *by_gateway)
+    stamp = Stamp(VERSION, line.number, line.model, line.digest, line.order, fingerprint, adjusted)
     if reply.body is None:
         return Result(_new_id(), line.custom_id, None, Failure("no_reply", reply.cause), stamp)
     response = Response(reply.status, reply.headers.get("x-request-id", ""), reply.body)

@@ -13,6 +13,7 @@ from tokenway.gateway.errors import InvalidRequestError, bad_field
 _ROUTES = {route.path: route for route in API if isinstance(route, PostRoute)}
 _normalize = PathNormalizer(_ROUTES)
 _NEVER_INFERRED = (operations.count_tokens, operations.tokenize, operations.detokenize)  # they take a chat's fields
+_CHANGE_NO_ANSWER = frozenset({"model", "metadata", "service_tier", "store", "stream", "stream_options", "user"})
 
 
 class _Shape(Struct, frozen=True):
@@ -43,7 +44,10 @@ def named_route(url: str, param: str = "url") -> str:
 
 
 def inferred_route(given: Set[str]) -> str:
-    """For a body with these fields. Of routes that fit equally well, it is the first in the API's table."""
+    """The route for a body with these fields. Of routes that fit equally well, it is the first in the API's table.
+
+    A guess must cost nothing, so it is refused if the route would ignore a field that another one reads.
+    """
     fitting = [shape for shape in _SHAPES if shape.fits(given)]
     if not fitting:
         message = "it has no `url`, and no field that shows its route, such as `messages`, `prompt` or `input`"
@@ -53,4 +57,9 @@ def inferred_route(given: Set[str]) -> str:
         only_its_own = shape.required.difference(*(other.known for other in fitting if other.known != shape.known))
         return bool(only_its_own), len(given & shape.known), bool(shape.required)
 
-    return max(fitting, key=fit).path
+    best = max(fitting, key=fit)
+    for field in sorted(given - best.known - _CHANGE_NO_ANSWER):
+        if readers := [shape.path for shape in _SHAPES if field in shape.known]:
+            cause = f"{readers[0]} reads this, but the line's other fields are those of {best.path}, which does not"
+            raise bad_field(field, f"{cause}. Write the line for one route")
+    return best.path

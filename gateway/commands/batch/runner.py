@@ -11,7 +11,7 @@ from msgspec import Struct
 from tokenway.gateway.commands.batch.lines import BadLine, Line
 from tokenway.gateway.commands.batch.output import Output
 from tokenway.gateway.commands.batch.progress import Progress
-from tokenway.gateway.commands.batch.replies import Reply, Target, Verdict
+from tokenway.gateway.commands.batch.replies import Fingerprints, Reply, Target, Verdict
 from tokenway.gateway.commands.batch.results import rejected, replied
 
 MOST_DROPS = 3  # of one line, by engines that failed on it
@@ -33,11 +33,20 @@ class Runner:
     """
 
     def __init__(
-        self, target: Target, output: Output, progress: Progress, *, concurrency: int | None, patience: float
+        self,
+        target: Target,
+        fingerprints: Fingerprints,
+        output: Output,
+        progress: Progress,
+        *,
+        concurrency: int | None,
+        patience: float,
     ) -> None:
         self.stopping = False
         self.outage: str | None = None  # what the run gave up on
+        self.models: set[str | None] = set()  # that have answered
         self._target, self._output, self._progress = target, output, progress
+        self._fingerprints = fingerprints
         self._concurrency, self._patience = concurrency, patience
         self._again: deque[_Job] = deque()
         self._sending: set[asyncio.Task[None]] = set()
@@ -120,9 +129,10 @@ class Runner:
         return now - self._down_since
 
     def _finish(self, line: Line, reply: Reply) -> None:
-        self._output.append(replied(line, reply))
+        self._output.append(replied(line, reply, self._fingerprints.get(line.model)))
         if reply.succeeded:
             self._down_since = None
+            self.models.add(line.model)
             self._progress.succeeded(reply.usage)
         else:
             self._progress.failure(line.number, reply.cause)

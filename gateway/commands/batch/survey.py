@@ -2,7 +2,10 @@
 
 from tokenway.gateway.commands.batch.lines import BadLine, Input, Line
 from tokenway.gateway.commands.batch.output import Origin, Output
+from tokenway.gateway.commands.batch.replies import Fingerprints
 from tokenway.gateway.errors import ConfigError
+
+WHAT_A_FINGERPRINT_COVERS = "template, format, set of defaults or checkpoint"
 
 
 def survey(lines: Input, output: Output) -> int:
@@ -13,6 +16,9 @@ def survey(lines: Input, output: Output) -> int:
         count += 1
         if isinstance(line, BadLine):
             first_bad, bad = first_bad or line, bad + 1
+            if line.custom_id in output.answered:
+                cause = f"it answers line {line.number} of {lines.name}, which cannot be run ({line.cause})"
+                raise ConfigError(f"{output.name} cannot be resumed: {cause}. Mend the line, or delete that answer")
         elif origin := output.answered.get(line.custom_id):
             _check_origin(line, origin, lines, output)
             unmatched.remove(line.custom_id)
@@ -25,8 +31,18 @@ def survey(lines: Input, output: Output) -> int:
     return count
 
 
+def check_fingerprints(output: Output, fingerprints: Fingerprints) -> None:
+    """Raises if an answer in the output came from a model that is now set up otherwise."""
+    for custom_id, origin in output.answered.items():
+        current = fingerprints.get(origin.model)
+        if origin.fingerprint and current and origin.fingerprint != current:
+            cause = f"{custom_id!r:.200} was answered with another {WHAT_A_FINGERPRINT_COVERS}"
+            raise ConfigError(f"{output.name} belongs to another set-up: {cause}. Restore that, or name another OUTPUT")
+
+
 def _check_origin(line: Line, origin: Origin, lines: Input, output: Output) -> None:
-    if origin.digest != line.digest:
+    is_reordered = origin.order is not None and origin.order != line.order
+    if origin.digest != line.digest or is_reordered:
         cause = f"its answer to {line.custom_id!r:.200} is not for what line {line.number} of {lines.name} asks"
         remedy = "Name another OUTPUT, or delete that answer"
         raise ConfigError(f"{output.name} belongs to another input: {cause}. {remedy}")

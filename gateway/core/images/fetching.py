@@ -1,14 +1,15 @@
 """Fetches images, from the hosts that the operator has listed and no others."""
 
 from collections.abc import Collection
+from urllib.parse import quote, urlsplit
 
 import aiohttp
 from yarl import URL
 
-from tokenway.gateway.errors import bad_field
-from tokenway.gateway.schema import ImageSource
+from tokenway.gateway.core.images.decoding import BadImageError
 
 FETCH_SECONDS = 10
+_AS_WRITTEN = "%/:?@!$&'()*+,;=[]|"
 
 
 def is_listed(url: str | URL, hosts: Collection[str]) -> bool:
@@ -23,25 +24,30 @@ def is_listed(url: str | URL, hosts: Collection[str]) -> bool:
         return False
 
 
-async def fetch(source: ImageSource, hosts: Collection[str], most_bytes: int) -> bytes:
+async def fetch(url: str, hosts: Collection[str], most_bytes: int) -> bytes:
     """It stops reading soon after `most_bytes`."""
 
     async def guard(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
         if not is_listed(request.url, hosts):
-            raise bad_field(
-                source.param, "the image's URL redirects to a host that is not listed", code="invalid_image"
-            )
+            raise BadImageError("the image's URL redirects to a host that is not listed")
         return await send(request)
 
     data, timeout = bytearray(), aiohttp.ClientTimeout(FETCH_SECONDS)
     try:
         async with (
-            aiohttp.ClientSession(timeout=timeout, middlewares=[guard], raise_for_status=True) as http,
-            http.get(source.url) as reply,
+            aiohttp.ClientSession(timeout=timeout, middlewares=[guard], requote_redirect_url=False) as http,
+            http.get(_as_written(url), raise_for_status=True) as reply,
         ):
             while len(data) <= most_bytes and (piece := await reply.content.read(2**16)):
                 data += piece
-    except (aiohttp.ClientError, TimeoutError) as error:
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         cause = f"status {error.status}" if isinstance(error, aiohttp.ClientResponseError) else type(error).__name__
-        raise bad_field(source.param, f"the image cannot be fetched ({cause})", code="invalid_image") from None
+        raise BadImageError(f"the image cannot be fetched ({cause})") from None
     return bytes(data)
+
+
+def _as_written(url: str) -> URL:
+    """A signature covers the path and the query to the letter, so only what cannot be sent at all is quoted."""
+    parsed, parts = URL(url), urlsplit(url)
+    path, query = quote(parts.path, safe=_AS_WRITTEN), quote(parts.query, safe=_AS_WRITTEN)
+    return URL.build(scheme=parsed.scheme, authority=parsed.raw_authority, path=path, query_string=query, encoded=True)

@@ -6,54 +6,96 @@ from collections.abc import Sequence
 
 from tokenway.backends import Image
 from tokenway.gateway.adjustments import adjust
+from tokenway.gateway.core.images.decoding import BadImageError, Header
+from tokenway.gateway.core.images.fetching import fetch, is_listed
+from tokenway.gateway.core.images.preparing import identify, plain_file
 from tokenway.gateway.core.model import ServedModel
 from tokenway.gateway.core.work import Caller
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.limits import MAX_IMAGE_BYTES, MAX_IMAGES, MAX_REQUEST_PIXELS
 from tokenway.gateway.schema import Images, ImageSource
 
-_TOO_MANY_PIXELS = f"the images have more than {MAX_REQUEST_PIXELS} pixels in all"
+# Some engine refuses an image beyond either of these.
+SHORTEST_SIDE = 4
+LONGEST_RATIO = 100
+_COPIES = 2  # of a file: as it is, and in the request to an engine
+
+
+class _NotTakenError(Exception):
+    """The image may be a good one, and this server or model does not take it. The message is the cause."""
 
 
 async def load_images(sources: Sequence[ImageSource], model: ServedModel, caller: Caller) -> Images:
-    """Some in history may be left out, the oldest first: an agent's conversation must not end for what it once saw."""
-    from tokenway.gateway.core.images.decoding import normalize  # Pillow and aiohttp would slow every start
-    from tokenway.gateway.core.images.fetching import fetch, is_listed
-
-    most, hosts = min(MAX_IMAGES, model.max_images), model.settings.image_hosts
+    """One in history that cannot be shown is left out: an agent's conversation must not end for what it once saw."""
+    loader = _Loader(model, caller)
     images: dict[int, Image] = {}
-    pixels_left, bytes_left = MAX_REQUEST_PIXELS, MAX_IMAGE_BYTES
-    for number, source in reversed(list(enumerate(sources))):
-        is_remote = source.url[:8].lower().startswith(("http:", "https:"))
-        if is_remote and not is_listed(source.url, hosts):
-            _leave_out(source, "this server fetches no image from that host: send it as a data URL")
-        elif len(images) >= most:
-            _leave_out(source, f"this model takes at most {most} images in a request")
-        elif pixels_left < 0:
-            _leave_out(source, _TOO_MANY_PIXELS)
-        else:
-            data = await (fetch(source, hosts, bytes_left) if is_remote else caller.compute(_unpack, source))
-            if (bytes_left := bytes_left - len(data)) < 0:
-                raise bad_field(source.param, f"the images have more than {MAX_IMAGE_BYTES} bytes in all")
-            image, pixels = await caller.offload(normalize, data, source.param, pixels_left)
-            pixels_left -= pixels
-            if image:
-                images[number] = image
-            else:
-                _leave_out(source, _TOO_MANY_PIXELS)
+    for number, source in reversed(list(enumerate(sources))):  # the newest have the first claim on the limits
+        try:
+            images[number] = await loader.load(source)
+        except (BadImageError, _NotTakenError) as error:
+            if source.essential:
+                code = "invalid_image" if isinstance(error, BadImageError) else "unsupported"
+                raise bad_field(source.param, str(error), code=code) from None
+            adjust(source.param, "media", str(error))
     return images
 
 
-def _leave_out(source: ImageSource, cause: str) -> None:
-    if source.essential:
-        raise bad_field(source.param, cause, code="unsupported")
-    adjust(source.param, "media", cause)
+class _Loader:
+    """Loads the images of one request, within what is left of its limits."""
+
+    def __init__(self, model: ServedModel, caller: Caller) -> None:
+        self._model, self._caller = model, caller
+        self._most_images = self._images_left = min(MAX_IMAGES, model.max_images)
+        self._pixels_left, self._bytes_left = MAX_REQUEST_PIXELS, MAX_IMAGE_BYTES
+        self._tries_left = 2 * MAX_IMAGES  # a history may hold thousands that all fail
+
+    async def load(self, source: ImageSource) -> Image:
+        caller = self._caller
+        if not (self._images_left and self._tries_left):
+            raise _NotTakenError(f"this model takes at most {self._most_images} images in a request")
+        self._check_limits()
+        self._tries_left -= 1
+
+        data = await self._read(source)
+        self._bytes_left -= len(data)
+        self._check_limits()
+
+        digest, header = await caller.offload(identify, data, caller.cache_salt)
+        if not source.essential:  # for one that is, an engine's refusal is the right answer
+            _check_shape(header)
+        self._pixels_left -= header.pixels
+        self._check_limits()
+
+        plain = await plain_file(data, digest, header, caller, self._model.fleet.settings.queue.timeout)
+        caller.memory.add(len(plain) * _COPIES)
+        self._images_left -= 1
+        return Image(data=plain, digest=digest, start=0, end=0)
+
+    async def _read(self, source: ImageSource) -> bytes:
+        hosts = self._model.settings.image_hosts
+        if not source.url[:8].lower().startswith(("http:", "https:")):
+            return await self._caller.compute(_unpack, source.url)
+        if not is_listed(source.url, hosts):
+            raise _NotTakenError("this server fetches no image from that host: send it as a data URL")
+        return await fetch(source.url, hosts, self._bytes_left)
+
+    def _check_limits(self) -> None:
+        if self._bytes_left < 0:
+            raise _NotTakenError(f"the images have more than {MAX_IMAGE_BYTES} bytes in all")
+        if self._pixels_left < 0:
+            raise _NotTakenError(f"the images have more than {MAX_REQUEST_PIXELS} pixels in all")
 
 
-def _unpack(source: ImageSource) -> bytes:
+def _check_shape(header: Header) -> None:
+    shorter, longer = sorted((header.width, header.height))
+    if shorter < SHORTEST_SIDE or longer > LONGEST_RATIO * shorter:
+        raise _NotTakenError(f"an image of {header.width} by {header.height} pixels is too narrow for some engines")
+
+
+def _unpack(url: str) -> bytes:
     """A data URL, or bare base64. The file itself says what its format is."""
-    encoded = source.url.partition(",")[2] if source.url[:5].lower() == "data:" else source.url
+    encoded = url.partition(",")[2] if url[:5].lower() == "data:" else url
     try:
         return b64decode("".join(encoded.split()) + "==")
     except (binascii.Error, ValueError):
-        raise bad_field(source.param, "the image is neither a data URL nor base64", code="invalid_image") from None
+        raise BadImageError("the image is neither a data URL nor base64") from None

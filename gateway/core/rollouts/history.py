@@ -4,12 +4,14 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from tokenway.gateway.core.model import ServedModel
 from tokenway.gateway.core.rollouts.memory import Remembered, digest
+from tokenway.gateway.core.work import Caller
 from tokenway.gateway.errors import InvalidRequestError, bad_field
 from tokenway.gateway.events import Call, Content, Reasoning, text_of
 from tokenway.gateway.limits import MAX_RESTORING_CHARACTERS
@@ -43,9 +45,9 @@ class _Gist(Struct, frozen=True):
 
 
 class History:
-    def __init__(self, model: ServedModel, chat: Chat, tenant: str, stops: Sequence[str] = ()) -> None:
+    def __init__(self, model: ServedModel, chat: Chat, caller: Caller, stops: Sequence[str] = ()) -> None:
         """Each earlier answer's prompt is rendered again, which shows where the answer begins."""
-        self._model, self._tenant, self._stops = model, tenant, [stop for stop in stops if stop]
+        self._model, self._caller, self._stops = model, caller, [stop for stop in stops if stop]
         self._tools = {tool.name: tool for tool in chat.toolset.tools} if chat.toolset else {}
         self._turns: list[_Turn | None] = []  # None for an answer whose ids are not known
         messages, characters = list(chat.messages), 0
@@ -65,8 +67,9 @@ class History:
     def encode(self, text: str) -> tuple[list[int], bool | None]:
         """The ids of `chat` as rendered, and whether they extend the last answer's. None if it has no answer."""
         tokenizer, format = self._model.tokenizer, self._model.format
+        encode = partial(tokenizer.encode, cache_salt=self._caller.cache_salt)
         ids: list[int] = []
-        done, ending, restored, trajectory = 0, "", 0, None
+        done, ending, trajectory = 0, "", None
         for turn in self._turns:
             trajectory = None
             if not (turn and turn.asked.begins(text) and (start := turn.asked.length) >= done):
@@ -74,23 +77,25 @@ class History:
             end = format.turn_ends.search(text, start)
             if not end or self._read(text[start : end.start()], turn.asked, turn.message) != _gist(turn.message):
                 continue  # the template has rewritten it
-            ids += tokenizer.encode(ending + text[done:start])[bool(ending) :]
+            ids += encode(ending + text[done:start])[bool(ending) :]
             ids += turn.ids
             trajectory = len(ids)
             if not (turn.ids and turn.ids[-1] in format.end_ids):
                 ids += tokenizer.encode_continuation(self._missing_closers(turn) + end[0])
-            done, ending, restored = end.end(), end[0], restored + 1
-        ids += tokenizer.encode(ending + text[done:])[bool(ending) :]  # text is tokenized as after that token
+            done, ending = end.end(), end[0]
+        ids += encode(ending + text[done:])[bool(ending) :]  # text is tokenized as after that token
         if not self._turns:
             return ids, None
         if trajectory is None or (last := self._turns[-1]) is None:
             return ids, False
-        if last.remembered and last.remembered.trajectory == digest(ids[:trajectory]):
-            return ids, True
-        return ids, restored == len(self._turns) and all(it and it.message.token_ids is not None for it in self._turns)
+        # The ids of an answer say nothing of the prompt that it was given. Only a digest of both does.
+        remembered = last.remembered.trajectory if last.remembered else None
+        return ids, digest(ids[:trajectory]) in (last.message.trajectory_digest, remembered)
 
     def _find(self, prompt: str, message: Message, param: str) -> _Turn | None:
-        remembered = self._model.answers.recall(self._tenant, self._model.tokenizer.controls.unmask(prompt), message)
+        remembered = self._model.answers.recall(
+            self._caller.tenant, self._model.tokenizer.controls.unmask(prompt), message
+        )
         asked = _Asked(len(prompt), hash(prompt), self._model.format.reasoning.opened_by(prompt))
         if message.token_ids is not None:
             reasoning = self._check(message.token_ids, asked, message, param)

@@ -20,7 +20,7 @@ _ENTRY_BYTES = 500  # beyond its ids and text
 class Remembered(Struct, frozen=True):
     ids: "array[int]"
     reasoning: str | None  # many clients do not send it back
-    trajectory: bytes | None  # the digest of its prompt's ids and its own. None if other ids have spelled it too
+    trajectory: str | None  # the digest of its prompt's ids and its own. None if other ids have spelled it too
 
 
 class AnswerMemory:
@@ -30,8 +30,8 @@ class AnswerMemory:
         self._lock = Lock()
         self._by_tenant: dict[str, LRUCache[bytes, Remembered]] = defaultdict(lambda: LRUCache(BYTES_PER_TENANT, _size))
 
-    def remember(self, tenant: str, prompt: Prompt, answer: Message, ids: Sequence[int]) -> None:
-        keys, trajectory, packed = _keys(prompt.text, answer), digest([*prompt.ids, *ids]), array("I", ids)
+    def remember(self, tenant: str, prompt: Prompt, answer: Message, ids: Sequence[int], trajectory: str) -> None:
+        keys, packed = _keys(prompt.text, answer), array("I", ids)
         with self._lock:
             answers = self._by_tenant[tenant]
             for key in keys:
@@ -44,8 +44,8 @@ class AnswerMemory:
             return next(filter(None, map(self._by_tenant[tenant].get, keys)), None)
 
 
-def digest(ids: Sequence[int]) -> bytes:
-    return blake2b(array("I", ids), digest_size=16).digest()
+def digest(ids: Sequence[int]) -> str:
+    return blake2b(array("I", ids), digest_size=16).hexdigest()
 
 
 def _keys(prompt_text: str, answer: Message) -> list[bytes]:

@@ -22,7 +22,18 @@ from tokenway.gateway.dialects.shared.tools import forced_hosted, leave_out_host
 from tokenway.gateway.dialects.shared.turns import join_turns, required
 from tokenway.gateway.dialects.shared.writer import Envelope, encode
 from tokenway.gateway.errors import bad_field
-from tokenway.gateway.schema import Chat, Message, Request, SamplingChoices, Share, Temperature, Tool, Toolset, TopK
+from tokenway.gateway.schema import (
+    CacheSalt,
+    Chat,
+    Message,
+    Request,
+    SamplingChoices,
+    Share,
+    Temperature,
+    Tool,
+    Toolset,
+    TopK,
+)
 
 
 class ClientTool(Struct):
@@ -103,6 +114,7 @@ class CountTokensBody(Refusing, kw_only=True):
     output_config: OutputConfig | None = None
     context_management: ContextManagement | None = None
     mcp_servers: list[Any] | None = None
+    cache_salt: CacheSalt | None = None
 
     container: str | dict[str, Any] | None = None
     thread: dict[str, Any] | None = None

@@ -44,7 +44,9 @@ class ChatMessage(Struct, omit_defaults=True):
     reasoning: str | None = None  # the same again: clients read one or the other
     tool_calls: list[MessageToolCall | MessageCustomCall] | None = None
     function_call: CalledFunction | None = None
-    token_ids: Sequence[int] | None = None  # in a rollout, so that a client which sends the message back sends them
+    # These two in a rollout, so that a client which sends the message back sends them.
+    token_ids: Sequence[int] | None = None
+    trajectory_digest: str | None = None
 
 
 class Delta(Struct, omit_defaults=True, gc=False):

@@ -107,7 +107,8 @@ class ChatWriter(ChunkWriter):
         elif whole.calls:
             message.tool_calls = [*map(self._call, whole.calls)]
         ids = whole.ids if self._token_ids else None
-        message.token_ids = ids if whole.rollout else None
+        if whole.rollout and ids is not None:
+            message.token_ids, message.trajectory_digest = ids, whole.rollout.trajectory_digest
         logprobs = self._logprobs(whole.entries)
         return wire.Choice(events[0].index, message, logprobs, self._finish(whole.finish), ids, whole.rollout)
 

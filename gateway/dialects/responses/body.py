@@ -149,6 +149,7 @@ class ResolvedBody:
     ) -> None:
         self._body, self._earlier, self._items, self._stores = body, earlier, items, stores
         self._tools: list[OfferedTool] = []
+        self.cache_salt = body.cache_salt
 
     def request(self) -> Request:
         pieces, added = read_items(self._earlier, self._items)

@@ -13,7 +13,7 @@ from tokenway.gateway.dialects.shared.tools import custom_arguments
 from tokenway.gateway.dialects.shared.turns import required
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.image_marks import join_parts
-from tokenway.gateway.schema import Chat, Message, ToolCall, Toolset
+from tokenway.gateway.schema import CacheSalt, Chat, Message, ToolCall, Toolset
 
 
 class ImageUrl(Struct):
@@ -69,6 +69,7 @@ class MessageBody(Struct):
     function_call: FunctionCall | None = None
     audio: dict[str, Any] | None = None
     token_ids: list[int] | None = None
+    trajectory_digest: str | None = None
 
     def message(self, position: int, *, newest: bool) -> Message:
         text = self.content if isinstance(self.content, str) else self._text(f"messages[{position}].content", newest)
@@ -81,7 +82,9 @@ class MessageBody(Struct):
             leave_out("audio", f"messages[{position}].audio")
         role = "system" if self.role == "developer" else self.role
         reasoning = self.reasoning_content or self.reasoning
-        return Message(role, text, self.name, reasoning, calls, self.tool_call_id, self.token_ids)
+        return Message(
+            role, text, self.name, reasoning, calls, self.tool_call_id, self.token_ids, self.trajectory_digest
+        )
 
     def _text(self, param: str, newest: bool) -> str:
         if not isinstance(self.content, list):
@@ -142,6 +145,7 @@ class MessagesOrPrompt(Struct, kw_only=True):
     add_generation_prompt: bool | None = None
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
+    cache_salt: CacheSalt | None = None
 
     def model_input(self) -> Chat | str | list[int]:
         if self.messages is not None and self.prompt is None:

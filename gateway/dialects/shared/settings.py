@@ -12,7 +12,17 @@ from tokenway.gateway.dialects.shared.decoding import Refusing, shallow
 from tokenway.gateway.dialects.shared.logprobs import LogprobOptions
 from tokenway.gateway.dialects.shared.writer import encode
 from tokenway.gateway.errors import bad_field
-from tokenway.gateway.schema import Chat, Penalty, Repetition, Request, SamplingChoices, Share, Temperature, TopK
+from tokenway.gateway.schema import (
+    CacheSalt,
+    Chat,
+    Penalty,
+    Repetition,
+    Request,
+    SamplingChoices,
+    Share,
+    Temperature,
+    TopK,
+)
 
 TokenCount = Annotated[int, Meta(ge=0, le=2**31)]
 TokenLimit = Annotated[int, Meta(ge=-1, le=2**31)]  # -1 is no limit, as in llama.cpp
@@ -88,6 +98,7 @@ class SamplingFields(Refusing, kw_only=True):
     repeat_penalty: Repetition | None = None  # llama.cpp's name for it
     seed: int | None = None
     logit_bias: LogitBias | None = None
+    cache_salt: CacheSalt | None = None
 
     def sampling(self) -> SamplingChoices:
         return SamplingChoices(

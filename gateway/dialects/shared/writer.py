@@ -91,6 +91,8 @@ class ChunkWriter(Writer):
 
 
 class GenerationBody(Protocol):
+    cache_salt: str | None
+
     def request(self) -> Request: ...
 
     def writer(self, envelope: Envelope) -> Writer: ...

@@ -4,6 +4,7 @@ A rate limit is a bucket that holds a minute's worth and drains steadily. `share
 """
 
 import time
+from abc import ABC, abstractmethod
 from typing import Literal
 
 from msgspec import Struct, field
@@ -29,6 +30,26 @@ class Balance(Struct, frozen=True):
     shortage: Shortage | None = None
 
 
+class SharedLedger(ABC):
+    """What each key has used, in a place that several processes count in."""
+
+    @abstractmethod
+    async def charge(self, key: KeySettings, charge: Charge) -> Balance | None:
+        """None while that place cannot be asked."""
+
+    def hold(self, key: KeySettings, holder: str) -> None:  # noqa: B027
+        """Keep this concurrency slot from running out, until `drop`."""
+
+    def drop(self, holder: str) -> None:  # noqa: B027
+        """Let the slot run out."""
+
+    def free_later(self, key: KeySettings, holder: str) -> None:  # noqa: B027
+        """Free this slot once the place can be asked again."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Let go of the connection."""
+
+
 class _Account(Struct):
     updated: float
     requests: float = 0.0
@@ -48,7 +69,8 @@ class LocalLedger:
                 account.tokens = max(0.0, account.tokens + charge.tokens)
             if charge.slot == "take":
                 account.requests += bool(key.requests_per_minute)
-                account.holders.add(charge.holder)
+                if key.max_concurrency:
+                    account.holders.add(charge.holder)
             elif charge.slot == "free":
                 account.holders.discard(charge.holder)
         return Balance(account.requests, account.tokens, shortage)

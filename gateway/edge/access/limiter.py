@@ -3,25 +3,23 @@
 import asyncio
 import secrets
 from math import ceil, floor
-from typing import TYPE_CHECKING
 
 from tokenway.gateway.config import KeySettings
 from tokenway.gateway.dialects.shared.errors import HttpError
-from tokenway.gateway.edge.access.ledger import Balance, Charge, LocalLedger
+from tokenway.gateway.edge.access.ledger import Balance, Charge, LocalLedger, SharedLedger
 
-if TYPE_CHECKING:
-    from tokenway.gateway.edge.access.shared import SharedLedger
+
+def valkey_ledger(url: str) -> SharedLedger:
+    from tokenway.gateway.edge.access.shared import ValkeyLedger  # importing its client takes time and memory
+
+    return ValkeyLedger(url)
 
 
 class Limiter:
-    def __init__(self, redis_url: str | None = None) -> None:
+    def __init__(self, shared: SharedLedger | None = None) -> None:
         self._local = LocalLedger()
-        self._shared: SharedLedger | None = None
+        self._shared = shared
         self._settling: set[asyncio.Task[None]] = set()
-        if redis_url:
-            from tokenway.gateway.edge.access import shared
-
-            self._shared = shared.SharedLedger(redis_url)
 
     async def admit(self, key: KeySettings) -> "Grant":
         """Count one request and take a concurrency slot, or raise a 429."""
@@ -64,7 +62,7 @@ class Limiter:
             await asyncio.shield(task)
 
     @staticmethod
-    async def _settle_shared(shared: "SharedLedger", key: KeySettings, charge: Charge) -> None:
+    async def _settle_shared(shared: SharedLedger, key: KeySettings, charge: Charge) -> None:
         if await shared.charge(key, charge) is None:
             shared.free_later(key, charge.holder)
 

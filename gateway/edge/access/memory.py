@@ -2,8 +2,10 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
-from tokenway.gateway.core import Work
+from tokenway.gateway.core import MemoryAccount, Work
 from tokenway.gateway.dialects.shared.errors import HttpError
 from tokenway.gateway.limits import MAX_CONTAINERS, MAX_VALUES
 
@@ -23,35 +25,48 @@ def structure_bytes(body: bytes) -> int:
 class MemoryAccounts:
     def __init__(self) -> None:
         self.held: Counter[str] = Counter()  # by key
+        self.borrowers: Counter[str] = Counter()  # by key
         self.freed: dict[str, asyncio.Event] = {}  # by key, while a request waits
 
 
-class Holding:
+class Holding(MemoryAccount):
     """One request's part of its key's account. A key's only request always fits, since other limits bound it."""
 
     def __init__(self, accounts: MemoryAccounts, key: str, limit: int) -> None:
         self.size = 0
-        self._accounts, self._key, self._limit = accounts, key, limit
+        self._accounts, self._key, self.limit = accounts, key, limit
 
     def add(self, size: int) -> None:
         """Raises a 429 if there is no room."""
-        if not self._has_room(size, self._limit):
+        if not self._has_room(size, self.limit):
             raise self._refusal()
         self._accounts.held[self._key] += size
         self.size += size
 
     async def cover(self, work: Work, patience: float) -> None:
         """Hold its prompts and its reply. A reply that is sure to be large waits its turn, before any engine works."""
-        self.add(work.known_tokens * BYTES_PER_TOKEN + work.image_bytes * BYTES_PER_BODY_BYTE)
+        self.add(work.known_tokens * BYTES_PER_TOKEN)
         work.on_growth = lambda entries: self.add(entries * BYTES_PER_ENTRY)
         if size := work.entries * BYTES_PER_ENTRY:
-            try:
-                async with asyncio.timeout(patience):
-                    while not self._has_room(size, self._limit * _SHARE_FOR_WAITERS):
-                        await self._accounts.freed.setdefault(self._key, asyncio.Event()).wait()
-            except TimeoutError:
-                raise self._refusal() from None
+            await self._wait_until(lambda: self._has_room(size, self.limit * _SHARE_FOR_WAITERS), patience)
             self.resize(self.size + size)
+
+    @asynccontextmanager
+    async def borrowing(self, size: int, patience: float) -> AsyncIterator[None]:
+        """A key's only borrower always fits, or two requests could each wait for the other's body to be freed."""
+        borrowers = self._accounts.borrowers
+
+        def may_borrow() -> bool:
+            return not borrowers[self._key] or self._has_room(size, self.limit * _SHARE_FOR_WAITERS)
+
+        await self._wait_until(may_borrow, patience)
+        borrowers[self._key] += 1
+        self.resize(self.size + size)
+        try:
+            yield
+        finally:
+            borrowers[self._key] -= 1
+            self.resize(self.size - size)
 
     def resize(self, size: int) -> None:
         """Never refused. The request must end with a size of 0."""
@@ -60,10 +75,18 @@ class Holding:
             freed.set()
         self.size = size
 
+    async def _wait_until(self, has_room: Callable[[], bool], patience: float) -> None:
+        try:
+            async with asyncio.timeout(patience):
+                while not has_room():
+                    await self._accounts.freed.setdefault(self._key, asyncio.Event()).wait()
+        except TimeoutError:
+            raise self._refusal() from None
+
     def _has_room(self, more: int, limit: float) -> bool:
         held = self._accounts.held[self._key]
         return held == self.size or held + more <= limit
 
     def _refusal(self) -> HttpError:
-        message = f"this key's requests and unread replies have reached its limit of {self._limit} bytes of memory"
+        message = f"this key's requests and unread replies have reached its limit of {self.limit} bytes of memory"
         return HttpError(message, 429, code="rate_limit_exceeded", retry_after=1)

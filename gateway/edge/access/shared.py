@@ -10,7 +10,7 @@ from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
 from tokenway.gateway.config import KeySettings
-from tokenway.gateway.edge.access.ledger import Balance, Charge
+from tokenway.gateway.edge.access.ledger import Balance, Charge, SharedLedger
 from tokenway.gateway.errors import ConfigError
 
 log = logging.getLogger("tokenway.access")
@@ -67,7 +67,7 @@ redis.call('EXPIRE', KEYS[1], math.ceil(lease))
 _FAILURES = (RedisError, OSError, TimeoutError)
 
 
-class SharedLedger:
+class ValkeyLedger(SharedLedger):
     def __init__(self, url: str) -> None:
         try:
             # One retry replaces a connection that the server closed while it was idle.
@@ -86,7 +86,6 @@ class SharedLedger:
         self._keeping: asyncio.Task[None] | None = None
 
     async def charge(self, key: KeySettings, charge: Charge) -> Balance | None:
-        """None while the server cannot be asked."""
         self._keeping = self._keeping or asyncio.create_task(self._keep())
         if not self._up:
             return None
@@ -103,7 +102,6 @@ class SharedLedger:
         return Balance(float(requests), float(tokens), shortage or None)
 
     def hold(self, key: KeySettings, holder: str) -> None:
-        """Renew this slot's lease until `drop`."""
         if key.max_concurrency:
             self._held[holder] = key.name
 

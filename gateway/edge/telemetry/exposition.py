@@ -3,7 +3,7 @@
 import asyncio
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
@@ -12,7 +12,6 @@ from prometheus_client import Metric, multiprocess, values
 from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from tokenway.gateway.edge.telemetry.metrics import GONE, Metrics
 
@@ -30,7 +29,7 @@ def shared_between_workers() -> Iterator[Callable[[int], None]]:
         yield multiprocess.mark_process_dead
 
 
-def metrics_route(metrics: Metrics, *, workers: int) -> Route:
+def metrics_page(metrics: Metrics, *, workers: int) -> Callable[[Request], Awaitable[Response]]:
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     source = multiprocess.MultiProcessCollector(None) if workers > 1 else metrics.registry  # type: ignore[no-untyped-call]
     page = _WithoutTheDeparted(source.collect)
@@ -40,7 +39,7 @@ def metrics_route(metrics: Metrics, *, workers: int) -> Route:
         text = await asyncio.to_thread(prometheus_client.generate_latest, page)
         return Response(text, media_type="text/plain; version=0.0.4")
 
-    return Route("/metrics", scrape)
+    return scrape
 
 
 class _WithoutTheDeparted(Collector):

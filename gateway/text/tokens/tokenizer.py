@@ -43,8 +43,8 @@ class Tokenizer:
         framed: list[int] = library.encode(_SEAM).ids
         seam = framed.index(self.size)
         self.opening, self.closing = framed[:seam], framed[seam + 1 :]
-        self._recent: dict[str, array[int]] = {}
-        self._older: dict[str, array[int]] = {}
+        self._recent: dict[tuple[str, str], array[int]] = {}
+        self._older: dict[tuple[str, str], array[int]] = {}
         self._recent_characters = 0
         newline = self._encode_uncached(_SEAM + "\n")
         self._prefixed_newline = len(newline) if self.spell(newline) == b" \n" else 0
@@ -68,14 +68,17 @@ class Tokenizer:
     def spell(self, ids: Iterable[int]) -> bytes:
         return b"".join(map(self.bytes_of.__getitem__, ids))
 
-    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        """Control tokens are parsed unless masked. `add_special_tokens` adds the model's BOS, never a second one."""
+    def encode(self, text: str, *, add_special_tokens: bool = False, cache_salt: str | None = None) -> list[int]:
+        """Control tokens are parsed unless masked. `add_special_tokens` adds the model's BOS, never a second one.
+
+        Texts are remembered only under a `cache_salt`, or the time taken would show what others have sent.
+        """
         ids: list[int] = []
         for piece in self.controls.split(text):
             if isinstance(piece, int):
                 ids.append(piece)
             else:
-                ids += self._encode_stretch(_SEAM + piece if ids else piece)
+                ids += self._encode_stretch(_SEAM + piece if ids else piece, cache_salt)
         if not add_special_tokens:
             return ids
         opening = [] if ids[: len(self.opening)] == self.opening else self.opening
@@ -110,11 +113,14 @@ class Tokenizer:
                 return text[:end], ids
         return "", []
 
-    def _encode_stretch(self, text: str) -> Sequence[int]:
-        if (ids := self._recent.get(text)) is not None:
+    def _encode_stretch(self, text: str, cache_salt: str | None) -> Sequence[int]:
+        if cache_salt is None:
+            return self._encode_uncached(text)
+        key = cache_salt, text
+        if (ids := self._recent.get(key)) is not None:
             return ids
-        ids = self._older.get(text) or array("I", self._encode_uncached(text))
-        self._recent[text] = ids
+        ids = self._older.get(key) or array("I", self._encode_uncached(text))
+        self._recent[key] = ids
         self._recent_characters += len(text) + CACHE_ENTRY_CHARACTERS
         if self._recent_characters > CACHE_CHARACTERS:
             self._older, self._recent, self._recent_characters = self._recent, {}, 0

@@ -11,6 +11,8 @@ from tests.backends.remote.scripted import HANG_UP, eventually, scripted, spec_f
 from tokenway.backends.interface import EngineError, SetupError
 from tokenway.backends.remote.client import MAX_EVENT_BYTES, Client, EventSplitter, read_whole
 
+pytestmark = pytest.mark.usefixtures("closing_clients")
+
 CHUNKED = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
 
 

@@ -13,7 +13,7 @@ from tokenway.backends.contract import ask
 from tokenway.backends.interface import Constraint, EngineError, RequestError, SetupError, TokenRequest
 from tokenway.backends.remote import llama_server, vllm
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.usefixtures("closing_clients")
 
 STREAM = b"HTTP/1.1 200 OK\r\n\r\n"
 
@@ -224,6 +224,7 @@ async def test_vllm_is_not_taken_for_llama_server():
             await llama_server.create(spec_for(fake.url, tokenizer())).connect()
 
 
+@pytest.mark.slow
 async def test_llama_server_is_not_taken_for_vllm(llama_server_url):
     with pytest.raises(SetupError, match="URL is that of a vLLM"):
         await vllm.create(spec_for(llama_server_url, tokenizer())).connect()

@@ -14,7 +14,7 @@ from tokenway.backends.contract import ask
 from tokenway.backends.remote import llama_server, vllm
 from tokenway.backends.remote.schemas import llama_server_schema, vllm_schema
 
-pytestmark = [pytest.mark.slow, shares_vllm]
+pytestmark = [pytest.mark.slow, shares_vllm, pytest.mark.usefixtures("closing_clients")]
 
 PROMPT = [504, 3575]
 

@@ -14,6 +14,8 @@ from tokenway.backends.remote.hidden_tokens import HiddenTokens, ends_inside_cha
 from tokenway.backends.remote.llama_prompt import PromptSpeller
 from tokenway.backends.remote.llama_server import create
 
+pytestmark = pytest.mark.usefixtures("closing_clients")
+
 
 class Pieces:
     def __init__(self, *pieces):

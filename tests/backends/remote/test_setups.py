@@ -15,7 +15,7 @@ from tokenway.backends.contract import ask
 from tokenway.backends.remote import llama_server, vllm
 from tokenway.backends.remote.vllm_sampling import runs_on_gpu
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("closing_clients")]
 
 on_one_route = pytest.mark.parametrize("tuned", ["token route"], indirect=True)
 

@@ -1,9 +1,9 @@
 """From a client's image to what an engine is given, in every dialect."""
 
+import asyncio
 import base64
-import io
 import json
-import random
+import time
 from contextlib import asynccontextmanager
 
 import PIL.Image
@@ -14,24 +14,27 @@ from aiohttp.test_utils import TestServer
 from tests.gateway.core.lab import Engine, catalog_of, replica
 from tests.gateway.text.formats.family_table import speaker
 from tests.support.published_templates import stand_in_model, templates
-from tests.support.vision import circle, data_url
+from tests.support.vision import circle, data_url, saved
 from tokenway.backends import EngineError, Score, Step
 from tokenway.gateway import operations
 from tokenway.gateway.adjustments import recording
 from tokenway.gateway.core import Caller
-from tokenway.gateway.core.images.decoding import normalize
+from tokenway.gateway.core.images import preparing
+from tokenway.gateway.core.images.decoding import Header, convert, read_header
 from tokenway.gateway.dialects.anthropic import MessagesBody
 from tokenway.gateway.dialects.chat import ChatBody
 from tokenway.gateway.dialects.likelihoods import LikelihoodsBody
 from tokenway.gateway.dialects.responses import ResponsesBody
 from tokenway.gateway.dialects.shared.decoding import decode
 from tokenway.gateway.dialects.shared.writer import encode
+from tokenway.gateway.edge.access import Holding, MemoryAccounts
 from tokenway.gateway.errors import InvalidRequestError
 from tokenway.gateway.image_marks import image_mark
 from tokenway.gateway.schema import Chat, Message
 from tokenway.gateway.storage import ResponseStore, StorageSettings, open_store
 
 RED, BLUE = circle("red"), circle("blue", "JPEG")
+SAID = {"role": "assistant", "content": "Yes"}
 PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
 TEMPLATE = """{% for m in messages %}[{{ m.role }}]{% if m.content is string or m.role == "tool" %}{{ m.content }}\
 {% else %}{% for part in m.content %}{{ "PLACEHOLDER" if part.type == "image" else part.text }}{% endfor %}{% endif %}\
@@ -63,8 +66,10 @@ def seeing(monkeypatch, tmp_path):
     async def seeing(*engines, **settings):
         async def ask(body_type=ChatBody, operation=operations.generate, *more, **fields):
             with recording(strict=False) as ask.adjustments:
-                prepared = await operation(decode(encode(fields), body_type), model, Caller(), *more)
+                prepared = await operation(decode(encode(fields), body_type), model, ask.caller, *more)
                 return json.loads(encode(await prepared.reply()))
+
+        ask.caller = Caller()
 
         def seen(engine=engines[0]):
             request = engine.requests[-1]
@@ -136,9 +141,8 @@ async def test_a_typed_placeholder_stays_text(seeing):
 
 
 async def test_old_images_make_room_for_new_ones_and_new_ones_past_the_limit_are_refused(seeing):
-    said = {"role": "assistant", "content": "Yes"}
     async with seeing(Seer()) as (ask, seen):
-        await ask(messages=[user(image(RED), image(BLUE)), said, user(image(RED))])
+        await ask(messages=[user(image(RED), image(BLUE)), SAID, user(image(RED))])
         assert seen() == ("[user][image omitted]@</s>[assistant]Yes</s>[user]@</s>[assistant]", [BLUE, RED])
         assert [(it.field, it.kind) for it in ask.adjustments] == [("messages[0].content[0]", "media")]
         with pytest.raises(InvalidRequestError, match=r"messages\[0\].content\[0\]: .* at most 2 images"):
@@ -214,49 +218,80 @@ async def test_a_url_is_fetched_only_from_a_listed_host_even_after_a_redirect(se
     assert asked == ["/a", "/b", "/c", "/missing"]
 
 
-def saved(picture, format, **options):
-    picture.save(file := io.BytesIO(), format, **options)
-    return file.getvalue()
+async def test_a_signed_url_is_sent_to_the_letter(seeing):
+    async def serve(request):
+        asked.append(request.raw_path)
+        if request.path == "/moved":
+            return web.Response(status=302, headers={"location": signed})
+        return web.Response(body=RED)
+
+    asked, app, signed = [], web.Application(), "/a%2Fb%7E(1).png?credential=x%2Fy%3D&signature=%2b+z"
+    app.router.add_get("/{name:.*}", serve)
+    async with TestServer(app) as server, seeing(Seer(), image_hosts=[f"127.0.0.1:{server.port}"]) as (ask, _):
+        for path in signed, "/moved", "/é a.png":
+            await ask(messages=[user(image(f"http://127.0.0.1:{server.port}{path}"))])
+    assert asked == [signed, "/moved", signed, "/%C3%A9%20a.png"]
 
 
-def shown(data):
-    picture = PIL.Image.open(io.BytesIO(normalize(data, "image", 10**9)[0].data))
-    assert (picture.mode, dict(picture.getexif())) == ("RGB", {})
-    return picture
+@pytest.mark.parametrize(
+    "given",
+    [
+        RED[: len(RED) // 2],
+        saved(PIL.Image.new("RGB", (1, 1)), "PNG"),
+        saved(PIL.Image.new("RGB", (4, 1000)), "PNG"),
+        b'<svg xmlns="http://www.w3.org/2000/svg"/>',
+        b"P6 7080 7080 255 ",
+        "é",
+        "expired",
+    ],
+    ids=["half written", "one pixel", "a strip", "SVG", "50.1 megapixels", "not base64", "expired"],
+)
+async def test_an_image_in_history_that_cannot_be_shown_becomes_a_note(seeing, given):
+    async with TestServer(web.Application()) as server:
+        given = f"http://127.0.0.1:{server.port}/expired" if given == "expired" else given
+        async with seeing(Seer(), image_hosts=[f"127.0.0.1:{server.port}"]) as (ask, seen):
+            await ask(messages=[user(image(given)), SAID, user(image(RED))])
+            assert seen() == ("[user][image omitted]</s>[assistant]Yes</s>[user]@</s>[assistant]", [RED])
+    assert [(it.field, it.kind) for it in ask.adjustments] == [("messages[0].content[0]", "media")]
 
 
-@pytest.mark.parametrize("format", ["GIF", "WEBP", "BMP", "TIFF", "AVIF"])
-def test_other_formats_are_read(format):
-    assert shown(circle("red", format)).getpixel((128, 128)) == pytest.approx((255, 0, 0), abs=6)
+async def test_an_image_is_decoded_once_for_each_salt_however_many_turns_repeat_it(seeing, monkeypatch):
+    decoded = []
+    monkeypatch.setattr(preparing, "convert", lambda data: decoded.append(data) or convert(data))
+    turned = circle("teal", "WEBP")
+    damaged = circle("teal")[:200]
+    async with seeing(engine := Seer()) as (ask, _):
+        for salt in "aaab":
+            await ask(messages=[user(image(damaged), image(turned)), SAID, user("And?")], cache_salt=salt)
+    assert decoded == [turned, damaged] * 2
+    first, *_, last = digests = [request.images[0].digest for request in engine.requests]
+    assert digests == [first] * 3 + [last] and first != last
 
 
-def test_a_photo_is_turned_upright_transparency_is_white_and_depth_is_scaled():
-    (exif := PIL.Image.Exif())[PIL.Image.ExifTags.Base.Orientation] = 6
-    (picture := PIL.Image.new("RGB", (64, 32))).paste("white", (0, 0, 32, 32))
-    upright = shown(saved(picture, "JPEG", exif=exif))
-    assert (upright.size, upright.getpixel((16, 8)), upright.getpixel((16, 56))) == ((32, 64), (255,) * 3, (0,) * 3)
-    assert shown(saved(PIL.Image.new("RGBA", (2, 2)), "PNG")).getpixel((0, 0)) == (255,) * 3
-    assert shown(saved(PIL.Image.new("I;16", (2, 2), 257 * 100), "PNG")).getpixel((0, 0)) == (100,) * 3
+async def test_decoding_is_charged_to_the_key_and_an_image_beyond_its_memory_is_not_decoded(seeing, monkeypatch):
+    accounts, held = MemoryAccounts(), []
+    monkeypatch.setattr(preparing, "convert", lambda data: held.append(accounts.held["a"]) or convert(data))
+    flat, large = (saved(PIL.Image.new("RGB", (side, side)), "WEBP", lossless=True) for side in (1000, 2000))
+    async with seeing(Seer()) as (ask, _):
+        ask.caller = Caller(memory=Holding(accounts, "a", 50 * 2**20))
+        await ask(messages=[user(image(flat))])
+        with pytest.raises(InvalidRequestError, match="bytes of memory, and a key has 52428800"):
+            await ask(messages=[user(image(large))])
+    assert held == [read_header(flat).decoding_bytes] and 0 < accounts.held["a"] < 100_000
 
 
-@pytest.mark.filterwarnings("ignore:Image size")
-@pytest.mark.parametrize("side", [8000, 10_000, 20_000])
-def test_too_many_pixels_are_refused_from_the_header_alone(side):
-    with pytest.raises(InvalidRequestError, match="more than 50000000 pixels"):
-        normalize(b"P6 %d %d 255 " % (side, side), "image", 10**9)
+async def test_all_keys_together_decode_within_one_budget(monkeypatch):
+    def slow_convert(data):
+        running.append(data)
+        at_once.append(len(running))
+        time.sleep(0.02)
+        running.remove(data)
 
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_any_damage_is_a_refusal_or_a_picture():
-    rng, outcomes = random.Random(0), set()
-    for format in ["PNG", "JPEG", "GIF", "WEBP", "TIFF"] * 30:
-        data = bytearray(circle("red", format, (16, 16)))
-        data[rng.randrange(len(data))] = rng.randrange(256)
-        try:
-            outcomes.add(normalize(bytes(data), "image", 10**6)[0] is not None)
-        except InvalidRequestError as error:
-            outcomes.add(error.code)
-    assert outcomes >= {True, "invalid_image"}
+    running, at_once = [], []
+    monkeypatch.setattr(preparing, "convert", slow_convert)
+    header = Header(7000, 7000, preparing.DECODING_BYTES // 2 + 1)
+    await asyncio.gather(*(preparing.plain_file(b"", key.encode(), header, Caller(key), 60) for key in "abc"))
+    assert at_once == [1, 1, 1]
 
 
 @pytest.mark.slow

@@ -105,6 +105,7 @@ async def test_each_turn_extends_the_last_and_each_id_has_its_entry(monkeypatch,
             assert [entry["id"] for entry in choice["logprobs"]["content"]] == choice["token_ids"]
             messages = [*messages, without_ids(choice) if remembers else choice["message"], *reply_to(choice)]
         prompt = engine.model.tokenizer.spell(turns[2]["prompt"]).decode(errors="replace")
+    assert turns[0]["rollout"].pop("trajectory_digest") == turns[0]["message"]["trajectory_digest"]
     assert turns[0]["rollout"] == {"extends": None, "checkpoint": "run-1", "weight_versions": ["step-7"]}
     assert extends(turns[1], turns[0]) and extends(turns[2], turns[1])
     assert prompt.count("<tool_call>") == prompt.count("</tool_call>")
@@ -130,6 +131,23 @@ async def test_an_answer_that_is_edited_or_another_keys_or_forgotten_does_not_ex
         await engine.chat("b", messages=[MORE], tenant="c")
         assert extends(second, first)
         assert not extends(await engine.chat("a", messages=[*history, without_ids(second), MORE], tenant="c"), second)
+
+
+@pytest.mark.parametrize("tenant", ["a", "as on another gateway"])
+@pytest.mark.parametrize(
+    ("before", "fields"),
+    [
+        ([{"role": "user", "content": "Hello"}], {}),
+        ([{"role": "system", "content": "Be brief."}, HI], {}),
+        ([HI], {"tools": [tool()]}),
+    ],
+    ids=["question edited", "system message added", "tool added"],
+)
+async def test_a_message_sent_back_whole_after_another_history_does_not_extend(monkeypatch, tenant, before, fields):
+    async with speller(monkeypatch) as engine:
+        first = await engine.chat(" vent", "ure", messages=[HI])
+        second = await engine.chat("a", messages=[*before, first["message"], MORE], tenant=tenant, **fields)
+    assert not extends(second, first)
 
 
 async def test_one_text_that_was_spelled_two_ways_is_told_apart_only_by_its_ids(monkeypatch):

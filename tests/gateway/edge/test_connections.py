@@ -12,7 +12,7 @@ from tests.support.fake_vllm import fake_vllm_process
 from tests.support.gateway import TOKENWAY, gateway, model_on, wait_for
 from tokenway.gateway.edge.connections import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED
 
-HEALTH = b"GET /health HTTP/1.1\r\nhost: test\r\n"
+HEALTH = b"GET /health HTTP/1.1\r\nhost: localhost\r\n"
 CHUNKED = b"POST /v1/completions HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n1\r\n{\r\n0\r\n"
 IMPATIENT = """from tokenway.gateway.edge import connections
 from tokenway.gateway.commands.main import main
@@ -90,11 +90,12 @@ def test_idle_connections_make_room_for_one_that_has_a_request(fake_engine):
         assert silent[0].recv(12) == b"HTTP/1.1 503"
 
 
-def test_a_client_that_leaves_behind_pipelined_requests_cancels_the_first():
+@pytest.mark.parametrize("size", [0, 300_000, 3 * 2**20])
+def test_a_client_that_leaves_behind_pipelined_requests_cancels_the_first(size):
     with fake_vllm_process(0.02) as engine, gateway(config={"models": [model_on(engine.url)]}) as running:
         with connect(running, post(ENDLESS)) as client:
             wait_for(lambda: running_on(engine))
-            client.sendall(post(ENDLESS))
+            client.sendall(post(ENDLESS | {"user": "a" * size}))
         wait_for(lambda: '"status":499' in running.output.replace(" ", ""), seconds=30)
         wait_for(lambda: not running_on(engine), seconds=30)
         assert "bug" not in running.output

@@ -31,7 +31,7 @@ class Socket(asyncio.Transport):
 
 
 def line_to(socket, *, holds_head=False, paused=False):
-    return Line(socket, SimpleNamespace(write_paused=paused), holds_head=holds_head)
+    return Line(socket, SimpleNamespace(write_paused=paused), socket.close, holds_head=holds_head)
 
 
 async def test_the_chunks_of_one_turn_leave_on_the_next():
@@ -67,7 +67,7 @@ async def test_a_client_that_has_left_holds_up_no_other():
 def test_a_socket_that_a_large_body_paused_is_read_again_to_see_its_client_leave():
     flow = FlowControl(socket := Socket())
     flow.pause_reading()
-    Line(socket, flow, holds_head=True).watch(lambda: None)
+    Line(socket, flow, socket.close, holds_head=True).watch(lambda: None)
     assert socket.reading
 
 

@@ -55,7 +55,7 @@ def raw_request(running, body, missing=0):
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         client.settimeout(60)
         client.connect(("127.0.0.1", running.port))
-        head = f"POST {COMPLETIONS} HTTP/1.1\r\nhost: test\r\ncontent-length: {len(data) + missing}\r\n\r\n"
+        head = f"POST {COMPLETIONS} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(data) + missing}\r\n\r\n"
         client.sendall(head.encode() + data)
         yield client
 

@@ -10,6 +10,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import numpy as np
 import pytest
 
 import tokenway
@@ -119,6 +120,58 @@ def test_errors_are_plain_exceptions_that_name_the_field(fake_engine):
         with pytest.warns(UserWarning, match="temprature") as warned:
             model.chat(HI, max_tokens=1, temprature=0)
     assert (raised.value.param, warned[0].filename) == ("temperature", __file__)
+
+
+def test_numpys_numbers_and_arrays_are_taken(fake_engine):
+    asked = {"max_tokens": np.int64(2), "temperature": np.float32(0), "logit_bias": {np.int32(9): np.float64(0)}}
+    with load(fake_engine) as model:
+        for ids in np.array([5, 6]), [np.int64(5), np.uint8(6)]:
+            assert model.complete(ids, return_token_ids=True, **asked).choices[0].token_ids == continuation([5, 6], 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("temperature", float("nan"), "must be finite"),
+        ("top_p", np.float32("inf"), "must be finite"),
+        ("logit_bias", {5: float("-inf")}, "must be finite"),
+        ("stop", [object()], "JSON has no form"),
+    ],
+)
+def test_a_value_that_json_cannot_hold_is_refused_by_name(fake_engine, name, value, cause):
+    with load(fake_engine) as model, pytest.raises(tokenway.InvalidRequestError, match=f"^{name}: .*{cause}"):
+        model.complete("a", **{name: value})
+
+
+async def test_thousands_of_calls_at_once_wait_their_turn(fake_engine):
+    async with load(fake_engine, tokenway.aload) as model:
+        replies = await asyncio.gather(*(model.complete([5], max_tokens=1) for _ in range(3000)))
+    assert {reply.usage.completion_tokens for reply in replies} == {1}
+
+
+FORKING = """
+import os, sys, tokenway
+def load():
+    return tokenway.load(sys.argv[1], backend=sys.argv[2])
+model = load()
+model.complete("a" * 10_000, max_tokens=1)
+if os.fork() == 0:
+    try:
+        model.complete("a")
+    except tokenway.UnavailableError as error:
+        print(error, flush=True)
+    model.close()
+    print(load().complete("a" * 10_000, max_tokens=2).usage.completion_tokens, flush=True)
+    os._exit(0)
+os.wait()
+print(model.complete("a", max_tokens=3).usage.completion_tokens)
+"""
+
+
+def test_a_forked_child_is_told_to_load_its_own_and_can(fake_engine):
+    command = [sys.executable, "-c", FORKING, tokenizer_folder(), f"vllm={fake_engine.url}"]
+    error, *counts = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout.splitlines()
+    assert ("forked from: load it in each process" in error, counts) == (True, ["2", "3"])
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -2,11 +2,12 @@
 
 import json
 
+import httpx
 import openai
 import pytest
 
 from tests.gateway.edge.access.valkey import valkey_server
-from tests.support.gateway import gateway, model_on
+from tests.support.gateway import gateway, model_on, wait_for
 
 KEYS = [{"name": "one", "key": "first"}, {"name": "two", "key": "second"}]
 ASK = {"model": "m", "max_output_tokens": 3}
@@ -88,3 +89,32 @@ def test_any_gateway_on_the_same_valkey_goes_on_and_an_outage_costs_no_answer(fa
             assert client(one).create(**ASK, input="Hi").store is False
             with pytest.raises(openai.InternalServerError, match="cannot be reached"):
                 client(one).retrieve(first.id)
+
+
+def test_another_key_that_fills_the_store_leaves_a_conversation_whole(fake_engine):
+    config = {"models": [model_on(fake_engine.url)], "keys": KEYS, "server": {"stored_responses": {"max_bytes": 2**22}}}
+    with gateway(config=config) as running:
+        first = client(running).create(**ASK, input="Hi")
+        hog = client(running, "second")
+        large = [hog.create(**ASK, input="Hi", metadata={"a": "b" * 2**20}) for _ in range(9)]
+        assert client(running).create(**ASK, input="More", previous_response_id=first.id).store
+        assert hog.retrieve(large[-1].id).id == large[-1].id
+        with pytest.raises(openai.NotFoundError):
+            hog.retrieve(large[0].id)
+
+
+def test_fetching_and_deleting_count_against_the_keys_rate(fake_engine):
+    keys = [KEYS[0] | {"requests_per_minute": 3}]
+    with gateway(config={"models": [model_on(fake_engine.url)], "keys": keys}) as running:
+        path = f"/v1/responses/{client(running).create(**ASK, input='Hi').id}"
+        replies = [running.http.request(it, path, headers={"x-api-key": "first"}) for it in ["GET", "DELETE"] * 2]
+    assert [reply.status_code for reply in replies] == [200, 200, 429, 429]
+
+
+def test_a_fetched_response_that_is_not_read_counts_against_the_keys_memory(fake_engine):
+    config = {"models": [model_on(fake_engine.url)], "clients": {"max_memory_per_key": 40 * 2**20}}
+    with gateway(config=config) as running:
+        path = f"/v1/responses/{client(running).create(**ASK, input='Hi', metadata={'a': 'b' * 12 * 2**20}).id}"
+        with httpx.stream("GET", running.url + path, trust_env=False) as unread:
+            assert (unread.status_code, running.http.get(path).status_code) == (200, 429)
+        wait_for(lambda: running.http.get(path).status_code == 200, seconds=30)

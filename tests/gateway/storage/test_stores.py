@@ -1,5 +1,8 @@
 """Both stores, and the conversations kept in them."""
 
+import asyncio
+import random
+import time
 from pathlib import Path
 
 import pytest
@@ -17,6 +20,7 @@ from tokenway.gateway.storage.memory import MemoryStore
 SAMPLE = Path(__file__).with_name("version_1.json").read_bytes()
 SETTINGS = StorageSettings(max_bytes=2**20)
 THIRD = bytes(2**20 // 3 - ENTRY_BYTES)
+TENTH = bytes(2**20 // 10 - ENTRY_BYTES)
 
 
 @pytest.fixture
@@ -39,18 +43,87 @@ def response_id(number):
 
 async def test_the_least_recently_used_make_room(store):
     for name in "abc":
-        assert await store.put(name, THIRD)
-    await store.get(["a"], renew=True)
-    await store.put("d", THIRD)
-    assert await store.get("abcd", renew=False) == [THIRD, None, THIRD, THIRD]
+        assert await store.put("me", name, THIRD)
+    await store.get("me", ["a"], renew=True)
+    await store.put("me", "d", THIRD)
+    assert await store.get("me", "abcd", renew=False) == [THIRD, None, THIRD, THIRD]
 
 
 async def test_deleting_frees_room_and_one_that_cannot_fit_takes_none(store):
     for name in "abc":
-        await store.put(name, THIRD)
-    assert [await store.delete("c"), await store.delete("c"), await store.put("e", THIRD * 4)] == [True, False, False]
-    await store.put("d", THIRD)
-    assert await store.get("abcde", renew=False) == [THIRD, THIRD, None, THIRD, None]
+        await store.put("me", name, THIRD)
+    assert [await store.delete("me", "c"), await store.delete("me", "c"), await store.put("me", "e", THIRD * 4)] == [
+        True,
+        False,
+        False,
+    ]
+    await store.put("me", "d", THIRD)
+    assert await store.get("me", "abcde", renew=False) == [THIRD, THIRD, None, THIRD, None]
+
+
+async def fill(store, owner, count):
+    for number in range(count):
+        assert await store.put(owner, str(number), TENTH)
+
+
+async def kept(store, owner):
+    """The numbers that are left of those that `fill` gave."""
+    values = await store.get(owner, [*map(str, range(30))], renew=False)
+    return [number for number, value in enumerate(values) if value]
+
+
+async def test_an_owner_pushes_out_only_its_own_while_others_hold_less(store):
+    await fill(store, "me", 2)
+    await fill(store, "hog", 30)
+    assert (await kept(store, "me"), await kept(store, "hog")) == ([0, 1], [*range(22, 30)])
+
+
+async def test_an_owner_who_holds_more_gives_way_down_to_an_equal_share(store):
+    await fill(store, "hog", 10)
+    await fill(store, "me", 30)
+    assert (await kept(store, "hog"), await kept(store, "me")) == ([*range(5, 10)], [*range(25, 30)])
+
+
+async def test_an_entry_beyond_a_fair_share_takes_nothing_from_anyone(store):
+    await fill(store, "me", 4)
+    await fill(store, "hog", 1)
+    assert not await store.put("hog", "large", TENTH * 7)
+    assert (await kept(store, "me"), await kept(store, "hog")) == ([0, 1, 2, 3], [0])
+
+
+async def test_a_turn_is_stored_only_if_its_whole_conversation_stays(store):
+    stored = [await store.put("me", name, THIRD, needs="abcd"[:position]) for position, name in enumerate("abcd")]
+    assert (stored, await store.get("me", "abcd", renew=False)) == ([True] * 3 + [False], [THIRD] * 3 + [None])
+    assert not await store.put("me", "e", b"x", needs=["gone"])
+
+
+@pytest.mark.slow
+async def test_both_stores_keep_the_same_entries(server):
+    stores, rng, names = [open_store(SETTINGS, url) for url in (None, server.url)], random.Random(0), []
+    for number in range(300):
+        owner, value = rng.choice(["a", "b:c", "d"]), bytes(rng.randrange(1, 200_000))
+        needs = [name for its_owner, name in names[-4:] if its_owner == owner]
+        assert len({await store.put(owner, str(number), value, needs) for store in stores}) == 1
+        names.append((owner, str(number)))
+    left = [[(await store.get(owner, [name], renew=False))[0] is not None for owner, name in names] for store in stores]
+    assert left[0] == left[1] and 5 < sum(left[0]) < 50
+    await asyncio.gather(*(store.close() for store in stores))
+
+
+@pytest.mark.slow
+async def test_in_valkey_entries_of_gateways_that_kept_no_account_of_owners_are_read_and_shared_out(server):
+    """The keys are those of format version 1, which must stay readable."""
+    with Redis.from_url(server.url) as redis:
+        for owner, count in ("me", 2), ("hog", 8):
+            for number in range(count):
+                name, cost = f"tokenway:responses:{owner}:{number}", len(TENTH) + 300
+                redis.set(name, TENTH, ex=600)
+                redis.zadd("tokenway:responses:index", {f"{cost} {name}": time.time() + 600})
+                redis.incrby("tokenway:responses:total", cost)
+    store = open_store(SETTINGS, server.url)
+    await fill(store, "new", 3)
+    assert [await kept(store, owner) for owner in ("me", "hog", "new")] == [[0, 1], [3, 4, 5, 6, 7], [0, 1, 2]]
+    await store.close()
 
 
 async def test_a_long_chain_comes_back_in_order_from_linear_room(store):
@@ -63,8 +136,8 @@ async def test_a_long_chain_comes_back_in_order_from_linear_room(store):
 
 
 async def test_version_1_is_read_and_an_unknown_version_is_absent(store):
-    await store.put(f"me:{response_id(1)}", SAMPLE)
-    await store.put(f"me:{response_id(2)}", b'{"version": 2, "input": 7}')
+    await store.put("me", response_id(1), SAMPLE)
+    await store.put("me", response_id(2), b'{"version": 2, "input": 7}')
     mine = ResponseStore(store, "me")
     conversation = await mine.recall(response_id(1), [InputItem(id="msg_0000000000000000000000011")])
     assert read_items(conversation.earlier, conversation.items)[0] == [
@@ -80,7 +153,7 @@ async def test_version_1_is_read_and_an_unknown_version_is_absent(store):
 
 async def test_references_cannot_multiply_into_unbounded_text(store, monkeypatch):
     monkeypatch.setattr(responses, "MAX_RECALLED_BYTES", 1000)
-    await store.put(f"me:{response_id(1)}", SAMPLE)
+    await store.put("me", response_id(1), SAMPLE)
     with pytest.raises(InvalidRequestError, match="more than 1000 bytes"):
         await ResponseStore(store, "me").recall(None, [InputItem(id="msg_0000000000000000000000011")] * 100)
 
@@ -89,23 +162,23 @@ async def test_in_memory_an_entry_expires_unless_it_is_used():
     now = 0
     store = MemoryStore(SETTINGS, lambda: now)
     for name in "ab":
-        await store.put(name, b"x")
+        await store.put("me", name, b"x")
     now = SETTINGS.ttl - 1
-    await store.get(["a"], renew=True)
+    await store.get("me", ["a"], renew=True)
     now = SETTINGS.ttl + 1
-    assert await store.get("ab", renew=False) == [b"x", None]
+    assert await store.get("me", "ab", renew=False) == [b"x", None]
     await store.close()
 
 
 @pytest.mark.slow
 async def test_in_valkey_every_key_expires_and_use_renews_it(server):
     store = open_store(SETTINGS, server.url)
-    await store.put("a", b"x")
+    await store.put("me", "a", b"x")
     with Redis.from_url(server.url) as redis:
-        assert [0 < redis.ttl(key) <= SETTINGS.ttl for key in redis.scan_iter()] == [True] * 3
-        redis.expire("tokenway:responses:a", 100)
-        await store.get(["a"], renew=True)
-        assert redis.ttl("tokenway:responses:a") > 100
+        assert [0 < redis.ttl(key) <= SETTINGS.ttl for key in redis.scan_iter()] == [True] * 5
+        redis.expire("tokenway:responses:me:a", 100)
+        await store.get("me", ["a"], renew=True)
+        assert redis.ttl("tokenway:responses:me:a") > 100
     await store.close()
 
 
@@ -113,7 +186,7 @@ async def test_in_valkey_every_key_expires_and_use_renews_it(server):
 async def test_without_valkey_nothing_is_stored_and_reading_is_unavailable(server):
     store = open_store(SETTINGS, server.url)
     server.kill()
-    assert not await store.put("a", b"x")
+    assert not await store.put("me", "a", b"x")
     with pytest.raises(UnavailableError):
-        await store.get(["a"], renew=False)
+        await store.get("me", ["a"], renew=False)
     await store.close()

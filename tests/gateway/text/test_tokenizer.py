@@ -67,8 +67,16 @@ def test_ids_stay_right_while_the_cache_turns_over(folder, theirs, monkeypatch):
     monkeypatch.setattr(tokenizer_module, "CACHE_CHARACTERS", 1000)
     tokenizer = load(folder)
     for text in [f"the cat {i % 13}" for i in range(100)]:
-        assert tokenizer.encode(text) == theirs.encode(text, add_special_tokens=False)
-    assert len(tokenizer._recent) + len(tokenizer._older) < 13
+        assert tokenizer.encode(text, cache_salt="a") == theirs.encode(text, add_special_tokens=False)
+    assert 0 < len(tokenizer._recent) + len(tokenizer._older) < 13
+
+
+def test_a_text_is_remembered_only_for_its_own_salt(folder, monkeypatch):
+    tokenizer, tokenized = load(folder), []
+    monkeypatch.setattr(tokenizer, "_encode_uncached", lambda text: tokenized.append(text) or [5])
+    for salt in ("a", "a", "b", None, None):
+        tokenizer.encode("the cat", cache_salt=salt)
+    assert len(tokenized) == 4
 
 
 @given(st.lists(st.sampled_from(["<l>", "<r>", " ", "\n", "a"])).map("".join))

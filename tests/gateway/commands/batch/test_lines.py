@@ -1,13 +1,18 @@
+import bz2
+import gzip
 import json
+import lzma
 import tracemalloc
 
 import pytest
 from msgspec import Struct
 
 from tests.gateway.commands.batch.files import request, write
-from tokenway.gateway.commands.batch import lines, routing
+from tokenway.gateway.commands.batch import input_file, routing
 from tokenway.gateway.commands.batch.lines import BadLine, Line, open_input
+from tokenway.gateway.edge.compression import zstd
 from tokenway.gateway.edge.routes import PostRoute
+from tokenway.gateway.errors import ConfigError, InvalidRequestError
 
 
 def read(path, model=None, endpoint=None):
@@ -67,7 +72,7 @@ def test_a_bad_line_is_named_and_spoils_no_other(tmp_path, text, cause):
 
 
 def test_a_line_past_the_limit_is_never_held_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "MAX_LINE", 1000)
+    monkeypatch.setattr(input_file, "MAX_LINE", 1000)
     write(tmp_path / "in", [{"prompt": "a" * size} for size in (986, 987, 5_000_000, 1)])
     tracemalloc.start()
     found = read(tmp_path / "in")
@@ -83,10 +88,9 @@ def test_a_line_past_the_limit_is_never_held_whole(tmp_path, monkeypatch):
     [
         ("messages", "/v1/chat/completions"),
         ("messages max_tokens store metadata user", "/v1/chat/completions"),
-        ("messages system", "/v1/chat/completions"),
         ("messages system max_tokens", "/v1/messages"),
         ("prompt max_tokens", "/v1/completions"),
-        ("prompt candidates max_tokens temperature", "/v1/likelihoods"),
+        ("prompt candidates", "/v1/likelihoods"),
         ("messages candidates", "/v1/likelihoods"),
         ("model input", "/v1/embeddings"),
         ("input max_output_tokens", "/v1/responses"),
@@ -96,6 +100,37 @@ def test_a_bare_body_shows_its_route(fields, path):
     assert routing.inferred_route(set(fields.split())) == path
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        "messages system",
+        "messages system seed max_tokens",
+        "prompt messages",
+        "prompt candidates temperature",
+        "input messages",
+    ],
+)
+def test_a_bare_body_is_refused_if_any_route_would_drop_a_field_that_another_reads(fields):
+    with pytest.raises(InvalidRequestError, match="Write the line for one route"):
+        routing.inferred_route(set(fields.split()))
+
+
+@pytest.mark.parametrize(("suffix", "packer"), [("gz", gzip), ("GZ", gzip), ("bz2", bz2), ("xz", lzma), ("zst", zstd)])
+def test_a_packed_file_reads_the_same_and_one_that_is_cut_short_says_so(tmp_path, suffix, packer):
+    plain = write(tmp_path / "in.jsonl", [request("é"), {"prompt": "b"}])
+    (packed := tmp_path / f"in.jsonl.{suffix}").write_bytes(packer.compress(plain.read_bytes()))
+    assert read(packed) == read(plain)
+    packed.write_bytes(packed.read_bytes()[:-12])
+    with pytest.raises(ConfigError, match="cannot be read"):
+        read(packed)
+
+
+def test_an_id_that_is_made_up_is_never_one_of_the_files_own(tmp_path):
+    given = [request("a"), request("a"), request("line-2"), {"prompt": "a"}, request("line-4"), request("line-4_")]
+    found = read(write(tmp_path / "in", given))
+    assert [line.custom_id for line in found] == ["a", "line-2_", "line-2", "line-4__", "line-4", "line-4_"]
+
+
 def test_a_new_route_is_found_by_the_fields_of_its_body(monkeypatch):
     class Body(Struct):
         prompt: str
@@ -103,7 +138,7 @@ def test_a_new_route_is_found_by_the_fields_of_its_body(monkeypatch):
 
     shape = routing._shape(PostRoute("/v1/translations", Body, Body, None))
     monkeypatch.setattr(routing, "_SHAPES", [*routing._SHAPES, shape])
-    assert routing.inferred_route({"prompt", "language", "max_tokens", "seed"}) == "/v1/translations"
+    assert routing.inferred_route({"prompt", "language", "user"}) == "/v1/translations"
     assert routing.inferred_route({"prompt"}) == "/v1/completions"
 
 

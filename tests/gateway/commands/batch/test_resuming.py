@@ -1,7 +1,9 @@
 """The command before a running gateway, where a run costs next to nothing."""
 
+import itertools
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import httpx
@@ -9,7 +11,8 @@ import pytest
 
 from tests.gateway.commands.batch.files import request, results, statuses, write
 from tests.support.engines import free_port
-from tokenway.gateway.commands.batch.output import open_output
+from tests.support.gateway import TOKENWAY, model_on, write_config
+from tokenway.gateway.commands.batch.output import Output, open_output
 from tokenway.gateway.commands.main import main
 from tokenway.gateway.errors import ConfigError
 
@@ -108,6 +111,78 @@ def test_an_output_that_is_not_this_batchs_is_left_as_it_is(batch, out, capsys, 
     assert (message in capsys.readouterr().err, out.read_bytes()) == (True, before)
 
 
+def test_a_tool_whose_properties_were_reordered_is_another_request(batch, capsys):
+    def line(names):
+        parameters = {"type": "object", "properties": {name: {"type": "string"} for name in names}}
+        tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+        return {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "tools": [tool]}
+
+    assert batch([line("ab")]) == (0, 1)
+    assert batch([dict(reversed(line("ab").items()))]) == (0, 0)
+    assert (batch([line("ba")]), "belongs to another input" in capsys.readouterr().err) == ((2, 0), True)
+
+
+@pytest.mark.parametrize(
+    ("model", "replica", "status"),
+    [
+        ({"template": "mistral"}, {}, 2),
+        ({"defaults": {"temperature": 0.5}}, {}, 2),
+        ({}, {"checkpoint": "v2"}, 2),
+        ({"aliases": ["n"], "fleet": {"queue": {"size": 5}}}, {"max_concurrency": 2}, 0),
+    ],
+)
+def test_an_output_is_resumed_only_if_the_model_would_answer_as_before(
+    fake_engine, tmp_path, out, model, replica, status
+):
+    def batch(lines, model, replica):
+        replicas = [{"backend": "vllm", "url": fake_engine.url, "checkpoint": "v1", **replica}]
+        config = write_config(tmp_path, {"models": [model_on(replicas=replicas, **model)]})
+        return subprocess.run([TOKENWAY, "batch", "--config", config, write(tmp_path / "in", lines), out]).returncode
+
+    assert batch(ABC[:1], {}, {}) == 0
+    assert (batch(ABC, model, replica), len(results(out))) == (status, 1 if status else 3)
+
+
+def test_a_fingerprint_stays_what_outputs_have_stored(relay):
+    assert relay.http.get("/v1/models/m").json()["fingerprint"] == "FROZEN"
+
+
+def save_as_an_editor_does(path):
+    shutil.copy(path, path.with_name("draft")).replace(path)
+
+
+def overwrite_a_byte(path):
+    path.write_bytes(path.read_bytes().replace(b"batch_req_", b"batch_req-", 1))
+
+
+@pytest.mark.parametrize("when", [2, 10], ids=["early", "at the last line"])
+@pytest.mark.parametrize(
+    ("name", "meddle"),
+    [
+        ("out.jsonl", save_as_an_editor_does),
+        ("out.jsonl", Path.unlink),
+        ("out.jsonl", lambda path: path.write_bytes(b"")),
+        ("out.jsonl", overwrite_a_byte),
+        ("in.jsonl", save_as_an_editor_does),
+        ("in.jsonl", lambda path: path.write_text("".join(path.read_text().splitlines(keepends=True)[::-1]))),
+    ],
+    ids=["output replaced", "output deleted", "output emptied", "output edited", "input replaced", "input rewritten"],
+)
+def test_a_file_that_changes_during_the_run_is_an_error_and_the_next_run_finishes(
+    batch, out, monkeypatch, capsys, name, meddle, when
+):
+    def append_and_meddle(output, result):
+        append(output, result)
+        if next(appended) == when:
+            meddle(out.with_name(name))
+
+    append, appended, lines = Output.append, itertools.count(1), [request(name) for name in "abcdefghij"]
+    monkeypatch.setattr(Output, "append", append_and_meddle)
+    assert batch(lines, "--concurrency", "1")[0] == 2
+    assert f"{name} was changed" in capsys.readouterr().err
+    assert (batch(lines)[0], statuses(out)) == (0, dict.fromkeys("abcdefghij", 200))
+
+
 def test_a_second_run_is_refused_also_after_the_first_has_rewritten_the_file(batch, out, capsys):
     batch([ABC[0], "{"])
     with open_output(out) as first:
@@ -140,6 +215,7 @@ def test_a_file_of_another_kind_is_one_message(batch, tmp_path, out, capsys, con
         ("--url {url} gone.jsonl {out}", "gone.jsonl cannot be read"),
         ("--url {url} {source} {out}/below", "cannot be written: No such file"),
         ("--url {url} {source} /dev/null", "is not a regular file"),
+        ("--url {url} {source} {out}.gz", "would be plain text"),
         ("--url {url} typo {source} {out}", "there is no model named 'typo'. Choose from: m"),
         ("--url {url} --dtype float32 {source} {out}", "--dtype is for a MODEL to load"),
         ("--url {url} --endpoint /v1/chat {source} {out}", "--endpoint: there is no route"),

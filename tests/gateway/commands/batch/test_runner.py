@@ -44,7 +44,7 @@ def run(tmp_path, monkeypatch):
     async def run(target, count, patience=600):
         source = write(tmp_path / "in", [request(str(i)) for i in range(count)])
         with open_input(source, None, None) as lines, open_output(tmp_path / "out") as output:
-            running = Runner(target, output, Progress(count, 0), concurrency=None, patience=patience)
+            running = Runner(target, {}, output, Progress(count, 0), concurrency=None, patience=patience)
             await asyncio.wait_for(running.run(lines), 60)
         return statuses(tmp_path / "out"), running.outage
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.gateway.edge.access.valkey import valkey_server
-from tokenway.gateway.edge.access import Limiter, shared
+from tokenway.gateway.edge.access import Limiter, shared, valkey_ledger
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def valkey(monkeypatch):
 @pytest.fixture
 async def gateways(valkey):
     """The limiters of two gateway processes."""
-    limiters = [Limiter(valkey.url), Limiter(valkey.url)]
+    limiters = [Limiter(valkey_ledger(valkey.url)) for _ in range(2)]
     yield limiters
     for limiter in limiters:
         await limiter.close()

@@ -60,3 +60,16 @@ def test_bad_settings_are_refused_by_name(fields, named):
 
 def test_printing_the_settings_does_not_show_the_key():
     assert "sesame" not in repr(KeySettings(name="a", key="sesame"))
+
+
+def test_a_cache_salt_is_a_keys_own_or_its_groups_and_all_gateways_agree_on_it():
+    def salts(*keys):
+        keyring = Keyring(keys)
+        return [keyring.cache_salt(key) for key in keys]
+
+    key, sha256 = new_key()
+    alone, other = KeySettings(name="a", key=key), KeySettings(name="b", key="b")
+    grouped = [KeySettings(name=name, key=name, cache_group="team") for name in "cd"]
+    a, b, c, d = salts(alone, other, *grouped)
+    assert len({a, b, c, "", sha256}) == 5 and c == d
+    assert salts(*reversed(grouped), KeySettings(name="renamed", sha256=sha256)) == [c, c, a]

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tokenway.gateway.config import KeySettings
-from tokenway.gateway.edge.access import Limiter, shared
+from tokenway.gateway.edge.access import shared, valkey_ledger
 from tokenway.gateway.errors import ApiError, ConfigError
 
 pytestmark = pytest.mark.slow
@@ -95,7 +95,7 @@ async def test_a_cancelled_request_leaves_no_slot_behind(gateways):
 
 def test_a_malformed_url_is_refused_without_showing_its_password():
     with pytest.raises(ConfigError) as raised:
-        Limiter("http://:sesame@127.0.0.1")
+        valkey_ledger("http://:sesame@127.0.0.1")
     assert "sesame" not in str(raised.value)
 
 

@@ -11,14 +11,14 @@ from tests.support.tools import conda_bin
 class Valkey:
     """A real server, which can be killed, hung and started again on the same port."""
 
-    def __init__(self):
-        self.port = free_port()
+    def __init__(self, port=None, options=None):
+        self.port = port or free_port()
+        self._options = options or ["--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
         self.url = f"redis://127.0.0.1:{self.port}"
 
     def start(self):
         program = conda_bin("valkey", "valkey-server") / "valkey-server"
-        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
-        self.process = subprocess.Popen([program, *options], stdout=subprocess.DEVNULL)
+        self.process = subprocess.Popen([program, *self._options], stdout=subprocess.DEVNULL)
         while self.process.poll() is None:
             with socket.socket() as client:
                 if client.connect_ex(("127.0.0.1", self.port)) == 0:
@@ -38,8 +38,8 @@ class Valkey:
 
 
 @contextmanager
-def valkey_server():
-    server = Valkey()
+def valkey_server(port=None, options=None):
+    server = Valkey(port, options)
     server.start()
     try:
         yield server

@@ -12,7 +12,7 @@ from tests.support.engines import MODEL, tokenizer_folder
 from tests.support.fake_vllm import fake_vllm
 from tests.support.gateway import wait_for
 
-KEYS = [{"name": "alice", "key": "secret-of-alice"}, {"name": "bob", "key": "secret-of-bob"}]
+KEYS = [{"name": "alice", "key": "secret-of-alice", "admin": True}, {"name": "bob", "key": "secret-of-bob"}]
 FLEET = {"queue": {"outage_timeout": 0}, "health": {"interval": 0.2, "backoff": 0.1, "max_backoff": 0.1}}
 
 
@@ -90,7 +90,10 @@ def stream(server, text="Hello", *, key="alice", headers=None, **fields):
 
 class Page:
     def __init__(self, url):
-        self.text = httpx.get(f"{url}/metrics", trust_env=False, verify=False, timeout=60).raise_for_status().text
+        reply = httpx.get(
+            f"{url}/metrics", headers={"x-api-key": KEYS[0]["key"]}, trust_env=False, verify=False, timeout=60
+        )
+        self.text = reply.raise_for_status().text
         self.families = list(text_string_to_metric_families(self.text))
         self.samples = [sample for family in self.families for sample in family.samples]
 

@@ -1,0 +1,85 @@
+"""What a config file that is refused still takes away from the keys in force. It never grants anything."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import yaml
+from msgspec.structs import replace
+
+from tokenway.gateway.config.settings import Config, KeySettings
+
+Entry = Mapping[str, Any]  # an item of `keys`, as YAML gives it
+
+_LIMITS = ("requests_per_minute", "tokens_per_minute", "max_concurrency")
+_KEYS_SECTION = re.compile(r"^keys *:.*\n(?:[-# \t].*\n|\n)*", re.MULTILINE)
+_ITEM_START = re.compile(r"^ *- ", re.MULTILINE)
+
+
+def listed_keys(content: bytes, known: Sequence[Entry]) -> Sequence[Entry]:
+    """The entries under `keys` in a file that may be damaged. Where it cannot be read, the `known` ones stand."""
+    text = "\n".join(content.decode("utf-8-sig", errors="replace").splitlines()) + "\n"
+    section = _KEYS_SECTION.search(text)
+    section_text = section[0] if section else ""
+    for document in (_parsed(content), _parsed(section_text)):
+        if isinstance(document, dict) and isinstance(entries := document.get("keys") or [], list):
+            return [entry for entry in entries if isinstance(entry, dict)]
+    return _item_by_item(section_text, known)
+
+
+def still_granted(in_force: Config, entries: Sequence[Entry]) -> tuple[KeySettings, ...]:
+    """The keys whose secrets are still listed, each with no more than both its old and its new settings allow."""
+    listed = {key.digest: key for entry in entries if (key := _valid_part(entry))}
+    served = [name for model in in_force.models for name in model.names]
+    return tuple(_narrowed(key, listed[key.digest], served) for key in in_force.keys if key.digest in listed)
+
+
+def _parsed(text: str | bytes) -> object:
+    try:
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return None
+
+
+def _item_by_item(section: str, known: Sequence[Entry]) -> Sequence[Entry]:
+    """For a section with a syntax error. A key that is named in a damaged item keeps its known entry."""
+    first_item = _ITEM_START.search(section)
+    texts = re.split(f"^(?={first_item[0]})", section, flags=re.MULTILINE)[1:] if first_item else []
+    entries, words_in_damaged = [], set()
+    for text in texts:
+        match _parsed(text):
+            case [dict() as entry]:
+                entries.append(entry)
+            case _:
+                words_in_damaged.update(re.findall(r"[\w.-]+", text))
+    if not entries:
+        return known
+    return [*entries, *(entry for entry in known if str(entry.get("name")) in words_in_damaged)]
+
+
+def _valid_part(entry: Entry) -> KeySettings | None:
+    """The entry without its fields that are wrong. None if it has no secret."""
+    fields = {"name": "unnamed", "key": entry.get("key"), "sha256": entry.get("sha256")}
+    try:
+        key = msgspec.convert(fields, KeySettings, strict=False)
+    except msgspec.ValidationError:
+        return None
+    for name, value in entry.items():
+        with suppress(msgspec.ValidationError):
+            key = msgspec.convert(fields | {name: value}, KeySettings, strict=False)
+            fields[name] = value
+    if "models" in entry and key.models is None:  # it restricts the key, and does not say to what
+        return replace(key, models=())
+    return key
+
+
+def _narrowed(old: KeySettings, new: KeySettings, served: Sequence[str]) -> KeySettings:
+    models = old.models
+    if new.models is not None:
+        allowed = served if old.models is None else old.models
+        models = tuple(name for name in allowed if name in new.models)
+    limits = {name: min(filter(None, (getattr(old, name), getattr(new, name))), default=None) for name in _LIMITS}
+    cache_group = old.cache_group if new.cache_group == old.cache_group else None
+    return replace(old, models=models, admin=old.admin and new.admin, cache_group=cache_group, **limits)
