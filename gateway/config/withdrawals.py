@@ -15,18 +15,19 @@ Entry = Mapping[str, Any]  # an item of `keys`, as YAML gives it
 
 _LIMITS = ("requests_per_minute", "tokens_per_minute", "max_concurrency")
 _KEYS_SECTION = re.compile(r"^keys *:.*\n(?:[-# \t].*\n|\n)*", re.MULTILINE)
+_FROM_KEYS_ON = re.compile(r'\bkeys"? *:.*', re.DOTALL)  # where they do not start a line, as in JSON
 _ITEM_START = re.compile(r"^ *- ", re.MULTILINE)
 
 
 def listed_keys(content: bytes, known: Sequence[Entry]) -> Sequence[Entry]:
-    """The entries under `keys` in a file that may be damaged. Where it cannot be read, the `known` ones stand."""
+    """The entries under `keys` in a file that may be damaged. If no part can be read, the `known` ones stand."""
     text = "\n".join(content.decode("utf-8-sig", errors="replace").splitlines()) + "\n"
-    section = _KEYS_SECTION.search(text)
+    section = _KEYS_SECTION.search(text) or _FROM_KEYS_ON.search(text)
     section_text = section[0] if section else ""
     for document in (_parsed(content), _parsed(section_text)):
         if isinstance(document, dict) and isinstance(entries := document.get("keys") or [], list):
             return [entry for entry in entries if isinstance(entry, dict)]
-    return _item_by_item(section_text, known)
+    return _item_by_item(section_text, known) if section else known
 
 
 def still_granted(in_force: Config, entries: Sequence[Entry]) -> tuple[KeySettings, ...]:
@@ -46,7 +47,7 @@ def _parsed(text: str | bytes) -> object:
 def _item_by_item(section: str, known: Sequence[Entry]) -> Sequence[Entry]:
     """For a section with a syntax error. A key that is named in a damaged item keeps its known entry."""
     first_item = _ITEM_START.search(section)
-    texts = re.split(f"^(?={first_item[0]})", section, flags=re.MULTILINE)[1:] if first_item else []
+    texts = re.split(f"^(?={first_item[0]})", section, flags=re.MULTILINE)[1:] if first_item else [section]
     entries, words_in_damaged = [], set()
     for text in texts:
         match _parsed(text):
@@ -54,8 +55,6 @@ def _item_by_item(section: str, known: Sequence[Entry]) -> Sequence[Entry]:
                 entries.append(entry)
             case _:
                 words_in_damaged.update(re.findall(r"[\w.-]+", text))
-    if not entries:
-        return known
     return [*entries, *(entry for entry in known if str(entry.get("name")) in words_in_damaged)]
 
 

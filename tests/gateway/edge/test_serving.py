@@ -132,18 +132,19 @@ def test_a_reload_changes_everything_but_the_running_stream(paced, fake_engine):
     def status(model="m", **headers):
         return running.http.post(COMPLETIONS, json=ASK | {"model": model}, headers=headers).status_code
 
+    keys = [{"name": "a", "key": "k"}]
     with gateway(config={"models": [model_on(paced.url)]}) as running, ThreadPoolExecutor() as pool:
         stream = pool.submit(running.http.post, COMPLETIONS, json=ASK | {"stream": True, "max_tokens": 100})
         wait_for(lambda: running_on(paced))
         with frozen(paced):
-            running.rewrite({"models": [model_on(fake_engine.url, name="new")], "keys": [{"name": "a", "key": "k"}]})
+            running.rewrite({"models": [model_on(fake_engine.url, name="new")], "keys": keys})
             wait_for(lambda: "reloaded" in running.output)
             assert not stream.done()
         assert streamed_ids(stream.result().text) == continuation(ASK["prompt"], 100)
         key = {"authorization": "Bearer k"}
         assert (status("new"), status("new", **key), status("m", **key)) == (401, 200, 404)
 
-        running.rewrite({"models": [model_on(fake_engine.url, name="newer", tempalte="chatml")]})
+        running.rewrite({"models": [model_on(fake_engine.url, name="newer", tempalte="chatml")], "keys": keys})
         wait_for(lambda: "old config stays in force" in running.output)
         assert ("models[0].tempalte" in running.output, status("new", **key)) == (True, 200)
         running.process.send_signal(signal.SIGHUP)

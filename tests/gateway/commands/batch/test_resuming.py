@@ -144,7 +144,7 @@ def test_an_output_is_resumed_only_if_the_model_would_answer_as_before(
 
 
 def test_a_fingerprint_stays_what_outputs_have_stored(relay):
-    assert relay.http.get("/v1/models/m").json()["fingerprint"] == "FROZEN"
+    assert relay.http.get("/v1/models/m").json()["fingerprint"] == "7bf009c1d4ee095c"
 
 
 def save_as_an_editor_does(path):
