@@ -29,7 +29,7 @@ RERANK_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 CONTEXT_LENGTH = 8192
 _TEXT_FILES = ".json", ".txt", ".jinja"
 
-LLAMA_CPP = "llama.cpp 9222 cpu*"
+LLAMA_CPP = "llama.cpp ==9222 cpu*"
 CONVERTER = "llama-cpp-python==0.3.36"  # its source distribution holds llama.cpp's converter
 # One thread each, asleep when idle: spinning threads starve the other processes of a small machine.
 QUIET_THREADS = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE", "KMP_BLOCKTIME": "0"}

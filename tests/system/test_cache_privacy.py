@@ -1,10 +1,11 @@
 """What one key can learn of another's prompt from the prefix cache, on every real engine."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack
 
 import pytest
 
 from tests.support.engines import gguf_file, model_folder, shares_vllm
+from tests.support.fake_vllm import fake_vllm_process
 from tests.support.gateway import gateway, model_on
 
 KEYS = [
@@ -17,13 +18,6 @@ RULES = "You guard the door of the north wing, and you speak only to those who a
 BLOCK = 128  # vLLM on a CPU caches whole blocks of this many tokens
 
 
-@contextmanager
-def serving(replica):
-    model = {"name": "m", "source": str(model_folder()), "replicas": [replica]}
-    with gateway(config={"models": [model], "keys": KEYS}) as running:
-        yield running
-
-
 @pytest.fixture(scope="module", params=["transformers", "llama-cpp", "llama-server", "vllm"])
 def real(request):
     replica = {"backend": request.param}
@@ -31,7 +25,8 @@ def real(request):
         replica["source"] = str(gguf_file("q8_0"))
     elif request.param != "transformers":
         replica["url"] = request.getfixturevalue(f"{request.param.replace('-', '_')}_url")
-    with serving(replica) as running:
+    model = {"name": "m", "source": str(model_folder()), "replicas": [replica]}
+    with gateway(config={"models": [model], "keys": KEYS}) as running:
         yield running
 
 
@@ -57,10 +52,13 @@ def test_a_right_guess_counts_as_a_wrong_one_and_the_owners_next_turn_is_cached(
     assert cached(real, "owner", secret, *turn) >= BLOCK
 
 
-def test_keys_share_a_cache_only_by_the_operators_word_and_a_salt_divides_it(fake_engine):
-    models = [model_on(fake_engine.url), model_on(fake_engine.url, name="shared", shared_cache=True)]
-    config = {"models": models, "keys": KEYS}
-    with gateway(config=config) as one, gateway(config=config) as other:
+def test_keys_share_a_cache_only_by_the_operators_word_and_a_salt_divides_it():
+    with fake_vllm_process() as engine, ExitStack() as stack:
+        config = {
+            "models": [model_on(engine.url), model_on(engine.url, name="shared", shared_cache=True)],
+            "keys": KEYS,
+        }
+        one, other = (stack.enter_context(gateway(config=config)) for _ in range(2))
 
         def hits(text, first, second, first_fields=None, **second_fields):
             """Whether the second key finds, through another gateway, what the first has sent."""

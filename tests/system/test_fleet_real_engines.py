@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.gateway.fleet.clients import completion_request, config, fold
-from tests.support.engines import QUIET_THREADS, llama_server
+from tests.support.engines import QUIET_THREADS, llama_server, model_folder
 from tests.support.gateway import gateway
 
 pytestmark = pytest.mark.slow
@@ -38,6 +38,7 @@ def test_greedy_text_survives_the_death_of_its_engine(llama_server_url, backup, 
             {"backend": backup, "tier": 1, **second},
         ]
         settings = config(replicas, health={"interval": 600})
+        settings["models"][0]["source"] = str(model_folder())
         with gateway(config=settings, env=os.environ | QUIET_THREADS) as server:
             undisturbed, usage = stream(server, request)
             disturbed, disturbed_usage = stream(server, request, doomed.process.kill)

@@ -182,6 +182,24 @@ async def test_the_fake_gives_its_exported_continuation_and_counts_its_cache(tok
         assert backend._has_token_route == token_route
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [{"top_logprobs": 3}, {"top_logprobs": 2, "score_prompt_from": 1}, {"generated": [7, 8]}],
+    ids=["logprobs", "prompt logprobs", "taken over"],
+)
+async def test_without_the_token_route_the_answers_and_the_salts_are_the_same(fields):
+    async def answers(token_route):
+        async with fake_vllm(token_route=token_route) as fake:
+            backend = vllm.create(spec_for(fake.url, tokenizer()))
+            await backend.connect()
+            found = [await ask(backend, list(range(100, 140)), 5, cache_salt=salt, **fields) for salt in "aba"]
+        return [(it.ids, it.scores, list(it.prompt_scores or ()), it.cached_tokens) for it in found]
+
+    fallback = await answers(token_route=False)
+    assert fallback == await answers(token_route=True)
+    assert [cached for *_, cached in fallback][1:] == [fallback[0][-1], 32]
+
+
 async def test_closing_a_stream_stops_the_work():
     async with fake_vllm(0.01) as fake:
         backend = vllm.create(spec_for(fake.url, tokenizer()))

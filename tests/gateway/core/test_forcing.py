@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from tests.gateway.core.lab import END, Engine, catalog_of, chat, replica
-from tests.support.engines import gguf_file, tokenizer_folder
+from tests.support.engines import gguf_file, model_folder, shares_vllm
 from tests.support.gateway import gateway
 from tests.support.published_templates import stand_in_model, templates
 from tokenway.backends import Step
@@ -144,12 +144,13 @@ def coder(request):
         entry["source"] = str(gguf_file())
     elif request.param != "transformers":
         entry["url"] = request.getfixturevalue(f"{request.param.replace('-', '_')}_url")
-    model = {"name": "m", "source": str(tokenizer_folder()), "template": str(templates()["Qwen3-Coder"])}
+    model = {"name": "m", "source": str(model_folder()), "template": str(templates()["Qwen3-Coder"])}
     with gateway(config={"models": [{**model, "replicas": [entry]}]}) as running:
         yield running
 
 
 @pytest.mark.slow
+@shares_vllm
 def test_a_real_engine_writes_qwens_syntax_and_the_next_turn_repeats_the_ids(coder):
     from tests.backends.reference import tokenizer
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+from itertools import cycle, islice
 
 from tests.backends.reference import tokenizer
 from tests.gateway.core.lab import END, Engine, catalog_of, prepare, replica
@@ -61,21 +62,27 @@ class Mortal(Engine):
 
 
 async def test_no_steered_answer_is_lost_or_changed(monkeypatch, tmp_path):
-    async def answer(number):
-        fields, said, content, calls = CASES[number % len(CASES)]
-        prepared = await prepare(
-            catalog, messages=[{"role": "user", "content": f"SAY {said}"}], logprobs=True, **fields
-        )
-        work, streamed = prepared.work, number // len(CASES) % 2
+    async def batch(size):
+        """All are prepared before any runs. A grammar is checked on a thread, so they would start at uneven times."""
+        asked = [
+            (fields, [{"role": "user", "content": f"SAY {said}"}]) for fields, said, *_ in islice(cycle(CASES), size)
+        ]
+        prepared = [await prepare(catalog, messages=messages, logprobs=True, **fields) for fields, messages in asked]
+        return await asyncio.gather(*(answer(number, each.work) for number, each in enumerate(prepared)))
+
+    async def answer(number, work):
+        *_, content, calls = CASES[number % len(CASES)]
+        streamed = number // len(CASES) % 2
         got = fold([event async for event in work.events()] if streamed else (await work.whole())[0])
         assert (got.reasoning, got.content, [json.loads(it.arguments) for it in got.calls]) == (THOUGHT, content, calls)
         assert [(entry.id, -entry.score.logprob) for entry in got.entries] == [(token, token) for token in got.ids[:-1]]
         return work.placement.failovers
 
     (template := tmp_path / "thinks.jinja").write_text(TEMPLATE + "\n")
+    monkeypatch.setattr("tokenway.gateway.fleet.routing.random", random.Random(0))
     engines = {name: Mortal(random.Random(name)) for name in "abcd"}
-    patient = {"failover": {"max_moves": 100, "max_retries": 100, "max_crashes": 100, "retry_burst": 10_000}}
+    patient = {"failover": {"max_moves": 100, "max_retries": 100, "retry_burst": 10_000}}
     model = {"template": str(template), "replicas": [*map(replica, engines)], "fleet": patient}
     async with catalog_of(monkeypatch, engines, model) as catalog:
-        moves = [count for batch in range(6) for count in await asyncio.gather(*map(answer, range(48)))]
-    assert sum(map(bool, moves)) > len(moves) / 8  # about a third, but it depends on the threads' timing
+        moves = [count for _ in range(6) for count in await batch(48)]
+    assert sum(map(bool, moves)) > len(moves) / 4

@@ -138,7 +138,7 @@ def test_a_rejected_reload_is_shown_without_quoting_the_file(fleet, command):
     fleet.reload(b={})
     assert "Last reload: taken" in command(fleet.server.url)
     assert "x-tokenway-checkpoint" not in ask(fleet.server).raise_for_status().headers
-    fleet.server.rewrite("keys: [{key: *secret-alias}]")
+    fleet.server.rewrite("models: [{api_key: *secret-alias}]")
     wait_for(lambda: not fleet.status()["last_reload"]["taken"], "the reload")
     table = command(fleet.server.url)
     assert "Last reload: rejected" in table

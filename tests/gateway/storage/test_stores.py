@@ -97,13 +97,23 @@ async def test_a_turn_is_stored_only_if_its_whole_conversation_stays(store):
     assert not await store.put("me", "e", b"x", needs=["gone"])
 
 
+async def test_whatever_was_stored_can_be_gone_on_from(store):
+    rng, chains, outcomes = random.Random(0), {owner: [] for owner in "abc"}, set()
+    for name in map(str, range(300)):
+        owner = rng.choice("abc")
+        is_stored = await store.put(owner, name, bytes(rng.randrange(1, 200_000)), chains[owner])
+        chains[owner] = [*chains[owner], name] if is_stored else []
+        assert None not in await store.get(owner, chains[owner], renew=False)
+        outcomes.add(is_stored)
+    assert outcomes == {True, False}
+
+
 @pytest.mark.slow
 async def test_both_stores_keep_the_same_entries(server):
     stores, rng, names = [open_store(SETTINGS, url) for url in (None, server.url)], random.Random(0), []
     for number in range(300):
         owner, value = rng.choice(["a", "b:c", "d"]), bytes(rng.randrange(1, 200_000))
-        needs = [name for its_owner, name in names[-4:] if its_owner == owner]
-        assert len({await store.put(owner, str(number), value, needs) for store in stores}) == 1
+        assert len({await store.put(owner, str(number), value) for store in stores}) == 1
         names.append((owner, str(number)))
     left = [[(await store.get(owner, [name], renew=False))[0] is not None for owner, name in names] for store in stores]
     assert left[0] == left[1] and 5 < sum(left[0]) < 50

@@ -184,7 +184,7 @@ def test_a_terminal_gets_a_bar(fake_engine, out):
     os.close(terminal)
 
 
-@pytest.mark.slow
+@pytest.mark.outside
 async def test_the_benchmark_gives_every_contestant_a_figure():
     comparisons = await batching.batch(Settings(repeats=1, scale=0.002))
     assert [len(each.samples) for each in comparisons] == [3, 3, 1, 1]
