@@ -13,7 +13,7 @@ pytestmark = pytest.mark.outside
 ROOT = Path(__file__).parents[2]
 PROJECT = ROOT / "pyproject.toml"
 EXTRAS = ["transformers", "lora", "llama-cpp", "contract", "otel"]
-OLDEST_PYTHON, NEWEST_PYTHON = "3.11", "3.15"
+OLDEST_PYTHON, NEWEST_PYTHON = "3.11", "3.14"  # ahocorasick-rs has no wheel for a newer one
 UV = sys.executable, "-m", "uv", "--quiet"
 
 
@@ -24,7 +24,9 @@ def environment(folder, python_version, resolution):
     common = "--python", python, "--find-links", CACHE / "wheels-mtmd"  # where the Makefile leaves llama-cpp-python
     extras = [f"--extra={extra}" for extra in EXTRAS]
     run(*UV, "pip", "compile", *common, "--no-deps", f"--resolution={resolution}", *extras, PROJECT, "-o", pins)
-    run(*UV, "pip", "install", *common, "-r", pins, "--group", f"{PROJECT}:test", "--editable", ROOT)
+    # An old transformers reads Qwen's and Gemma 4's images only with torchvision, which vLLM brings along with it.
+    beside = ["torchvision"] if resolution == "lowest-direct" else []
+    run(*UV, "pip", "install", *common, "-r", pins, "--group", f"{PROJECT}:test", "--editable", ROOT, *beside)
     return python
 
 

@@ -50,7 +50,8 @@ def hub_error(source: str, error: Exception) -> ConfigError:
         return ConfigError(
             f"{source} is neither on this machine nor on the Hub: check the name, or set HF_TOKEN if it is private"
         )
-    cause = error.__cause__ or error  # the client reports most of the Hub's answers as a miss in its own cache
+    # The client reports most of the Hub's answers as a miss in its own cache.
+    cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
     reason = f"HTTP {cause.response.status_code}" if isinstance(cause, errors.HfHubHTTPError) else type(error).__name__
     return ConfigError(
         f"{source} is not on this machine, and the Hub did not give it ({reason}): "

@@ -2,6 +2,7 @@ import asyncio
 import json
 import re
 import threading
+from importlib.metadata import version
 
 import pytest
 
@@ -27,6 +28,7 @@ async def backend():
     await backend.close()
 
 
+@pytest.mark.skipif(version("llguidance").startswith("1.7."), reason="it does not bound white space")
 @pytest.mark.parametrize("blanks", [" ", "\n", "\t", "\r", " \n\t\r"])
 async def test_a_model_that_loves_whitespace_still_finishes_its_json(backend, blanks):
     sampling = Sampling(seed=1, logit_bias=dict.fromkeys(blanks.encode(), 100))

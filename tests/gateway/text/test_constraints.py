@@ -184,7 +184,7 @@ def test_only_the_right_form_conforms(constraint, good, bad):
         (schema({"patternProperties": {f"^{i}$": {} for i in range(33)}}), "limit is 32"),
         (chain(3000), "$ref"),
         (Constraint("json_schema", '{"items":' * 65 + "{}" + "}" * 65), "nested"),
-        (Constraint("json_schema", '{"a":' * 20_000), "nested"),
+        (Constraint("json_schema", '{"a":' * 20_000 + "1" + "}" * 20_000), "nested"),
         (Constraint("regex", "(a"), "unclosed group"),
         (Constraint("regex", r"(a)\1"), "backreferences"),
         (Constraint("regex", "[a&&b]"), "no text can satisfy"),

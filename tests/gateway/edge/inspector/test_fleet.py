@@ -17,7 +17,7 @@ def test_an_admin_sees_a_wrong_key_and_a_drain_and_keeps_their_place(page):
         return page.get_by_role("row").filter(has=page.get_by_role("rowheader", name=name, exact=True))
 
     with two_replicas() as fleet, ThreadPoolExecutor() as clients:
-        visit(page, fleet.server.url, key="secret-of-alice")
+        visit(page, fleet.server.url, key="secret-of-bob")
         button(page, "Fleet").click()
         expect(page.locator("#fleet")).to_contain_text("only to an admin")
         page.get_by_label("API key").fill(ADMIN_KEY)
