@@ -4,6 +4,7 @@ A group of tests runs on one worker, in one stretch. It is a file, or all the fi
 Shared servers end with their group: together they would take more memory than vLLM needs to find free at its start.
 """
 
+import gc
 import os
 from contextlib import ExitStack
 from functools import cache
@@ -41,6 +42,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(str(item.path.relative_to(item.config.rootpath))))
     slow_groups = {group_of(item) for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: (group_of(item) not in slow_groups, group_of(item)))
+
+
+def pytest_collection_finish():
+    """Closing an embedded engine collects garbage, which would walk through all of torch and transformers each time."""
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)
