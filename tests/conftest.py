@@ -8,6 +8,7 @@ import gc
 import os
 from contextlib import ExitStack
 from functools import cache
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -44,11 +45,6 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: (group_of(item) not in slow_groups, group_of(item)))
 
 
-def pytest_collection_finish():
-    """Closing an embedded engine collects garbage, which would walk through all of torch and transformers each time."""
-    gc.freeze()
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Fetches the test model first, so that a gateway that is given its id finds it cached."""
@@ -65,6 +61,14 @@ def pytest_runtest_teardown(item, nextitem):
 
 def pytest_sessionfinish():
     end_shared_servers()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def frozen_imports():
+    """Closing an embedded engine unfreezes the heap and collects it, which takes a second once torch is imported."""
+    gc.freeze()
+    with mock.patch("gc.unfreeze"):
+        yield
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from gc import unfreeze  # the real one, before `frozen_imports` replaces it
 
 import numpy as np
 import pytest
@@ -20,7 +21,6 @@ from tokenway.backends.local.transformers import create
 def no_collection_by_chance():
     gc.disable()
     yield
-    gc.unfreeze()
     gc.enable()
 
 
@@ -55,7 +55,7 @@ def weights(monkeypatch):
 @pytest.mark.parametrize("frozen", [False, True], ids=["plain", "after gc.freeze"])
 @pytest.mark.parametrize("architecture", ["llama", "mixtral", "mamba"])
 async def test_closing_frees_the_weights_and_then_empties_the_cuda_cache(
-    tmp_path, monkeypatch, weights, architecture, frozen
+    request, tmp_path, monkeypatch, weights, architecture, frozen
 ):
     save(tmp_path, architecture)
     alive_when_emptied = []
@@ -64,6 +64,8 @@ async def test_closing_frees_the_weights_and_then_empties_the_cuda_cache(
     await backend.connect()
     if frozen:  # as the server does once it has started
         gc.freeze()
+        monkeypatch.setattr(gc, "unfreeze", unfreeze)
+        request.addfinalizer(gc.freeze)
     await answer(backend, prompt=[1, 2], max_tokens=2)
     assert alive(weights)
     await backend.close()
