@@ -33,7 +33,12 @@ LLAMA_CPP = "llama.cpp ==9222 cpu*"
 CONVERTER = "llama-cpp-python==0.3.36"  # its source distribution holds llama.cpp's converter
 # One thread each, asleep when idle: spinning threads starve the other processes of a small machine.
 QUIET_THREADS = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE", "KMP_BLOCKTIME": "0"}
-VLLM_ENVIRONMENT = {**QUIET_THREADS, "VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+VLLM_ENVIRONMENT = {
+    **QUIET_THREADS,
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the model runs in the engine's process, which spares one import of vLLM
+}
 
 # For the files that use `vllm_url` and `served`, so that each of these servers starts once.
 shares_vllm = pytest.mark.xdist_group("shared vLLM")

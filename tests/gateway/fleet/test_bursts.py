@@ -32,7 +32,7 @@ async def outcome(http, url, number):
     return "served" if body.endswith("data: [DONE]\n\n") else body
 
 
-@pytest.mark.parametrize(("streams", "limit"), [(5000, 16_384), (700, 1024)])
+@pytest.mark.parametrize(("streams", "limit"), [pytest.param(5000, 16_384, marks=pytest.mark.outside), (700, 1024)])
 async def test_each_stream_of_a_burst_is_served_or_told_overloaded(streams, limit):
     with fake_vllm_process(0.25) as first, fake_vllm_process(0.25) as second:
         replicas = [replica | {"max_concurrency": 6000} for replica in vllms([first, second])]
