@@ -35,7 +35,7 @@ def test_the_documented_adapter_installs_and_answers(folder):
     args = shlex.split(re.search(r"^tokenway serve (.*)$", PAGE, re.M)[1])
 
     with gateway(*args, env={**os.environ, "PYTHONPATH": str(installed)}) as running:
-        client = openai.OpenAI(base_url=f"{running.url}/v1", api_key="none")
+        client = openai.OpenAI(base_url=f"{running.url}/v1", api_key="none", http_client=running.http)
         chat = {"model": args[0], "messages": [{"role": "user", "content": "Who's a pretty boy?"}]}
         [choice] = client.chat.completions.create(**chat, logprobs=True, top_logprobs=1).choices
         assert (choice.message.content, choice.finish_reason) == ("Hello, 世界", "stop")

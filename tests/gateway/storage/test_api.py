@@ -20,7 +20,7 @@ def keyed(fake_engine):
 
 
 def client(running, key="first"):
-    return openai.OpenAI(base_url=f"{running.url}/v1", api_key=key, max_retries=0).responses
+    return openai.OpenAI(base_url=f"{running.url}/v1", api_key=key, max_retries=0, http_client=running.http).responses
 
 
 def user(words):
