@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 from contextlib import asynccontextmanager
+from importlib.util import find_spec
 
 import PIL.Image
 import pytest
@@ -175,12 +176,13 @@ async def check_text_only(folder, network):
 
 
 async def test_a_model_whose_processor_does_not_load_serves_text_and_says_why(tmp_path, caplog):
-    """Mistral 3's needs torchvision, which the tests do not install."""
+    """Mistral 3's needs torchvision, and then files that this folder lacks."""
     parts = {"text_config": {**LLAMA, "model_type": "mistral"}, "vision_config": {**VISION, "model_type": "pixtral"}}
     network = transformers.Mistral3ForConditionalGeneration(transformers.Mistral3Config(**parts)).eval()
     network.save_pretrained(tmp_path)
     await check_text_only(tmp_path, network)
-    assert "will take text only: for images, install torchvision" in caplog.text
+    advice = "check its processor's files" if find_spec("torchvision") else "install torchvision"
+    assert f"will take text only: for images, {advice}" in caplog.text
 
 
 async def test_the_trial_catches_a_position_rule_that_steps_would_break(tmp_path, monkeypatch, caplog):
