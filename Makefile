@@ -22,7 +22,7 @@ run: $(VENV)/.$(ENGINE)  ## Serve MODEL on port 8000; ARGS are more flags for `t
 test: $(VENV)/.test  ## What every change must pass, on the real engines; ARGS go to pytest
 	$(PYTEST) -m 'not outside' $(ARGS)
 
-quick: $(VENV)/.test  ## The part of `test` that needs no weights and no other program
+quick: $(VENV)/.test  ## The short part of `test`, which needs no weights and no other program
 	$(PYTEST) -m 'not slow' $(ARGS)
 
 outside: $(VENV)/.test chromium  ## All other tests: stock agents, the browser, Kubernetes, fuzzing, other versions

@@ -123,6 +123,7 @@ def test_a_client_that_has_closed_its_own_side_is_answered(keyed, stream):
         assert ids_in(reply_on(client)[1], stream) == WANTED
 
 
+@pytest.mark.slow
 def test_a_stream_that_is_read_slowly_and_steadily_is_served(fake_engine):
     """The kernel's buffer takes longer to make room for another write than the client may stall."""
     config = {"models": [model_on(fake_engine.url)], "clients": {"stall_timeout": 2}}

@@ -161,6 +161,7 @@ def test_a_reload_that_fails_on_its_second_model_leaves_the_first_as_it_was(pace
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_sigterm_fails_readiness_takes_requests_for_a_while_and_lets_streams_finish(paced, workers):
     def fresh(method, path, **options):
         return httpx.request(method, running.url + path, trust_env=False, timeout=60, **options)

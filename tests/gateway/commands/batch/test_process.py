@@ -93,6 +93,7 @@ def test_each_route_gives_the_reply_of_http(relay, fake_engine, tmp_path, out):
     assert [found[name]["tokenway"]["adjusted"] for name in ("streamed", "responses")] == [["stream"], ["store"]]
 
 
+@pytest.mark.slow
 async def test_killed_at_random_points_it_loses_and_doubles_and_repeats_nothing(out):
     count, at_once, chance = 600, 8, random.Random(16)
     async with fake_vllm(0.001) as engine:
