@@ -1,5 +1,6 @@
 """The backend interface, and one adapter for each engine."""
 
+from tokenway.backends.causes import Cause
 from tokenway.backends.interface import (
     Backend,
     Capabilities,
@@ -15,6 +16,7 @@ from tokenway.backends.interface import (
     Score,
     SetupError,
     Step,
+    Task,
     TokenRequest,
     UnreachableError,
     Vocabulary,
@@ -23,6 +25,7 @@ from tokenway.backends.interface import (
 __all__ = [
     "Backend",
     "Capabilities",
+    "Cause",
     "Constraint",
     "ConstraintKind",
     "EngineError",
@@ -35,6 +38,7 @@ __all__ = [
     "Score",
     "SetupError",
     "Step",
+    "Task",
     "TokenRequest",
     "UnreachableError",
     "Vocabulary",

@@ -1,12 +1,15 @@
 """What the gateway asks of an engine: token ids in, token ids and raw logprobs out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
+from tokenway.backends.causes import Cause
+
 ConstraintKind = Literal["json_schema", "regex", "choice"]
+Task = Literal["generate", "embed", "rerank"]
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -24,7 +27,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 
 class Constraint(Struct, frozen=True):
-    """The form that the output must take."""
+    """What the output must fit."""
 
     kind: ConstraintKind
     source: str  # a JSON Schema, a regular expression, or a JSON array of strings
@@ -35,7 +38,7 @@ class Image(Struct, frozen=True, kw_only=True):
     """The gateway has decoded it once, so it is whole and within the limits on size."""
 
     data: bytes  # a PNG or a JPEG file: RGB, upright, and with no EXIF orientation
-    digest: bytes  # of `data`, under the request's `cache_salt`
+    digest: bytes  # of the client's file, under the request's `cache_salt`
     start: int  # prompt[start:end] is what the chat template writes for an image, for the engine to expand
     end: int
 
@@ -140,6 +143,13 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     connect_timeout: float = 5.0
     options: Mapping[str, Any] = {}  # the adapter's own; it refuses those it does not know
 
+    @property
+    def task(self) -> Task:
+        """What the model is for."""
+        if self.embeddings:
+            return "embed"
+        return "rerank" if self.rerank else "generate"
+
 
 class RequestError(Exception):
     """The request is at fault, and the client reads the message. The gateway acts on three codes.
@@ -162,9 +172,19 @@ class EngineError(Exception):
     the replica is probed, and the request is tried elsewhere.
     """
 
+    cause: Cause | None = None
+    status: int | None = None  # of the HTTP reply, if the engine gave one
+
+    def __init__(self, *args: object, cause: Cause | None = None, status: int | None = None) -> None:
+        super().__init__(*args)
+        self.cause = cause or self.cause
+        self.status = status
+
 
 class SetupError(EngineError):
     """Waiting will not help: the message is one line with the remedy."""
+
+    cause = Cause.BAD_SETUP
 
 
 class UnreachableError(EngineError):
@@ -173,6 +193,8 @@ class UnreachableError(EngineError):
 
 class OverloadedError(EngineError):
     """The engine's queue is full, or the gateway has no socket to reach it with. It does not count against health."""
+
+    cause = Cause.OVERLOADED
 
 
 class Backend(ABC):
@@ -191,6 +213,14 @@ class Backend(ABC):
     def approximations(self, request: TokenRequest) -> Mapping[str, str]:
         """The fields of `request.sampling` that the engine applies only roughly, each with a cause for the client."""
         return {}
+
+    def unenforced_keywords(self, schema: Mapping[str, Any]) -> Collection[str]:
+        """The keywords of one JSON Schema, leaving aside the schemas inside it, that the engine cannot enforce.
+
+        The gateway takes them out before it sends the constraint, and checks them on the finished answer. It asks
+        on a worker thread, after `connect`.
+        """
+        return ()
 
     async def embed(self, inputs: Sequence[Sequence[int]], headers: Mapping[str, str]) -> list[list[float]]:
         """One vector for each input. `headers` are as in a TokenRequest."""

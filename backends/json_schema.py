@@ -8,6 +8,15 @@ from urllib.parse import unquote
 Schema = dict[str, Any]
 _Place = tuple[Any, tuple[Schema, ...]]  # a value, and the resources around it: the document and those with an `$id`
 
+# No engine's grammar enforces these: each needs a look at the whole value.
+BEYOND_GRAMMARS = frozenset(
+    {
+        *("not", "if", "then", "else"),
+        *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
+        *("propertyNames", "dependentRequired", "dependentSchemas", "dependencies", "unevaluatedProperties"),
+    }
+)
+
 _SCHEMAS_BY_NAME = {"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"}
 _SCHEMAS = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "contentSchema", "contains", "propertyNames"}
 _SCHEMAS |= {"items", "prefixItems", "additionalItems", "unevaluatedItems"}
