@@ -28,12 +28,12 @@ from benchmarks import (
 )
 from benchmarks.contest import Settings
 from benchmarks.figures import OURS, Comparison
-from benchmarks.gateways import FLOOR, LITELLM, ROUTER, SKELETON
+from benchmarks.gateways import FLOOR, LITELLM, ROUTER
 from benchmarks.report import Findings, rewrite, table, this_machine
 
 RESULTS = Path(__file__).with_name("results")
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
-PEERS = {"litellm": LITELLM, "floor": FLOOR, "skeleton": SKELETON, "router": ROUTER}
+PEERS = {"litellm": LITELLM, "floor": FLOOR, "router": ROUTER}
 
 
 PARTS: dict[str, Callable[[Settings], Coroutine[None, None, list[Comparison]]]] = {

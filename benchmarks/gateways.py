@@ -23,7 +23,7 @@ from tests.support.engines import MODEL, free_port
 from tests.support.gateway import TOKENWAY
 from tests.support.tools import python_env
 
-LITELLM, FLOOR, SKELETON, ROUTER = "LiteLLM", "the floor", "the skeleton", "vllm-router"
+LITELLM, FLOOR, ROUTER = "LiteLLM", "the floor", "vllm-router"
 REQUIREMENTS = {LITELLM: "litellm[proxy]==1.108.22", ROUTER: "vllm-router==0.1.17"}
 START_SECONDS = 180
 MOST_STREAMS = 4096
@@ -70,17 +70,13 @@ def floor(port: int, upstream: str, _: Path) -> Launch:
     return Launch([sys.executable, "-m", "benchmarks.floor", str(port), upstream])
 
 
-def skeleton(port: int, upstream: str, _: Path) -> Launch:
-    return Launch([sys.executable, "-m", "benchmarks.skeleton", str(port), upstream])
-
-
 def router(port: int, upstream: str, _: Path) -> Launch:
     program = python_env("vllm-router", REQUIREMENTS[ROUTER]).with_name("vllm-router")
     flags = ["--host=127.0.0.1", f"--port={port}", "--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
     return Launch([program, *flags, "--worker-urls", upstream, "--log-level=warning"])
 
 
-RECIPES: dict[str, Recipe] = {OURS: tokenway, LITELLM: litellm, FLOOR: floor, SKELETON: skeleton, ROUTER: router}
+RECIPES: dict[str, Recipe] = {OURS: tokenway, LITELLM: litellm, FLOOR: floor, ROUTER: router}
 
 
 @asynccontextmanager

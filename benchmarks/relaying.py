@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from benchmarks.contest import Outcomes, Settings, contest, samples, stations
 from benchmarks.figures import OURS, Comparison, Target
-from benchmarks.gateways import FLOOR, LITELLM
+from benchmarks.gateways import LITELLM
 from benchmarks.load import Load, Outcome, Station
 from benchmarks.processes import ProcessTree
 from benchmarks.upstream import Pace
@@ -17,16 +17,16 @@ DIRECT = "no gateway"
 
 async def chat(settings: Settings) -> list[Comparison]:
     load = Load(clients=8, requests=settings.sized(48), tokens=16, pace=Pace(0.005), stream=False)
-    return await _compare("Short chat, whole reply", load, settings, Target(LITELLM, 1 / 20), Target(FLOOR, 1.8))
+    return await _compare("Short chat, whole reply", load, settings, Target(LITELLM, 1 / 20))
 
 
 async def stream(settings: Settings) -> list[Comparison]:
-    return await _compare("64 streams", streams(settings), settings, Target(LITELLM, 1 / 12), Target(FLOOR, 1))
+    return await _compare("64 streams", streams(settings), settings, Target(LITELLM, 1 / 12))
 
 
 async def logprobs(settings: Settings) -> list[Comparison]:
-    load, targets = replace(streams(settings), top_logprobs=5), (Target(LITELLM, 1 / 10), Target(FLOOR, 1.35))
-    return await _compare("64 streams with `top_logprobs: 5`", load, settings, *targets)
+    load = replace(streams(settings), top_logprobs=5)
+    return await _compare("64 streams with `top_logprobs: 5`", load, settings, Target(LITELLM, 1 / 10))
 
 
 def streams(settings: Settings) -> Load:

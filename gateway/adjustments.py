@@ -1,8 +1,7 @@
 """Where a request cannot be honoured exactly, and its client still gets the answer that it is after."""
 
 import re
-from collections.abc import Iterable, Mapping
-from contextvars import ContextVar
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal
 
 from msgspec import Struct
@@ -34,38 +33,34 @@ _PATH = re.compile(r"[\w.\[\]]{1,80}", re.ASCII)
 class Adjustment(Struct, frozen=True):
     field: str
     kind: Kind
-    cause: str
+    cause: str  # why the field cannot be honoured as it is, in words that also fit a refusal
 
 
-class recording:
-    """Gives the list that the adjustments of its block are added to. If `strict`, each is a refusal instead."""
+class Adjustments:
+    """Those of one request, in the order made. For a `strict` client each is a refusal instead."""
 
-    def __init__(self, *, strict: bool) -> None:
-        self.strict = strict
-        self.adjustments: list[Adjustment] = []
+    def __init__(self, *, strict: bool = False) -> None:
+        self._strict = strict
+        self._made: list[Adjustment] = []
 
-    def __enter__(self) -> list[Adjustment]:
-        self._token = _RECORDER.set(self)
-        return self.adjustments
+    def __len__(self) -> int:
+        return len(self._made)
 
-    def __exit__(self, *_: object) -> None:
-        _RECORDER.reset(self._token)
+    def __iter__(self) -> Iterator[Adjustment]:
+        return iter(self._made)
 
-
-# A request's tasks and worker threads all inherit it, so the code that adjusts needs no argument for it.
-_RECORDER: ContextVar[recording | None] = ContextVar("recorder", default=None)
-
-
-def adjust(field: str, kind: Kind, cause: str) -> None:
-    """`cause` says why the field cannot be honoured as it is, in words that also fit a refusal."""
-    if recorder := _RECORDER.get():
-        if recorder.strict:
+    def add(self, field: str, kind: Kind, cause: str) -> None:
+        if self._strict:
             raise bad_field(field, cause, code="unsupported")
-        recorder.adjustments.append(Adjustment(field, kind, cause))
+        self._made.append(Adjustment(field, kind, cause))
+
+    def extend(self, adjustments: Iterable[Adjustment]) -> None:
+        for each in adjustments:
+            self.add(each.field, each.kind, each.cause)
 
 
 def summarize(adjustments: Iterable[Adjustment], field_names: Mapping[str, str]) -> list[Adjustment]:
-    """The few to report, under the client's names for their fields. A hundred images in a history count as one."""
+    """Picks the few to report, under the client's names for their fields. A hundred images count as one."""
     firsts: dict[tuple[str, Kind], Adjustment] = {}
     for each in adjustments:
         firsts.setdefault((_INDEX.sub("", each.field), each.kind), each)
@@ -74,3 +69,8 @@ def summarize(adjustments: Iterable[Adjustment], field_names: Mapping[str, str])
         field = field_names.get(each.field, each.field)
         reported.append(Adjustment(field if _PATH.fullmatch(field) else each.kind, each.kind, each.cause))
     return reported
+
+
+def fields_of(adjustments: Iterable[Adjustment]) -> list[str]:
+    """The fields that were adjusted, each once."""
+    return list(dict.fromkeys(each.field for each in adjustments))

@@ -1,6 +1,7 @@
 """The two ways to say no: to a client, and to the operator."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 
 class ApiError(Exception):
@@ -31,7 +32,16 @@ class ContextLengthError(InvalidRequestError):
 
     def __init__(self, message: str, param: str, *, limit: int, needed: int) -> None:
         super().__init__(message, param=param, code="context_length_exceeded")
-        self.limit, self.needed = limit, needed
+        self.limit = limit
+        self.needed = needed
+
+
+class UnauthorizedError(ApiError):
+    """The caller has shown no key, or one that is not in force."""
+
+
+class ForbiddenError(ApiError):
+    """The caller may not do this."""
 
 
 class NotFoundError(ApiError, LookupError):
@@ -47,7 +57,11 @@ class UnavailableError(ApiError, RuntimeError):
 
 
 class BadAnswerError(ApiError, RuntimeError):
-    """The model's answer lacks the form that was promised."""
+    """The model's answer breaks the request's constraint, although an engine was to enforce it."""
+
+
+class UnenforceableError(BadAnswerError):
+    """The model's answer breaks a part of the constraint that no engine here can enforce, so none is at fault."""
 
 
 class ConfigError(Exception):
@@ -58,15 +72,13 @@ def bad_field(param: str, cause: str, *, code: str | None = None) -> InvalidRequ
     return InvalidRequestError(f"{param}: {cause}", param=param, code=code)
 
 
-class renaming:
-    """Errors name fields as the gateway's own structs do. `names` has what the client calls them."""
-
-    def __init__(self, names: Mapping[str, str]) -> None:
-        self._names = names
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if isinstance(error, ApiError) and (name := self._names.get(error.param or "")):
-            error.args, error.param = (str(error).replace(f"{error.param}:", f"{name}:", 1),), name
+@contextmanager
+def renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """Gives an error's field the client's name for it, which `names` has by the gateway's own."""
+    try:
+        yield
+    except ApiError as error:
+        if name := names.get(error.param or ""):
+            error.args = (str(error).replace(f"{error.param}:", f"{name}:", 1),)
+            error.param = name
+        raise

@@ -7,8 +7,7 @@ from msgspec import Meta, Struct
 
 from tokenway.backends import Constraint, Image, Score
 
-Spellings = Mapping[int, tuple[str, Sequence[int]]]  # by token id: its name on the wire, and its bytes
-Images = Mapping[int, Image]  # by the number in their marks
+TokenLabels = Mapping[int, tuple[str, Sequence[int]]]  # by token id: its name on the wire, and its bytes
 
 Temperature = Annotated[float, Meta(ge=0, le=100)]
 TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # 0 and -1 keep every token
@@ -36,6 +35,26 @@ class ToolCall(Struct, frozen=True):
     id: str = ""
 
 
+class Attachment(Struct, frozen=True):
+    """A part of a message that is not text, as the client gave it."""
+
+    type: str  # the dialect's name for it
+    param: str  # its place in the request
+    essential: bool  # the request makes no sense without it
+    url: str | None = None  # or bare base64. Only an image has one
+    detail: str | None = None
+
+
+class Joint(Struct, frozen=True):
+    """What stands between two parts, unless one of them becomes an image: then it is for the template to say."""
+
+    text: str
+
+
+# A dialect gives texts, joints and attachments. The core makes each attachment an image or a note, before rendering.
+Part = str | Joint | Attachment | Image
+
+
 class Message(Struct, frozen=True):
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
@@ -45,12 +64,7 @@ class Message(Struct, frozen=True):
     tool_call_id: str | None = None
     token_ids: Sequence[int] | None = None  # of an earlier answer, as the client was given them
     trajectory_digest: str | None = None  # likewise: it stands for those ids and their prompt's
-
-
-class ImageSource(Struct, frozen=True):
-    url: str  # or bare base64
-    param: str  # its place in the request
-    essential: bool  # the request makes no sense without it
+    parts: Sequence[Part] = ()  # in place of `content`, if that is not all text
 
 
 class Toolset(Struct, frozen=True):
@@ -68,6 +82,10 @@ class Chat(Struct, frozen=True):
     reasoning_effort: str | None = None  # "none" turns thinking off
     template_variables: Mapping[str, Any] = {}
 
+    @property
+    def is_all_text(self) -> bool:
+        return not any(message.parts for message in self.messages)
+
 
 class SamplingChoices(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """What the client chose. None leaves a setting to the model's defaults."""
@@ -84,7 +102,6 @@ class SamplingChoices(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 class Request(Struct, frozen=True, kw_only=True):
     model: str
     input: Chat | Sequence[str | Sequence[int]]  # a conversation, or raw prompts
-    images: Images = {}
     stream: bool = False
     token_ids: bool = False  # the reply lists them
     n: int = 1

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
+from tokenway.gateway.access import Keyring
 from tokenway.gateway.config import ConfigFile, MissingSecretError, check_adapters, check_models
-from tokenway.gateway.edge.access import Keyring
 from tokenway.gateway.errors import ConfigError
 
 

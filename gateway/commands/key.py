@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from tokenway.gateway.edge.access import new_key
+from tokenway.gateway.access import new_key
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

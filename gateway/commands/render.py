@@ -7,9 +7,10 @@ import sys
 from functools import partial
 from pathlib import Path
 
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.commands.model_flags import MODEL_HELP, add_text_flags
 from tokenway.gateway.config import build_config
-from tokenway.gateway.core import ServedModel, make_prompt
+from tokenway.gateway.core import Context, ServedModel, make_prompt, with_notes
 from tokenway.gateway.dialects.shared.conversation import MessagesOrPrompt
 from tokenway.gateway.dialects.shared.decoding import decode
 from tokenway.gateway.errors import ConfigError
@@ -45,10 +46,10 @@ def run(args: argparse.Namespace) -> None:
     model = ServedModel(settings, Observer())
     for level, remark in model.remarks():
         print(f"tokenway: {'warning: ' * (level >= logging.WARNING)}{remark}", file=sys.stderr)
-    prompt = make_prompt(model, chat, counting=True)
+    prompt = make_prompt(Context(model), chat, counting=True)
     text, ids = prompt.text, prompt.ids
     if args.json:
-        print(json.dumps({"text": text, "ids": ids, "tokens": [model.tokenizer.spellings[i][0] for i in ids]}))
+        print(json.dumps({"text": text, "ids": ids, "tokens": [model.tokenizer.labels[i][0] for i in ids]}))
     else:
         print(f"{text}\n--- {len(ids)} tokens\n{ids}")
 
@@ -67,7 +68,8 @@ def _conversation(args: argparse.Namespace) -> Chat:
         body = json.dumps({"messages": given} if isinstance(given, list) else given).encode()
     except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"{args.messages or 'standard input'} cannot be read as JSON: {error}") from None
-    chat = decode(body, MessagesOrPrompt).model_input()
+    adjustments = Adjustments()
+    chat = decode(body, MessagesOrPrompt, adjustments).model_input(adjustments)
     if not isinstance(chat, Chat):
         raise ConfigError("a raw `prompt` has no template: give `messages`")
-    return chat
+    return with_notes(chat, adjustments)

@@ -19,12 +19,12 @@ from tokenway.gateway.commands.model_flags import (
 from tokenway.gateway.config import Config, ConfigFile, build_config
 from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.keeper import Keeper
-from tokenway.gateway.edge.last_good import LastGood
-from tokenway.gateway.edge.server import Sockets, serve
-from tokenway.gateway.edge.sockets import bind, is_loopback
+from tokenway.gateway.edge.process.last_good import LastGood
+from tokenway.gateway.edge.process.serving import Sockets, serve
+from tokenway.gateway.edge.process.sockets import bind, is_loopback
+from tokenway.gateway.edge.process.workers import Workers
 from tokenway.gateway.edge.telemetry.exposition import shared_between_workers
 from tokenway.gateway.edge.telemetry.logs import Logs, log
-from tokenway.gateway.edge.workers import Workers
 from tokenway.gateway.errors import ConfigError
 
 SERVER_FLAGS = ("host", "port", "metrics_port", "workers", "inspector", "drain_delay", "allowed_hosts")
@@ -126,9 +126,9 @@ def _greeting(gateway: Gateway, host: str, port: int) -> str:
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     model = next(iter(gateway.catalog.models.values()))
     fields: dict[str, object]
-    if model.purpose.task == "embed":
+    if model.task == "embed":
         path, fields = "embeddings", {"input": "Hello"}
-    elif model.purpose.task == "rerank":
+    elif model.task == "rerank":
         path, fields = "rerank", {"query": "What do cats eat?", "documents": ["Rates rose.", "Cats eat fish."]}
     elif model.format.template:
         path, fields = "chat/completions", {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}

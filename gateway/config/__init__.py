@@ -3,12 +3,11 @@
 from tokenway.gateway.config.checks import check_adapters, check_models
 from tokenway.gateway.config.options import ModelOptions
 from tokenway.gateway.config.reading import ConfigFile, MissingSecretError, build_config
-from tokenway.gateway.config.settings import Config, KeySettings, LogSettings
+from tokenway.gateway.config.settings import Config, LogSettings
 
 __all__ = [
     "Config",
     "ConfigFile",
-    "KeySettings",
     "LogSettings",
     "MissingSecretError",
     "ModelOptions",

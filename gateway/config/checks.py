@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tokenway.backends import SetupError
 from tokenway.gateway.core import ModelSettings
-from tokenway.gateway.core.model import embedded_backend
+from tokenway.gateway.core.models.model import embedded_backend
 from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.fleet import ReplicaSettings, check_names, check_replicas
 from tokenway.gateway.text.formats.template import load_template

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from tokenway.gateway.core.model import embedded_backend
+from tokenway.gateway.core.models.model import embedded_backend
 
 _TAKERS = {"device": ["transformers"], "dtype": ["transformers", "vllm"]}  # the local backends that have each option
 

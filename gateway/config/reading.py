@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 import yaml
 
-from tokenway.gateway.config.settings import Config, KeySettings
+from tokenway.gateway.access import KeySettings
+from tokenway.gateway.config.settings import Config
 from tokenway.gateway.config.withdrawals import Entry, listed_keys, still_granted
 from tokenway.gateway.errors import ConfigError
 

@@ -1,17 +1,16 @@
 """The config file. docs/config.md gives the meaning of each key."""
 
-import hashlib
 from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from tokenway.gateway.access import KeySettings
 from tokenway.gateway.core import ModelSettings
 from tokenway.gateway.fleet.settings import Period, Seconds
 from tokenway.gateway.storage import StorageSettings
 
 Port = Annotated[int, Meta(ge=0, le=65535)]
-Limit = Annotated[int, Meta(ge=1, le=10**12)]
 
 
 class ServerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -42,36 +41,6 @@ class ClientSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 class LogSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     level: Literal["debug", "info", "warning", "error"] = "info"
     format: Literal["auto", "json", "text"] = "auto"
-
-
-class KeySettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    name: Annotated[str, Meta(min_length=1, max_length=128)]
-    sha256: Annotated[str, Meta(pattern=r"\A[0-9a-fA-F]{64}\Z")] | None = None
-    key: str | None = None
-    models: tuple[str, ...] | None = None
-    admin: bool = False
-    cache_group: Annotated[str, Meta(min_length=1, max_length=128)] | None = None
-    requests_per_minute: Limit | None = None
-    tokens_per_minute: Limit | None = None
-    max_concurrency: Limit | None = None
-
-    def __post_init__(self) -> None:
-        if (self.sha256 is None) == (self.key is None):
-            raise ValueError("give either `sha256` or `key`")
-        if self.key is not None and not self.key.strip():
-            raise ValueError("`key` is empty")
-
-    def __repr__(self) -> str:
-        return f"KeySettings(name={self.name!r})"
-
-    @property
-    def digest(self) -> bytes:
-        """The SHA-256 of its secret, however the config gives that."""
-        return bytes.fromhex(self.sha256) if self.sha256 else digest_of((self.key or "").strip())
-
-
-def digest_of(secret: str) -> bytes:
-    return hashlib.sha256(secret.encode(errors="surrogatepass")).digest()
 
 
 class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -9,7 +9,8 @@ import msgspec
 import yaml
 from msgspec.structs import replace
 
-from tokenway.gateway.config.settings import Config, KeySettings
+from tokenway.gateway.access import KeySettings
+from tokenway.gateway.config.settings import Config
 
 Entry = Mapping[str, Any]  # an item of `keys`, as YAML gives it
 

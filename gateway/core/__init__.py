@@ -1,22 +1,24 @@
-"""Models, and generating from them. HTTP, the commands and the Python API are doors onto this."""
+"""Models, and the work that they do. HTTP, the commands and the Python API are doors onto this."""
 
-from tokenway.gateway.core.catalog import Catalog
-from tokenway.gateway.core.embeddings import Embedding
-from tokenway.gateway.core.generation import Generation, generate
-from tokenway.gateway.core.likelihoods import Scoring
-from tokenway.gateway.core.model import ServedModel
-from tokenway.gateway.core.pairs import PairWriter
-from tokenway.gateway.core.prompts import check_ids, make_prompt
-from tokenway.gateway.core.reranking import Reranking
-from tokenway.gateway.core.settings import ModelSettings
-from tokenway.gateway.core.work import Caller, MemoryAccount, Work
+from tokenway.gateway.core.context import Context
+from tokenway.gateway.core.generating.generation import Generation, generate
+from tokenway.gateway.core.generating.likelihoods import Scoring
+from tokenway.gateway.core.models.catalog import Catalog
+from tokenway.gateway.core.models.model import ServedModel
+from tokenway.gateway.core.models.settings import ModelSettings
+from tokenway.gateway.core.prompting.attachments import resolve_attachments, with_notes
+from tokenway.gateway.core.prompting.prompts import make_prompt
+from tokenway.gateway.core.prompting.sizes import check_ids, make_batch
+from tokenway.gateway.core.retrieval.embeddings import Embedding
+from tokenway.gateway.core.retrieval.pairs import PairWriter
+from tokenway.gateway.core.retrieval.reranking import Reranking
+from tokenway.gateway.core.work import Work
 
 __all__ = [
-    "Caller",
     "Catalog",
+    "Context",
     "Embedding",
     "Generation",
-    "MemoryAccount",
     "ModelSettings",
     "PairWriter",
     "Reranking",
@@ -25,5 +27,8 @@ __all__ = [
     "Work",
     "check_ids",
     "generate",
+    "make_batch",
     "make_prompt",
+    "resolve_attachments",
+    "with_notes",
 ]

@@ -49,6 +49,7 @@ class EmbeddingsBody(Truncating, kw_only=True):
     input: str | list[str | int | list[int]]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
+    user: Any = None  # the client's name for its end user, which goes into the log
 
     def inputs(self) -> Sequence[str | Sequence[int]]:
         self.refuse_unsupported()

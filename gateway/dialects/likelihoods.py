@@ -10,7 +10,7 @@ from tokenway.gateway.dialects.shared.conversation import MessagesOrPrompt
 from tokenway.gateway.dialects.shared.logprobs import Translator, finite
 from tokenway.gateway.dialects.shared.usage import UsageReply, usage_reply
 from tokenway.gateway.limits import MAX_CANDIDATES
-from tokenway.gateway.schema import ScoredCandidate, Spellings, Usage
+from tokenway.gateway.schema import ScoredCandidate, TokenLabels, Usage
 
 
 class Likelihood(Struct):
@@ -39,9 +39,9 @@ class LikelihoodsBody(MessagesOrPrompt, kw_only=True):
         return self.messages is not None if self.end_of_turn is None else self.end_of_turn
 
     def reply(
-        self, model: str, spellings: Spellings, scored: Sequence[ScoredCandidate], usage: Usage
+        self, model: str, labels: TokenLabels, scored: Sequence[ScoredCandidate], usage: Usage
     ) -> LikelihoodsReply:
-        names = Translator(spellings).names
+        names = Translator(labels).names
         logprobs = [[finite(score.logprob) for score in candidate.scores] for candidate in scored]
         totals = [fsum(each) for each in logprobs]
         best = max(totals)

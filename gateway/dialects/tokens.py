@@ -8,7 +8,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from tokenway.gateway.dialects.shared.conversation import MessagesOrPrompt
 from tokenway.gateway.dialects.shared.logprobs import Translator
 from tokenway.gateway.limits import MAX_COUNTED_TOKENS
-from tokenway.gateway.schema import Spellings
+from tokenway.gateway.schema import TokenLabels
 
 
 class TokenizeReply(Struct):
@@ -24,11 +24,11 @@ class TokenizeBody(MessagesOrPrompt, kw_only=True):
     return_token_strs: bool | None = None
 
     def reply(
-        self, ids: Sequence[int], spellings: Spellings, controls: frozenset[int], context_length: int | None
+        self, ids: Sequence[int], labels: TokenLabels, controls: frozenset[int], context_length: int | None
     ) -> TokenizeReply:
         reply = TokenizeReply(len(ids), context_length, ids)
         if self.return_token_strs:
-            reply.token_strs = Translator(spellings).names(ids)
+            reply.token_strs = Translator(labels).names(ids)
             reply.control_token_ids = sorted(controls.intersection(ids))
         return reply
 

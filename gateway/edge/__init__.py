@@ -1,1 +1,1 @@
-"""The process as the outside sees it: HTTP, keys, limits, metrics and logs."""
+"""The HTTP door: the protocol, the API on it, the life of its processes, and what they tell of their work."""

@@ -2,20 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from tokenway.gateway.config import Config, KeySettings
+from tokenway.gateway.access import Access, Keyring, KeySettings, Limiter, valkey_ledger
+from tokenway.gateway.access.ledger import SharedLedger
+from tokenway.gateway.config import Config
 from tokenway.gateway.config.settings import ServerSettings
 from tokenway.gateway.core import Catalog
-from tokenway.gateway.edge.access import Keyring, Limiter, MemoryAccounts, valkey_ledger
-from tokenway.gateway.edge.access.ledger import SharedLedger
 from tokenway.gateway.edge.heap import Heap
 from tokenway.gateway.edge.keeper import KeeperLink, KeptLedger, KeptStore
-from tokenway.gateway.edge.status_reply import Reload
-from tokenway.gateway.edge.telemetry.key_use import KeyUse
 from tokenway.gateway.edge.telemetry.logs import Logs, log
 from tokenway.gateway.edge.telemetry.metrics import Metrics
 from tokenway.gateway.edge.telemetry.record import Record
@@ -26,32 +24,40 @@ from tokenway.gateway.storage import Store, open_store
 CLOSING_SECONDS = 5  # for requests that were cancelled at shutdown to let go of their engines
 
 
+class Reload(Struct, frozen=True):
+    """What came of reading a changed config."""
+
+    at: int  # Unix seconds
+    taken: bool
+    summary: str
+
+
 class Gateway:
+    """All that the requests of one serving process share: its config, keys, models, stored responses and telemetry."""
+
     def __init__(self, config: Config, keeper: KeeperLink | None = None, *, requires_key: bool = False) -> None:
+        """A worker has a link to the `keeper` of what it shares with the others. See `Keyring` for `requires_key`."""
         self.config = config
-        self.logs = Logs(config.log)
-        self.metrics = Metrics(lambda: self.catalog.models.values())
-        self.spans = start_tracing()
-        self.keyring = Keyring(config.keys, required=requires_key)
-        self.on_new_keys: set[Callable[[], None]] = set()  # one for each request that is running
-        self.limiter = Limiter(_shared_ledger(config.server, keeper))
-        self.memory = MemoryAccounts()
-        self.heap = Heap()
-        self.store = _store(config.server, keeper)
-        self._keeper = keeper
-        self.catalog: Catalog = Catalog(self.metrics)
-        self.draining = False
         self.workers = config.server.workers  # a reload changes `config`, and not this
+        self.draining = False
         self.last_reload: Reload | None = None
-        self.key_use: dict[str, KeyUse] = {}
+        self.logs = Logs(config.log)
+        self.spans = start_tracing()
+        self.metrics = Metrics(lambda: self.catalog)
+        self.catalog: Catalog = Catalog(self.metrics)
+        keyring = Keyring(config.keys, required=requires_key)
+        self.access = Access(keyring, Limiter(_shared_ledger(config.server, keeper)))
+        self.store = _store(config.server, keeper)
+        self.heap = Heap()
+        self._keeper = keeper
 
     @property
     def ready(self) -> bool:
         return not self.draining and self.catalog.ready
 
     def apply(self, config: Config) -> None:
-        """All of a new config but its models, at once. If this raises, nothing has changed."""
-        if not (config.keys or self.keyring.is_open):
+        """Puts all of a new config but its models in force, at once. If this raises, nothing has changed."""
+        if not (config.keys or self.access.keyring.is_open):
             raise ConfigError("it has no keys, and a running server never opens. To serve without keys, start it again")
         keyring = Keyring(config.keys)
         if config.server != self.config.server:
@@ -64,43 +70,42 @@ class Gateway:
         for key in self.config.keys:
             if key not in keys_left:
                 log.warning("the key %s is revoked or restricted, although the config is refused", key.name)
-        keyring = Keyring(keys_left, required=not self.keyring.is_open)
+        keyring = Keyring(keys_left, required=not self.access.keyring.is_open)
         self._put_in_force(replace(self.config, keys=keys_left), keyring)
-
-    def _put_in_force(self, config: Config, keyring: Keyring) -> None:
-        self.config, self.keyring = config, keyring
-        for recheck in list(self.on_new_keys):
-            recheck()
 
     def reloaded(self, *, taken: bool, summary: str) -> None:
         self.metrics.reloaded(accepted=taken)
         self.last_reload = Reload(int(time.time()), taken, summary)
 
     def finished(self, record: Record) -> None:
+        """Traces, counts and logs a request that is over."""
         if self.spans:
             self.spans.finished(record)
         if record.is_poll:
             return
-        record.request = None  # the record waits to be counted, and a request may be megabytes
         self.metrics.finished(record)
         self.logs.request(record)
         if record.key:
-            if record.key not in self.key_use:
-                self.key_use[record.key] = KeyUse(record.key)
-            self.key_use[record.key].add(record)
+            outcome = record.outcome
+            self.access.use_of(record.key).add(
+                record.usage, was_refused=outcome == "refused", failed=outcome == "error"
+            )
 
     async def aclose(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(CLOSING_SECONDS):
                 await self.catalog.close()
-        self.metrics.count_finished()
-        await self.limiter.close()
+        await self.access.close()
         if self.store:
             await self.store.close()
         if self._keeper:
             self._keeper.close()
         if self.spans:
             await asyncio.to_thread(self.spans.close)
+
+    def _put_in_force(self, config: Config, keyring: Keyring) -> None:
+        self.config = config
+        self.access.change_keys(keyring, {model.name: model.names for model in config.models})
 
 
 def _shared_ledger(settings: ServerSettings, keeper: KeeperLink | None) -> SharedLedger | None:

@@ -12,15 +12,15 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any
 
-from tokenway.gateway.config import KeySettings
-from tokenway.gateway.edge.access.ledger import Balance, Charge, LocalLedger, SharedLedger
+from tokenway.gateway.access import KeySettings
+from tokenway.gateway.access.ledger import Balance, Charge, LocalLedger, SharedLedger
 from tokenway.gateway.storage import MemoryStore, StorageSettings, store_unavailable
 
 _LENGTH_BYTES = 8
 
 
 class Keeper:
-    """The parent's side."""
+    """The parent's side: one ledger and one store, and a task that answers each worker."""
 
     def __init__(self, settings: StorageSettings) -> None:
         self._store = MemoryStore(settings)
@@ -28,7 +28,7 @@ class Keeper:
         self._serving: dict[asyncio.Task[None], socket.socket] = {}
 
     def new_link(self, loop: asyncio.AbstractEventLoop) -> socket.socket:
-        """The end for a new worker, whose calls are answered whenever `loop` runs."""
+        """Gives the end of a link for a new worker, whose calls are answered whenever `loop` runs."""
         ours, theirs = socket.socketpair()
         task = loop.create_task(self._serve(ours))
         self._serving[task] = ours
@@ -36,7 +36,7 @@ class Keeper:
         return theirs
 
     def disown_links(self) -> None:
-        """In a new worker. While it held the parent's ends, no worker would see the parent go."""
+        """Closes, in a new worker, its copies of the parent's ends. With those open, none would see the parent go."""
         for link in self._serving.values():
             link.close()
 
@@ -47,15 +47,15 @@ class Keeper:
         await asyncio.gather(*self._serving, return_exceptions=True)
 
     async def _serve(self, link: socket.socket) -> None:
-        """Answers one worker until it ends, and then frees the concurrency slots that it held."""
-        slots: dict[str, KeySettings] = {}  # by holder
+        """Answers one worker until it ends, and then frees the permits that its requests had."""
+        permits: dict[str, KeySettings] = {}  # by request
 
         async def charge(key: KeySettings, charge: Charge) -> Balance:
             balance = self._ledger.charge(key, charge)
-            if charge.slot == "take" and balance.shortage is None and key.max_concurrency:
-                slots[charge.holder] = key
-            elif charge.slot == "free":
-                slots.pop(charge.holder, None)
+            if charge.permit == "take" and balance.shortage is None and key.max_concurrency:
+                permits[charge.request] = key
+            elif charge.permit == "free":
+                permits.pop(charge.request, None)
             return balance
 
         methods: dict[str, Any] = {name: getattr(self._store, name) for name in ("get", "put", "delete")}
@@ -66,12 +66,12 @@ class Keeper:
                 name, args, kwargs = await _receive(reader)
                 _send(writer, await methods[name](*args, **kwargs))
                 await writer.drain()
-        for holder, key in slots.items():
-            self._ledger.charge(key, Charge(holder=holder, slot="free"))
+        for request, key in permits.items():
+            self._ledger.charge(key, Charge(request=request, permit="free"))
 
 
 class KeeperLink:
-    """A worker's side."""
+    """A worker's side. Calls may overlap, and each waits for the reply that has its place in the order."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._writer = writer
@@ -79,7 +79,7 @@ class KeeperLink:
         self._reading = asyncio.create_task(self._read(reader))
 
     async def call(self, name: str, *args: object, **kwargs: object) -> Any:
-        """Raises ConnectionError once the parent has gone."""
+        """Calls one of the keeper's methods. Raises ConnectionError once the parent has gone."""
         if self._reading.done():
             raise ConnectionError
         reply: asyncio.Future[Any] = asyncio.Future()
@@ -104,6 +104,8 @@ class KeeperLink:
 
 
 class KeptLedger(SharedLedger):
+    """The keeper's ledger, as a worker uses it."""
+
     def __init__(self, link: KeeperLink) -> None:
         self._link = link
 
@@ -115,6 +117,8 @@ class KeptLedger(SharedLedger):
 
 
 class KeptStore:
+    """The keeper's store, as a worker uses it."""
+
     def __init__(self, link: KeeperLink) -> None:
         self._link = link
 

@@ -9,6 +9,7 @@ from tokenway.gateway.fleet.settings import DiscoverySettings
 
 
 async def resolve(host: str) -> set[str]:
+    """Gives the addresses of a name."""
     found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
     # A dual-stack pod has an address in each family, and is still one replica.
     ipv4 = [entry for entry in found if entry[0] == socket.AF_INET]
@@ -16,6 +17,8 @@ async def resolve(host: str) -> set[str]:
 
 
 class Discovery:
+    """Looks one name up again and again, and gives `found` its addresses each time."""
+
     def __init__(self, label: str, host: str, settings: DiscoverySettings, found: Callable[[set[str]], None]) -> None:
         self.settings = settings
         self.attempted = asyncio.Event()  # the first look-up is over

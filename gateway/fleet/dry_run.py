@@ -11,6 +11,8 @@ from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
 
 
 class _NoVocabulary:
+    """Stands in for a tokenizer, which would have to be fetched."""
+
     size = 1
     end_ids = control_ids = frozenset({0})
 
@@ -22,7 +24,7 @@ class _NoVocabulary:
 
 
 def check_names(replicas: Sequence[ReplicaSettings]) -> None:
-    """A SetupError's message starts with the key at fault."""
+    """Checks the replicas' names and those of their backends. A SetupError's message starts with the key at fault."""
     try:
         name_all(replicas)
     except SetupError as error:
@@ -34,7 +36,10 @@ def check_names(replicas: Sequence[ReplicaSettings]) -> None:
 
 
 def check_replicas(replicas: Sequence[ReplicaSettings], model: str, *, embeddings: bool) -> list[str]:
-    """Also builds each adapter, without connecting. Returns a message for each whose engine is not installed."""
+    """Checks the names, and builds each adapter without connecting, so that it checks its options.
+
+    Returns a message for each replica whose engine is not installed.
+    """
     check_names(replicas)
     spec = EngineSpec(model=model, vocabulary=_NoVocabulary(), embeddings=embeddings)
     not_installed = []

@@ -1,46 +1,38 @@
-"""The replicas of one model, and what all the sequences on them share."""
+"""The replicas of one model, and what all the work on them shares."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from tokenway.backends import Capabilities, ConstraintKind, EngineError, EngineSpec, SetupError
+from tokenway.backends import Capabilities, ConstraintKind, EngineError, EngineSpec, SetupError, TokenRequest
 from tokenway.gateway.fleet.admission import Admission
 from tokenway.gateway.fleet.members import Members
 from tokenway.gateway.fleet.prefixes import Prefixes
 from tokenway.gateway.fleet.quarantine import Quarantine
 from tokenway.gateway.fleet.replica import Replica
 from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus, log
-from tokenway.gateway.fleet.retries import RetryBudget
+from tokenway.gateway.fleet.retry_budget import RetryBudget
 from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
 
 
-class _Users:
-    def __init__(self) -> None:
-        self.count = 0
-
-    def __enter__(self) -> None:
-        self.count += 1
-
-    def __exit__(self, *_: object) -> None:
-        self.count -= 1
-
-
 class Fleet:
+    """One model's replicas, with their queue, their budget of retries and their quarantine. A `Lease` uses these."""
+
     def __init__(self, model: str, spec: EngineSpec, observer: Observer) -> None:
         self.model = model
-        self.task = "embed" if spec.embeddings else "rerank" if spec.rerank else "generate"
+        self.task = spec.task
         self.observer = observer
         self.settings = FleetSettings()
-        self.prefixes = Prefixes(spec.vocabulary.control_ids)
         self.admission = Admission()
         self.retry_budget = RetryBudget()
         self.quarantine = Quarantine()
-        self._members = Members(model, spec, observer, self._replicas_changed)
-        self._users = _Users()
         self.context_length: int | None = None  # the longest of any replica
+        self.users = 0  # requests that are inside `in_use`
+        self._prefixes = Prefixes(spec.vocabulary.control_ids)
+        self._members = Members(model, spec, observer, self._replicas_changed)
 
     async def configure(self, replicas: Sequence[ReplicaSettings], settings: FleetSettings) -> None:
-        """Start or reload. Unchanged replicas stay, removed ones drain, and if this raises nothing has changed."""
+        """Starts or reloads. Unchanged replicas stay, removed ones drain, and if this raises nothing has changed."""
         await self._members.configure(replicas, settings)
         self.settings = settings
         self._replicas_changed()
@@ -48,30 +40,36 @@ class Fleet:
             log.warning("every replica of %s is draining or down, so new requests for it get a 503", self.model)
 
     async def reached(self) -> None:
-        """Wait for the first tries at connecting. If no replica is up then, raise the cause."""
+        """Waits for the first tries at connecting. If no replica is up then, raises the cause as an EngineError."""
         while not self.ready and self.connecting:
             await asyncio.sleep(0.05)
-        if not self.ready:
-            causes = (replica.health.connect_error for replica in self.replicas)
-            lack = "every replica has `drain: true`" if self._members.configured else "its host name has no address"
-            raise EngineError(str(next(filter(None, causes), lack)))
+        if self.ready:
+            return
+        for replica in self.replicas:
+            if replica.health.connect_error:
+                raise EngineError(str(replica.health.connect_error))
+        if self._members.configured:
+            raise EngineError("every replica has `drain: true`")
+        raise EngineError("its host name has no address")
 
-    def in_use(self) -> _Users:
-        """A block under it keeps `close` waiting."""
-        return self._users
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keeps `close` waiting for the length of the block."""
+        self.users += 1
+        try:
+            yield
+        finally:
+            self.users -= 1
 
     async def close(self) -> None:
-        """Let its users finish, then free the engines. Cancel this to skip the wait."""
+        """Lets its users finish, then frees the engines. Cancel this to skip the wait."""
         try:
-            if self._users.count:
-                self.observer.closing(self)
-            while self._users.count:
+            while self.users:
                 for replica in self.replicas:  # each time, since DNS may add one
                     replica.drain()
                 await asyncio.sleep(0.05)
         finally:
-            self.observer.closed(self)
-            await self._members.close(drain=not self._users.count)
+            await self._members.close(drain=not self.users)
 
     @property
     def replicas(self) -> Sequence[Replica]:
@@ -80,7 +78,7 @@ class Fleet:
 
     @property
     def capabilities(self) -> list[Capabilities]:
-        """Of each replica that has ever connected. Draining ones count only when there are no others."""
+        """Those of each replica that has ever connected. Draining ones count only when there are no others."""
         return _known_capabilities(self.replicas) or _known_capabilities(self._members.configured)
 
     @property
@@ -89,14 +87,15 @@ class Fleet:
 
     @property
     def connecting(self) -> bool:
-        """Some replica has neither passed nor failed its first check."""
+        """Whether some replica has neither passed nor failed its first check."""
         return not all(replica.health.attempted.is_set() for replica in self.replicas)
 
     @property
     def setup_error(self) -> SetupError | None:
-        """Set when waiting will help no replica."""
-        errors = [error for each in self.replicas if isinstance(error := each.health.connect_error, SetupError)]
-        return errors[0] if errors and len(errors) == len(self.replicas) else None
+        """The first replica's error, if waiting will help none of them."""
+        errors = [replica.health.connect_error for replica in self.replicas]
+        hopeless = [error for error in errors if isinstance(error, SetupError)]
+        return hopeless[0] if hopeless and len(hopeless) == len(errors) else None
 
     @property
     def routes_by_prefix(self) -> bool:
@@ -106,17 +105,38 @@ class Fleet:
     def queued(self) -> int:
         return self.admission.queued
 
+    def prefix_hash(self, request: TokenRequest, affinity: int | None, first_image: bytes = b"") -> int | None:
+        """Gives the hash by which a conversation's requests find the same replica, or None to route by load alone.
+
+        The conversation is known by its first `affinity` tokens, if that is given, and the digest of an image in them.
+        """
+        if not self.routes_by_prefix:
+            return None
+        text_hash = self._prefixes.hash_of(request.prompt, affinity, request.cache_salt)
+        if not first_image:
+            return text_hash
+        return hash((text_hash or 0, int.from_bytes(first_image[:7])))
+
     def enforces(self, kind: ConstraintKind) -> bool:
-        return any(kind in able.constraints for able in self.capabilities)
+        return any(kind in capabilities.constraints for capabilities in self.capabilities)
+
+    def schema_enforcers(self) -> list[Replica]:
+        """One replica of each backend that enforces JSON Schemas. Those that are up come first, by tier."""
+        connected = [replica for replica in self.replicas if replica.health.capabilities]
+        by_backend: dict[str, Replica] = {}
+        for replica in sorted(connected, key=lambda replica: (not replica.health.up, replica.settings.tier)):
+            if "json_schema" in replica.capabilities.constraints:
+                by_backend.setdefault(replica.settings.backend, replica)
+        return list(by_backend.values())
 
     def status(self) -> list[ReplicaStatus]:
-        """Removed replicas come last. One of those may have the name of its successor."""
+        """That of each replica. Removed ones come last, and one of those may have the name of its successor."""
         return [replica.status() for replica in (*self._members.configured, *self._members.leaving)]
 
     def _replicas_changed(self) -> None:
-        self.context_length = max((able.context_length for able in self.capabilities), default=None)
+        self.context_length = max((capabilities.context_length for capabilities in self.capabilities), default=None)
         self.admission.update(self.replicas, self.settings)
 
 
 def _known_capabilities(replicas: Sequence[Replica]) -> list[Capabilities]:
-    return [able for replica in replicas if (able := replica.health.capabilities)]
+    return [replica.capabilities for replica in replicas if replica.health.capabilities]

@@ -10,7 +10,6 @@ from contextlib import aclosing, suppress
 from tokenway.backends import (
     Backend,
     Capabilities,
-    EngineError,
     EngineSpec,
     Pair,
     RequestError,
@@ -18,20 +17,20 @@ from tokenway.backends import (
     TokenRequest,
 )
 from tokenway.backends.overload import is_overload, lag_free_timeout
-from tokenway.gateway.fleet.causes import cause_of
+from tokenway.gateway.fleet.failures import STALLS, Kind, classify
 from tokenway.gateway.fleet.reporting import LastFailure, log
 from tokenway.gateway.fleet.settings import HealthSettings
-from tokenway.gateway.fleet.watchdog import StallError, Watchdog
+from tokenway.gateway.fleet.watchdog import Watchdog
 
 _CONNECT_SECONDS = 90  # an adapter's checks take several round trips, perhaps through a busy engine
 
 
-def is_engine_fault(error: Exception) -> bool:
-    """Anything else is a bug in the gateway or an adapter, which says nothing about the replica."""
-    return isinstance(error, EngineError | OSError)
-
-
 class Health:
+    """Keeps one replica's `up` true to the facts. It calls `changed` when that changes, and `ejected` when it falls.
+
+    A replica is connected, then probed until it is ejected, and after a back-off connected again.
+    """
+
     def __init__(
         self,
         label: str,
@@ -54,12 +53,12 @@ class Health:
         self._watchdog = watchdog
         self._changed = changed
         self._count_ejection = ejected
-        self._spec = spec
-        self._must_serve_first = False
+        self._task = spec.task
+        self._must_serve_first = False  # it has to answer a request before it is up again
         self._ejected_at = 0.0
         self._ejected = asyncio.Event()
         self._probing: asyncio.Task[bool] | None = None
-        self._failed_requests = 0
+        self._failed_requests = 0  # one after another, with no token in between
         self._failed_at = 0.0
         self._steps_at_failure = 0
 
@@ -70,7 +69,9 @@ class Health:
             await self._backend.probe()
         if self._must_serve_first:
             await self._try_request()
-        self.capabilities, self.connect_error, self._must_serve_first = capabilities, None, False
+        self.capabilities = capabilities
+        self.connect_error = None
+        self._must_serve_first = False
         self._failed_requests = 0
         self._ejected.clear()
         self._set_up(True)
@@ -78,7 +79,7 @@ class Health:
         log.info("%s is up", self._label)
 
     async def maintain(self) -> None:
-        """Runs for as long as the replica exists."""
+        """Connects, probes and reconnects, for as long as the replica exists."""
         backoff = 0.0
         try:
             while True:
@@ -94,71 +95,78 @@ class Health:
                 self._probing.cancel()
 
     async def confirm(self) -> bool:
-        """Probe now, because there is cause for doubt, and say whether the replica is up."""
+        """Probes now, because there is cause for doubt, and says whether the replica is up."""
         if self.up and not await self._probe():
             self._eject("it does not answer a probe")
         return self.up
 
     async def request_failed(self, error: Exception, *, sent_at: float, again: bool, last_standing: bool) -> bool:
-        """Eject the replica if that is due, and say whether it has been down since the request was sent.
+        """Ejects the replica if that is due, and says whether it has been down since the request was sent.
 
         A request that fails on it `again` counts once. Only a probe ejects the `last_standing` replica of a model,
         since the next request may fare better there than nowhere.
         """
-        stall = error if isinstance(error, StallError) else None
+        kind = classify(error).kind
         cause = self._note_failure(error)
-        if is_engine_fault(error):
-            log.info("%s failed a request: %s", self._label, cause)
-        else:
-            # Its text may hold an address or a prompt, so only its place is logged at this level.
+        if kind is Kind.BUG:
+            # Its text may have an address or a prompt, so only its place is logged at this level.
             place = "".join(traceback.format_tb(error.__traceback__))
             log.error("a request met a %s in the adapter of %s\n%s", type(error).__name__, self._label, place)
+        else:
+            log.info("%s failed a request: %s", self._label, cause)
         log.debug("%s failed a request", self._label, exc_info=error)
         if self._ejected_at >= sent_at:
             return True
-        unwell = stall.whole_replica if stall else is_engine_fault(error) and not again and self._count_failure(sent_at)
-        if unwell and not last_standing:
-            self._eject("it has gone silent" if stall else "its requests fail", until_it_serves=True)
+        counts = kind not in STALLS and kind is not Kind.BUG and not again
+        has_failed_too_many = counts and self._count_failure(sent_at)
+        if kind is Kind.ENGINE_SILENT and not last_standing:
+            self._eject("it has gone silent", until_it_serves=True)
+        elif has_failed_too_many and not last_standing:
+            self._eject("its requests fail", until_it_serves=True)
         return not await self.confirm()
 
     def _note_failure(self, error: Exception) -> str:
-        self.last_failure = LastFailure(cause_of(error), int(time.time()))
+        self.last_failure = LastFailure(classify(error).cause, int(time.time()))
         return self.last_failure.cause
 
     def _count_failure(self, sent_at: float) -> bool:
-        """Note a failed request. True if too many have failed, one after another, with no token in between."""
+        """Counts a failed request, and says whether too many have failed in a row, with no token in between."""
         if sent_at < self._failed_at:
             return False  # requests that fail together are one mishap, perhaps the gateway's own
         self._failed_at = time.monotonic()
         if self._watchdog.steps != self._steps_at_failure:
-            self._steps_at_failure, self._failed_requests = self._watchdog.steps, 0
+            self._steps_at_failure = self._watchdog.steps
+            self._failed_requests = 0
         self._failed_requests += 1
         return self._failed_requests >= self.settings.failures
 
     def _eject(self, reason: str, *, until_it_serves: bool = False) -> None:
-        """A wedged engine may pass its probes, so one that failed at real work has to do some before it returns."""
-        self._must_serve_first |= until_it_serves and self.up
-        if self.up:
-            cause = f" ({self.last_failure.cause})" if self.last_failure else ""
-            log.warning("%s is ejected: %s%s", self._label, reason, cause)
-            self._ejected_at = time.monotonic()
-            self._count_ejection()
-            self._ejected.set()
-            if self._probing:
-                self._probing.cancel()  # those who wait for its verdict have it now
-            self._set_up(False)
+        """Takes the replica out. A wedged engine may pass its probes, so it can be kept out `until_it_serves`."""
+        if not self.up:
+            return
+        cause = f" ({self.last_failure.cause})" if self.last_failure else ""
+        log.warning("%s is ejected: %s%s", self._label, reason, cause)
+        self._must_serve_first = until_it_serves
+        self._ejected_at = time.monotonic()
+        self._count_ejection()
+        self._ejected.set()
+        if self._probing:
+            self._probing.cancel()  # those who wait for its verdict have it now
+        self._set_up(False)
 
     def _set_up(self, up: bool) -> None:
-        self.up, self.since = up, time.time()
-        self._watchdog.suspicious = not up
+        self.up = up
+        self.since = time.time()
+        self._watchdog.replica_is_down = not up
         self._changed()
 
     async def _try_request(self) -> None:
+        """Sends the smallest request that there is, and raises if the engine fails it."""
         request = TokenRequest(prompt=[0], max_tokens=1)
         with suppress(RequestError), self._watchdog.watch_generation(request):  # a refusal is an answer too
-            if self._spec.embeddings:
+            if self._task == "embed":
                 await self._backend.embed([request.prompt], {})
-            elif self._spec.rerank:
+            elif self._task == "rerank":
                 await self._backend.rerank([Pair(ids=[0], second_segment=1, query="a", document="a")], {})
             else:
                 async with aclosing(self._backend.generate(request)) as steps:
@@ -175,14 +183,15 @@ class Health:
                 await asyncio.sleep(self.settings.interval * random.uniform(0.5, 1))
 
     def _report_unreachable(self, error: Exception) -> None:
-        """It is tried every few seconds, so only a new cause is logged."""
+        """Notes a failure to connect. It is tried every few seconds, so only a new cause is logged."""
         log.debug("%s did not connect", self._label, exc_info=error)
-        before, self.connect_error = self.connect_error, error
+        before = self.connect_error
+        self.connect_error = error
         cause = self._note_failure(error)
         if isinstance(error, SetupError):
-            if str(error) != str(before):
+            if before is None or error.args != before.args:
                 log.error("%s cannot be used: %s", self._label, error)
-        elif before is None or cause != cause_of(before):
+        elif before is None or cause != classify(before).cause:
             log.warning("%s is down: %s", self._label, cause)
 
     async def _probe_until_ejected(self) -> None:
@@ -197,14 +206,14 @@ class Health:
                 self._eject("its probes fail")
 
     async def _probe(self) -> bool:
-        """Hundreds of streams may ask at the same moment, and share one probe."""
+        """Says whether the replica passes a probe. Hundreds of streams may ask at the same moment, and share one."""
         if self._probing is None or self._probing.done():
-            self._probing = asyncio.create_task(self._ask())
+            self._probing = asyncio.create_task(self._run_probe())
         probing = self._probing
         await asyncio.wait([probing])
         return not probing.cancelled() and probing.result()
 
-    async def _ask(self) -> bool:
+    async def _run_probe(self) -> bool:
         steps = self._watchdog.steps
         try:
             async with lag_free_timeout(self.settings.timeout):

@@ -15,6 +15,8 @@ from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
 
 
 class Members:
+    """The replicas that one fleet has at each moment. It calls `changed` when one comes, goes, or goes up or down."""
+
     def __init__(self, model: str, spec: EngineSpec, observer: Observer, changed: Callable[[], None]) -> None:
         self.spec = spec
         self.replicas: list[Replica] = []  # those that take new work
@@ -30,7 +32,10 @@ class Members:
         return [replica for replica in self._retiring.values() if replica.running]
 
     async def configure(self, replicas: Sequence[ReplicaSettings], fleet: FleetSettings) -> None:
-        """All or nothing. The old replicas serve until the new ones have had their chance to connect."""
+        """Starts the replicas that are new, and retires those that are gone. If it raises, nothing has changed.
+
+        The old replicas serve until the new ones have had their chance to connect.
+        """
         named = name_all(replicas)
         kept = {
             name: entry
@@ -57,6 +62,7 @@ class Members:
         self.refresh()
 
     async def close(self, *, drain: bool) -> None:
+        """Frees every engine. With `drain`, each one's running work finishes first."""
         for entry in self._entries.values():
             entry.stop()
         self._entries = {}
@@ -68,11 +74,13 @@ class Members:
         await asyncio.gather(*self._retiring, return_exceptions=True)
 
     def refresh(self) -> None:
+        """Lists the entries' replicas anew."""
         self.configured = [replica for entry in self._entries.values() for replica in entry.replicas.values()]
         self.replicas = [replica for replica in self.configured if not replica.settings.drain]
         self._changed()
 
     def retire(self, replica: Replica) -> None:
+        """Closes a replica in the background, once its work has finished."""
         task = asyncio.create_task(replica.close())
         self._retiring[task] = replica
         task.add_done_callback(self._retiring.pop)
@@ -82,7 +90,7 @@ class _Entry:
     """One item under `replicas:`. It stands for one replica or, with `discover`, for one at each address."""
 
     def __init__(self, members: Members, name: str, settings: ReplicaSettings, fleet: FleetSettings) -> None:
-        self.replicas: dict[str | None, Replica] = {}
+        self.replicas: dict[str | None, Replica] = {}  # by address, which is None without `discover`
         self._members = members
         self._name = name
         self._settings = settings
@@ -91,7 +99,9 @@ class _Entry:
         self._following: asyncio.Task[None] | None = None
 
     def runs_the_same(self, settings: ReplicaSettings, fleet: FleetSettings) -> bool:
-        spec, old = self._members.spec, self._settings
+        """Whether its running replicas can stay under these new settings."""
+        spec = self._members.spec
+        old = self._settings
         same_kind = (settings.backend, settings.discover) == (old.backend, old.discover)
         return same_kind and spec_for(spec, settings, fleet) == spec_for(spec, old, self._fleet)
 
@@ -110,13 +120,15 @@ class _Entry:
         replica.start()
 
     async def attempted(self) -> None:
+        """Waits until each of its replicas has passed or failed its first try at connecting."""
         if self._discovery:
             await self._discovery.attempted.wait()
         for replica in list(self.replicas.values()):
             await replica.health.attempted.wait()
 
     def apply(self, settings: ReplicaSettings, fleet: FleetSettings) -> None:
-        self._settings, self._fleet = settings, fleet
+        self._settings = settings
+        self._fleet = fleet
         if self._discovery:
             self._discovery.settings = fleet.discovery
         for replica in self.replicas.values():
@@ -129,6 +141,7 @@ class _Entry:
             self._members.retire(replica)
 
     def _found(self, addresses: set[str]) -> None:
+        """Starts a replica for each new address, and retires those whose address has gone."""
         if addresses == self.replicas.keys():
             return
         for new in sorted(addresses):
@@ -149,6 +162,7 @@ class _Entry:
 
 
 def spec_for(spec: EngineSpec, settings: ReplicaSettings, fleet: FleetSettings) -> EngineSpec:
+    """Fills in the model's `spec` for one replica."""
     return replace(
         spec,
         model=settings.source or spec.model,
@@ -163,6 +177,7 @@ def spec_for(spec: EngineSpec, settings: ReplicaSettings, fleet: FleetSettings) 
 
 
 async def _first_attempts(entries: Iterable[_Entry], patience: float) -> None:
+    """Waits for the entries' first tries at connecting, for at most `patience` seconds."""
     try:
         async with asyncio.timeout(patience):
             for entry in entries:
@@ -172,16 +187,23 @@ async def _first_attempts(entries: Iterable[_Entry], patience: float) -> None:
 
 
 def name_all(replicas: Sequence[ReplicaSettings]) -> dict[str, ReplicaSettings]:
-    """A default name holds no address, and does not depend on the order of the list, since routing hashes it."""
+    """Gives each replica by its name, and makes up a name for those that have none.
+
+    Such a name shows no address. It does not depend on the order of the list either, since routing hashes it.
+    """
     named: dict[str, ReplicaSettings] = {}
-    for settings in sorted(replicas, key=lambda settings: settings.name is None):
+    for settings in sorted(replicas, key=lambda settings: settings.name is None):  # given names first
         if settings.name in named:
             raise SetupError(f"two replicas are named {settings.name!r}: give each its own name")
-        place = " ".join(filter(None, (settings.url, settings.source, settings.served_name)))
-        name = stem = settings.name or (f"{settings.backend}-{short_hash(place)}" if place else settings.backend)
+        name = stem = settings.name or _default_name(settings)
         copies = 1
         while name in named:
             copies += 1
             name = f"{stem}-{copies}"
         named[name] = settings
     return named
+
+
+def _default_name(settings: ReplicaSettings) -> str:
+    place = " ".join(filter(None, (settings.url, settings.source, settings.served_name)))
+    return f"{settings.backend}-{short_hash(place)}" if place else settings.backend

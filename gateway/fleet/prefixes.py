@@ -7,17 +7,18 @@ continued in many ways is shared. Gateways that see the same kind of traffic lea
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import compress, count, islice, pairwise
+from itertools import islice, pairwise
 
-_SHARED_AT = 8  # continuations
-_REMEMBERED = 32_768  # prefixes
-_TURNS = 32  # control tokens that serve as cuts
+_SHARED_AT = 8  # a prefix with this many different continuations is shared
+_MOST_PREFIXES = 32_768  # that are remembered
+_MOST_TURNS = 32  # control tokens that serve as cuts
+_LONGEST_PREFIX = 32_768  # tokens: prompts are told apart within these
 
 
 def _block_ends() -> list[int]:
-    """Blocks grow with their offset, so that a long prompt has few. Prompts are told apart within 32,768 tokens."""
+    """The offsets at which every prompt is cut. Blocks grow with their offset, so that a long prompt has few."""
     ends = [16]
-    while ends[-1] < 32_768:
+    while ends[-1] < _LONGEST_PREFIX:
         ends.append(ends[-1] + max(16, ends[-1] // 16))
     return ends
 
@@ -26,41 +27,54 @@ _BLOCK_ENDS = _block_ends()
 
 
 class Prefixes:
+    """The prefixes that one model's prompts have had, each with the ways in which it has been continued.
+
+    A prompt is cut into blocks, and a prefix is known by a hash of the blocks up to one cut.
+    """
+
     def __init__(self, control_ids: frozenset[int]) -> None:
         self._control_ids = control_ids
-        self._continuations: OrderedDict[int, tuple[int, ...]] = OrderedDict()
+        self._continuations: OrderedDict[int, tuple[int, ...]] = OrderedDict()  # the longest unused first
 
     def __len__(self) -> int:
         return len(self._continuations)
 
     def hash_of(self, prompt: Sequence[int], affinity: int | None, cache_salt: str = "") -> int | None:
-        """The same in every process. None if the prompt has nothing of its own that is worth keeping cached.
+        """Learns from the prompt, and hashes its identifying prefix, which has at least `affinity` tokens.
 
-        Each salt is learned apart, or where a request is sent would show what others have sent.
+        The hash is the same in every process. It is None if the prompt has nothing of its own that is worth keeping
+        cached. Each salt is learned apart, or where a request is sent would show what others have sent.
         """
-        seed = int(cache_salt or "0", 16)
-        chosen = previous = None
+        prefixes = []
+        prefix = int(cache_salt or "0", 16)
         for start, end in pairwise(self._cuts(prompt, affinity)):
-            prefix = hash((previous or seed, *prompt[start:end]))  # hashes of integers are not randomised
-            if previous is None or self._note(previous, prefix):
-                chosen = prefix
-            previous = prefix
-        if previous is not None and len(self._continuations.get(previous, ())) >= _SHARED_AT:
+            prefix = hash((prefix, *prompt[start:end]))  # hashes of integers are not randomised
+            prefixes.append(prefix)
+        if not prefixes:
             return None
-        return chosen
 
-    def _note(self, prefix: int, continuation: int) -> bool:
-        """Remember that `prefix` went on so, and say whether it is shared."""
+        identifying = prefixes[0]
+        for shorter, longer in pairwise(prefixes):
+            self._note_continuation(shorter, longer)
+            if self._is_shared(shorter):
+                identifying = longer
+        return None if self._is_shared(prefixes[-1]) else identifying
+
+    def _is_shared(self, prefix: int) -> bool:
+        return len(self._continuations.get(prefix, ())) >= _SHARED_AT
+
+    def _note_continuation(self, prefix: int, continuation: int) -> None:
         seen = self._continuations.pop(prefix, ())
         if len(seen) < _SHARED_AT and continuation not in seen:
             seen += (continuation,)
         self._continuations[prefix] = seen
-        if len(self._continuations) > _REMEMBERED:
+        if len(self._continuations) > _MOST_PREFIXES:
             self._continuations.popitem(last=False)
-        return len(seen) >= _SHARED_AT
 
     def _cuts(self, prompt: Sequence[int], affinity: int | None) -> list[int]:
+        """The offsets between the prompt's blocks, from 0: the fixed ones, and those at which its first turns end."""
         first = min(affinity, len(prompt)) if affinity else _BLOCK_ENDS[0]
-        is_control = map(self._control_ids.__contains__, islice(prompt, first, _BLOCK_ENDS[-1]))
-        ends = {first, *_BLOCK_ENDS, *islice(compress(count(first), is_control), _TURNS)}
+        searched = enumerate(prompt[first : _BLOCK_ENDS[-1]], first)
+        turn_ends = (offset for offset, token in searched if token in self._control_ids)
+        ends = {first, *_BLOCK_ENDS, *islice(turn_ends, _MOST_TURNS)}
         return [0, *sorted(end for end in ends if first <= end <= len(prompt))]

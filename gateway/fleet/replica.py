@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from hashlib import blake2b
 
-from tokenway.backends import EngineSpec
+from tokenway.backends import Capabilities, EngineSpec
 from tokenway.backends.registry import create_backend
 from tokenway.gateway.fleet.health import Health
 from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus, State, log
@@ -19,7 +19,7 @@ _LONGEST_LABEL = 128  # it goes into a header
 
 
 def stable_hash(text: str) -> int:
-    """64 bits, the same in every process."""
+    """Hashes to 64 bits, the same in every process."""
     return int.from_bytes(blake2b(text.encode(), digest_size=8).digest())
 
 
@@ -27,14 +27,9 @@ def short_hash(text: str) -> str:
     return f"{stable_hash(text):016x}"[:8]
 
 
-@lru_cache(maxsize=256)
-def _checkpoint_label(checkpoint: str | None, source: str | None) -> str:
-    if checkpoint:
-        return checkpoint[:_LONGEST_LABEL].encode(errors="replace").decode()  # YAML can spell half a character
-    return f"source-{short_hash(source)}" if source else ""
-
-
 class Replica:
+    """One running engine of a model. `changed` is called whenever it goes up or down."""
+
     def __init__(
         self,
         model: str,
@@ -47,11 +42,11 @@ class Replica:
     ) -> None:
         self.name = name
         self.label = f"replica {name} of {model}"
-        self.seed = stable_hash(name)
+        self.routing_seed = stable_hash(name)
         self.backend = create_backend(settings.backend, spec)
         self.settings = settings
-        self.running = 0
-        self.running_by_tenant: Counter[str] = Counter()
+        self.running = 0  # how many of its slots are held
+        self.running_by_account: Counter[str] = Counter()
         self.watchdog = Watchdog(fleet.timeouts)
         ejected = partial(observer.ejected, model, name)
         self.health = Health(self.label, self.backend, self.watchdog, fleet.health, changed, ejected, spec)
@@ -60,18 +55,28 @@ class Replica:
         self._maintaining: asyncio.Task[None] | None = None
 
     @property
+    def capabilities(self) -> Capabilities:
+        """Only for a replica that has connected, as one with a slot to give has."""
+        assert self.health.capabilities is not None
+        return self.health.capabilities
+
+    @property
     def capacity(self) -> int:
-        reported = self.health.capabilities and self.health.capabilities.max_concurrency
+        """How many slots it has."""
+        reported = self.capabilities.max_concurrency if self.health.capabilities else None
         return self.settings.max_concurrency or reported or _DEFAULT_CAPACITY
 
     @property
     def checkpoint(self) -> str:
+        """Names its weights. An answer moves only between replicas that have the same."""
         return self.settings.checkpoint or self.settings.source or ""
 
     @property
     def checkpoint_label(self) -> str:
         """The checkpoint as clients may see it. A `source` may be a path, so only its hash is shown."""
-        return _checkpoint_label(self.settings.checkpoint, self.settings.source)
+        if label := self.settings.checkpoint:
+            return label[:_LONGEST_LABEL].encode(errors="replace").decode()  # YAML can write half a character
+        return f"source-{short_hash(self.settings.source)}" if self.settings.source else ""
 
     @property
     def state(self) -> State:
@@ -82,18 +87,21 @@ class Replica:
         return "down" if self.health.attempted.is_set() else "connecting"
 
     def apply(self, settings: ReplicaSettings, fleet: FleetSettings) -> None:
+        """Takes over the settings of a reload."""
         self.settings = settings
         self.watchdog.settings = fleet.timeouts
         self.health.settings = fleet.health
         if settings.drain:
             self.drain()
         elif self.draining:
-            self.draining, self._drain_changed_at = False, time.time()
+            self.draining = False
+            self._drain_changed_at = time.time()
             log.info("%s is no longer draining", self.label)
 
     def drain(self) -> None:
         if not self.draining:
-            self.draining, self._drain_changed_at = True, time.time()
+            self.draining = True
+            self._drain_changed_at = time.time()
             log.info("%s is draining, with %d running", self.label, self.running)
             self.report_if_drained()
 
@@ -103,11 +111,12 @@ class Replica:
             log.info("%s is drained: this process has nothing left on it", self.label)
 
     def status(self) -> ReplicaStatus:
+        since = self._drain_changed_at if self.draining else max(self._drain_changed_at, self.health.since)
         return ReplicaStatus(
             name=self.name,
             backend=self.settings.backend,
             state=self.state,
-            since=int(self._drain_changed_at if self.draining else max(self._drain_changed_at, self.health.since)),
+            since=int(since),
             healthy=self.health.up,
             running=self.running,
             capacity=self.capacity,
@@ -123,7 +132,7 @@ class Replica:
         self._maintaining = asyncio.create_task(self.health.maintain())
 
     async def close(self) -> None:
-        """Let the running streams finish, then free the engine. Cancel this to skip the wait."""
+        """Lets the running streams finish, then frees the engine. Cancel this to skip the wait."""
         try:
             while self.running:
                 await asyncio.sleep(0.05)

@@ -1,25 +1,24 @@
 """What a fleet tells of its replicas, and of events worth counting."""
 
 import logging
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from msgspec import Struct
 
-if TYPE_CHECKING:
-    from tokenway.gateway.fleet.fleet import Fleet
-
-# An engine's own error text may hold addresses or prompts, so it is logged at debug level only.
+# An engine's own error text may have addresses or prompts, so it is logged at debug level only.
 log = logging.getLogger("tokenway.fleet")
 
 State = Literal["connecting", "up", "down", "draining", "drained"]
 
 
 class LastFailure(Struct, frozen=True):
-    cause: str  # in safe words
+    cause: str  # in fixed words
     at: int  # Unix seconds
 
 
 class ReplicaStatus(Struct, frozen=True, kw_only=True):
+    """One replica, as `/status` and the metrics show it."""
+
     name: str
     backend: str
     state: State
@@ -34,7 +33,7 @@ class ReplicaStatus(Struct, frozen=True, kw_only=True):
 
 
 class Observer:
-    """Override the events that you want to count."""
+    """Is told of events in a fleet, and ignores them. The metrics are a subclass that counts them."""
 
     def routed(self, model: str, replica: str, prefix_hit: bool) -> None:
         """A replica was chosen: the one that the prompt's prefix belongs to, or another."""
@@ -47,9 +46,3 @@ class Observer:
 
     def ejected(self, model: str, replica: str) -> None:
         """`replica` was healthy and now gets no requests."""
-
-    def closing(self, fleet: "Fleet") -> None:
-        """Its model has been removed or replaced, and its requests go on until `closed`."""
-
-    def closed(self, fleet: "Fleet") -> None:
-        """It has no request left, or they have been cut off."""

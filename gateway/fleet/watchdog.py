@@ -4,7 +4,7 @@ import asyncio
 from types import TracebackType
 from typing import Any, Self
 
-from tokenway.backends import EngineError, TokenRequest
+from tokenway.backends import Cause, EngineError, TokenRequest
 from tokenway.gateway.fleet.settings import TimeoutSettings
 
 _BUSY_PATIENCE = 4  # times as long for a first token while other streams advance: the engine has its own queue
@@ -16,30 +16,31 @@ _MOST_STEP_TOKENS = 16  # more saves little, and a failover computes an unsent s
 
 
 def longest_step(settings: TimeoutSettings, pace: float = 0.0) -> int:
-    """How many tokens even a very slow engine makes before its silence counts as a stall. A `pace` of 0 is unknown."""
-    slowest = min(_SLOWEST_TOKEN_SECONDS, _SLOWDOWN * pace or _SLOWEST_TOKEN_SECONDS)
-    return min(max(1, int(settings.between_tokens / slowest)), _MOST_STEP_TOKENS)
+    """How many tokens an engine may gather into one step, so that even a very slow one does not seem to stall.
 
-
-class StallError(EngineError):
-    def __init__(self, *, whole_replica: bool) -> None:
-        super().__init__("the engine went silent" if whole_replica else "one stream went silent")
-        self.whole_replica = whole_replica
+    `pace` is the replica's seconds for each token, or 0 if that is not known.
+    """
+    seconds_per_token = min(_SLOWEST_TOKEN_SECONDS, _SLOWDOWN * pace) if pace else _SLOWEST_TOKEN_SECONDS
+    tokens = int(settings.between_tokens / seconds_per_token)
+    return min(max(1, tokens), _MOST_STEP_TOKENS)
 
 
 class Watch:
-    """Guards the reads of one stream. As with `asyncio.timeout`, a stall cancels the reader and leaves as an error."""
+    """Guards the reads of one stream, as a `with` block around them.
+
+    As with `asyncio.timeout`, a stall cancels the task that is reading, and leaves the block as an EngineError.
+    """
 
     def __init__(self, watchdog: "Watchdog", prefill: int, grace: float) -> None:
-        self._watchdog = watchdog
-        self._loop = asyncio.get_running_loop()
-        self._reader: asyncio.Task[Any] | None = None
-        self._stall: StallError | None = None
-        self._cancellations = 0
         self.prefill = prefill  # tokens that the engine has to read before it can answer; 0 once it has
         self.grace = grace  # seconds of silence that the request itself explains
-        self.silence = 0.0
+        self.silence = 0.0  # seconds that it has waited for the next step
         self.allowance = 0.0  # seconds of this silence that prompts on the replica explain
+        self._watchdog = watchdog
+        self._loop = asyncio.get_running_loop()
+        self._reader: asyncio.Task[Any] | None = None  # while it waits for a step
+        self._stall: Cause | None = None
+        self._earlier_cancellations = 0  # of the reader, before the stall's own
 
     def __enter__(self) -> Self:
         self._watchdog.add(self)
@@ -48,16 +49,19 @@ class Watch:
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         self._watchdog.remove(self)
-        ours = self._stall and self._reader and self._reader.uncancel() <= self._cancellations
-        self._reader = None  # a cancelled task holds its frames, and through them this
-        if ours and self._stall and isinstance(error, asyncio.CancelledError):
-            raise self._stall from None
+        reader = self._reader
+        self._reader = None  # a cancelled task refers to its frames, and through them to this
+        if self._stall and reader:
+            is_also_cancelled_by_another = reader.uncancel() > self._earlier_cancellations
+            if isinstance(error, asyncio.CancelledError) and not is_also_cancelled_by_another:
+                raise EngineError(self._stall.value, cause=self._stall) from None
 
     def listen(self) -> None:
+        """Starts the clock: the current task is about to wait for a step."""
         self._reader = asyncio.current_task(self._loop)
 
     def heard(self) -> None:
-        """A step has come. The clock stops until `listen`, since a slow client is no fault of the engine."""
+        """Notes a step, and stops the clock until `listen`, since a slow client is no fault of the engine."""
         self._reader = None
         self.silence = self.allowance = self.prefill = 0
         self._watchdog.steps += 1
@@ -66,30 +70,34 @@ class Watch:
     def listening(self) -> bool:
         return self._reader is not None and self._stall is None
 
-    def trip(self, stall: StallError) -> None:
+    def trip(self, stall: Cause) -> None:
+        """Ends the wait."""
         assert self._reader is not None
         self._stall = stall
-        self._cancellations = self._reader.cancelling()
+        self._earlier_cancellations = self._reader.cancelling()
         self._reader.cancel()
 
 
 class Watchdog:
-    """Counts silence in ticks, not by the clock, so that a pause of the gateway is not blamed on the engine."""
+    """Looks at all the streams of one replica, at every tick of a timer, and trips those that have waited too long.
+
+    Silence is counted in ticks, not by the clock, so that a pause of the gateway is not blamed on the engine.
+    """
 
     def __init__(self, settings: TimeoutSettings) -> None:
         self.settings = settings
         self.steps = 0  # of all streams
         self.pace = 0.0  # seconds for each token, in the slowest of recent answers
-        self.suspicious = False  # the replica is down, so being busy is no excuse
+        self.replica_is_down = False  # then being busy is no excuse
         self._watches: set[Watch] = set()
         self._ticking = False
-        self._steps_seen = 0
+        self._steps_at_last_tick = 0
         self._idle = 0.0  # seconds since any stream had a step
-        self._longest_prefill = 0.0  # seconds, of any prompt in that time
+        self._longest_prefill = 0.0  # seconds that the longest prompt in that time may take to read
 
     @property
     def silent(self) -> bool:
-        """Streams are waiting, and none has had a step of late."""
+        """Whether streams are waiting, and none has had a step of late."""
         return bool(self._watches) and self._idle > 0
 
     def watch_generation(self, request: TokenRequest) -> Watch:
@@ -103,12 +111,12 @@ class Watchdog:
             prefill *= 2  # logits at every position, and no help from the cache
         return Watch(self, prefill, grace)
 
+    def watch_batch(self, tokens: int) -> Watch:
+        return Watch(self, tokens, grace=0.0)
+
     def note_pace(self, seconds: float, tokens: int) -> None:
         if tokens:
             self.pace = max(seconds / tokens, self.pace * _PACE_MEMORY)
-
-    def watch_embedding(self, tokens: int) -> Watch:
-        return Watch(self, tokens, 0.0)
 
     def add(self, watch: Watch) -> None:
         if not self._watches:
@@ -116,41 +124,50 @@ class Watchdog:
         self._watches.add(watch)
         if not self._ticking:
             self._ticking = True
-            self._schedule()
+            self._schedule_tick()
 
     def remove(self, watch: Watch) -> None:
         self._watches.remove(watch)
 
-    def _schedule(self) -> None:
+    def _schedule_tick(self) -> None:
         interval = min(1.0, self.settings.first_token / 8, self.settings.between_tokens / 8)
         asyncio.get_running_loop().call_later(interval, self._tick, interval)
 
     def _tick(self, interval: float) -> None:
-        if self.steps == self._steps_seen:
+        if self.steps == self._steps_at_last_tick:
             self._idle += interval
         else:
-            self._steps_seen, self._idle, self._longest_prefill = self.steps, 0.0, 0.0
-        # Prompts hold up every stream on their replica. But a replica that works has something to show after any one
-        # of them, so requests that pile up on a hung one do not put off its ejection.
-        prefills = [watch.prefill / self.settings.prefill_rate for watch in self._watches]
-        self._longest_prefill = max([self._longest_prefill, *prefills])
-        backlog = sum(prefills)
+            self._steps_at_last_tick = self.steps
+            self._idle = self._longest_prefill = 0.0
+        # One stream may have to wait for all the prompts on its replica. But a replica that works has something to
+        # show after any one of them, so requests that pile up on a hung one do not put off its ejection.
+        prefill_seconds = [watch.prefill / self.settings.prefill_rate for watch in self._watches]
+        self._longest_prefill = max([self._longest_prefill, *prefill_seconds])
+        backlog = sum(prefill_seconds)
         for watch in self._watches:
             if watch.listening:
                 watch.allowance = max(watch.allowance, backlog)
-                self._judge(watch)
+                if stall := self._stall_of(watch):
+                    watch.trip(stall)
                 watch.silence += interval
         self._ticking = bool(self._watches)
         if self._ticking:
-            self._schedule()
+            self._schedule_tick()
 
-    def _judge(self, watch: Watch) -> None:
+    def _stall_of(self, watch: Watch) -> Cause | None:
+        """Says whether the whole engine has gone silent, or this stream alone, or neither so far."""
         timeout = self.settings.first_token if watch.prefill else self.settings.between_tokens
-        if self.suspicious:
-            hung = min(self._idle, watch.silence) >= min(timeout, self.settings.between_tokens)
+        if self.replica_is_down:
+            engine_limit = min(timeout, self.settings.between_tokens)
         else:
-            hung = min(self._idle, watch.silence) >= timeout + self._longest_prefill + watch.grace
+            engine_limit = timeout + self._longest_prefill + watch.grace
+        if min(self._idle, watch.silence) >= engine_limit:
+            return Cause.ENGINE_SILENT
+
+        # Steps that came well after this request was sent show an engine that works through a queue of its own.
+        is_in_engines_queue = watch.prefill and self._idle < watch.silence - timeout / 4
+        patience = timeout * _BUSY_PATIENCE if is_in_engines_queue else timeout
+        if watch.silence < patience + watch.allowance + watch.grace:
+            return None
         others_advance = self._idle < timeout / 2
-        patience = _BUSY_PATIENCE if watch.prefill and self._idle < watch.silence - timeout / 4 else 1
-        if hung or watch.silence >= timeout * patience + watch.allowance + watch.grace:
-            watch.trip(StallError(whole_replica=hung or not others_advance))
+        return Cause.STREAM_SILENT if others_advance else Cause.ENGINE_SILENT

@@ -10,14 +10,15 @@ from threading import Thread
 from typing import Any, ClassVar, TypeVar
 
 from tokenway.backends import EngineError
-from tokenway.gateway.adjustments import Adjustment, recording, summarize
-from tokenway.gateway.core import Caller, Catalog, ModelSettings
+from tokenway.gateway.access import Caller
+from tokenway.gateway.adjustments import Adjustment, Adjustments, summarize
+from tokenway.gateway.core import Catalog, ModelSettings
 from tokenway.gateway.dialects.shared.decoding import decode
 from tokenway.gateway.dialects.shared.writer import ChunkWriter
 from tokenway.gateway.errors import ConfigError, UnavailableError
 from tokenway.gateway.fleet import Observer
 from tokenway.gateway.library.fields import as_json
-from tokenway.gateway.operations import Operation, Stream
+from tokenway.gateway.operations import Operation, Stream, context_for
 
 T = TypeVar("T")
 _IDLE_FIELDS = frozenset({"user", "metadata", "store"})  # OpenAI's, which change no answer
@@ -103,9 +104,12 @@ class Runtime:
     async def _call(self, operation: Operation, body_type: type[Any], fields: Mapping[str, Any]) -> Result:
         model = self._catalog.find(fields.get("model"))
         raw = as_json({**fields, "model": model.name})
-        with recording(strict=False) as adjustments:
-            prepared = await operation(decode(raw, body_type), model, Caller(request_bytes=len(raw)))
-            reply = prepared.stream or await prepared.reply()
+        caller = Caller()
+        caller.request_bytes = len(raw)
+        adjustments = Adjustments()
+        body = decode(raw, body_type, adjustments)
+        prepared = await operation(body, context_for(body, model, caller, adjustments))
+        reply = prepared.stream or await prepared.reply()
         return reply, summarize(adjustments, prepared.field_names)
 
     def _run(self) -> None:
@@ -127,15 +131,16 @@ class Runtime:
 async def _relay(stream: Stream, deliver: Callable[[Any], object]) -> None:
     generation, writer = stream.generation, stream.writer
     assert isinstance(writer, ChunkWriter)
-    with recording(strict=False) as adjustments:
-        async with aclosing(generation.events()) as events:
-            async for event in events:
-                if adjustments:
-                    for adjustment in summarize(adjustments, generation.request.field_names):
-                        deliver(adjustment)
-                    adjustments.clear()
-                for chunk in writer.chunks(event):
-                    deliver(chunk)
+    adjustments = generation.adjustments
+    told = len(adjustments)  # the call that made the stream has warned of these
+    async with aclosing(generation.events()) as events:
+        async for event in events:
+            if len(adjustments) > told:
+                for adjustment in summarize(list(adjustments)[told:], generation.request.field_names):
+                    deliver(adjustment)
+                told = len(adjustments)
+            for chunk in writer.chunks(event):
+                deliver(chunk)
     for chunk in writer.closing_chunks(generation.usage):
         deliver(chunk)
 

@@ -1,7 +1,7 @@
-"""What the API can do, from a dialect's body to its reply. HTTP and the Python API both call these."""
+"""What the API can do, from a dialect's body to its reply. Every door calls these."""
 
 from tokenway.gateway.operations.generation import generate, likelihoods, respond
-from tokenway.gateway.operations.prepared import Operation, Prepared, Stream
+from tokenway.gateway.operations.prepared import Operation, Prepared, Stream, context_for
 from tokenway.gateway.operations.retrieval import embeddings, rerank
 from tokenway.gateway.operations.tokens import count_tokens, detokenize, tokenize
 
@@ -9,6 +9,7 @@ __all__ = [
     "Operation",
     "Prepared",
     "Stream",
+    "context_for",
     "count_tokens",
     "detokenize",
     "embeddings",

@@ -1,40 +1,44 @@
 """Generating and scoring."""
 
+import secrets
 import time
-from os import urandom
 
 from msgspec.structs import replace
 
 from tokenway.gateway import core
-from tokenway.gateway.adjustments import adjust
-from tokenway.gateway.core import Caller, Scoring, ServedModel, make_prompt
-from tokenway.gateway.core.work import INLINE_ENTRIES
+from tokenway.gateway.core import Context, Scoring, make_prompt, resolve_attachments
 from tokenway.gateway.dialects.likelihoods import LikelihoodsBody
 from tokenway.gateway.dialects.responses import ResolvedBody, ResponsesBody
 from tokenway.gateway.dialects.shared.pieces import encoded_list
 from tokenway.gateway.dialects.shared.writer import Envelope, GenerationBody
-from tokenway.gateway.operations.prepared import OnFinish, Prepared, Stream, check_kind
-from tokenway.gateway.operations.reading import read_input
-from tokenway.gateway.schema import Usage
+from tokenway.gateway.operations.prepared import OnFinish, Prepared, Stream, check_task
+from tokenway.gateway.schema import Chat, Usage
 from tokenway.gateway.storage import ResponseStore
 
 
-async def generate(
-    body: GenerationBody, model: ServedModel, caller: Caller, on_finish: OnFinish | None = None
-) -> Prepared:
-    """Every dialect of generation."""
-    check_kind(model)
-    caller = caller.within(model, body.cache_salt)
-    request, images = await read_input(body.request, model, caller)
-    generation = await core.generate(model, replace(request, images=images) if images else request, caller)
-    heading, tokenizer = (urandom(12).hex(), model.name, int(time.time())), model.tokenizer
-    collect = encoded_list if caller.reads_json and generation.entries > INLINE_ENTRIES else list
-    writer = body.writer(Envelope(*heading, generation.prompts, tokenizer.spellings, tokenizer.token_json, collect))
+async def generate(body: GenerationBody, context: Context, on_finish: OnFinish | None = None) -> Prepared:
+    """Prepares a request in any dialect of generation."""
+    model = context.model
+    caller = context.caller
+    check_task(model, "generate")
+    request = await caller.compute(body.request, context.adjustments)
+    if isinstance(request.input, Chat):
+        request = replace(request, input=await resolve_attachments(request.input, context))
+    generation = await core.generate(request, context)
+    envelope = Envelope(
+        id=secrets.token_hex(12),
+        model=model.name,
+        created=int(time.time()),
+        prompts=generation.prompts,
+        labels=model.tokenizer.labels,
+        collect=encoded_list if context.replies_in_json and generation.has_large_reply else list,
+    )
+    writer = body.writer(envelope)
 
     async def reply() -> object:
         choices = await generation.whole()
         usage = generation.usage
-        if generation.entries > INLINE_ENTRIES:
+        if generation.has_large_reply:
             whole = await caller.offload(writer.whole, choices, usage)
         else:
             whole = writer.whole(choices, usage)
@@ -42,41 +46,42 @@ async def generate(
             await on_finish(usage)
         return whole
 
-    return Prepared(
-        reply, generation, Stream(generation, writer, on_finish) if request.stream else None, request.field_names
-    )
+    stream = Stream(generation, writer, on_finish) if request.stream else None
+    return Prepared(reply, generation, stream, request.field_names, writer.reply_id)
 
 
-async def respond(body: ResponsesBody, model: ServedModel, caller: Caller, store: ResponseStore) -> Prepared:
-    """Generation in the Responses API, which may go on from stored responses and be stored in its turn."""
+async def respond(body: ResponsesBody, context: Context, store: ResponseStore) -> Prepared:
+    """Prepares a request in the Responses API, which may go on from stored responses and be stored in its turn."""
     if body.store and not store.enabled:
-        adjust("store", "store", "this server stores nothing")
+        context.adjustments.add("store", "store", "this server stores nothing")
     stores = store.enabled and body.store is not False
     conversation = await store.recall(body.previous_response_id, body.items)
+    context.caller.request_bytes += conversation.recalled_bytes
     resolved = ResolvedBody(body, conversation.earlier, conversation.items, stores=stores)
-    caller = replace(caller, request_bytes=caller.request_bytes + conversation.recalled_bytes)
 
     async def save(usage: Usage) -> None:
-        """Before the reply ends, so that the client's next request finds it."""
+        """Stores the reply before it ends, so that the client's next request finds it."""
         reply = resolved.finished_reply(usage)
         reply.store = await store.save(conversation, reply)
 
-    return await generate(resolved, model, caller, save if stores else None)
+    return await generate(resolved, context, save if stores else None)
 
 
-async def likelihoods(body: LikelihoodsBody, model: ServedModel, caller: Caller) -> Prepared:
-    check_kind(model)
-    caller = caller.within(model, body.cache_salt)
-    given, images = await read_input(body.model_input, model, caller)
+async def likelihoods(body: LikelihoodsBody, context: Context) -> Prepared:
+    model = context.model
+    caller = context.caller
+    check_task(model, "generate")
+    given = await caller.compute(body.model_input, context.adjustments)
+    if isinstance(given, Chat):
+        given = await resolve_attachments(given, context)
 
     def prepare() -> Scoring:
-        special = body.add_special_tokens is not False
-        prompt = make_prompt(model, given, cache_salt=caller.cache_salt, images=images, add_special_tokens=special)
-        return Scoring(model, prompt, body.candidates, body.scores_end_of_turn, caller)
+        prompt = make_prompt(context, given, add_special_tokens=body.add_special_tokens is not False)
+        return Scoring(context, prompt, body.candidates, end_of_turn=body.scores_end_of_turn)
 
     async def reply() -> object:
         scored = await scoring.run()
-        return await caller.compute(body.reply, model.name, model.tokenizer.spellings, scored, scoring.usage)
+        return await caller.compute(body.reply, model.name, model.tokenizer.labels, scored, scoring.usage)
 
     scoring = await caller.compute(prepare)
     return Prepared(reply, scoring)

@@ -1,11 +1,14 @@
-"""What every operation gives its door: a checked request that is ready to run."""
+"""What a door gives every operation, and what it gets back: a checked request that is ready to run."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from msgspec import Struct
 
-from tokenway.gateway.core import Caller, Generation, ServedModel, Work
+from tokenway.backends import Task
+from tokenway.gateway.access import Caller
+from tokenway.gateway.adjustments import Adjustments
+from tokenway.gateway.core import Context, Generation, ServedModel, Work
 from tokenway.gateway.dialects.shared.writer import Writer
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.schema import Usage
@@ -14,6 +17,8 @@ OnFinish = Callable[[Usage], Awaitable[None]]  # runs once the writer has had ev
 
 
 class Stream(Struct, frozen=True):
+    """A reply to be sent in pieces: what `writer` makes of each of the generation's events, and then `closing`."""
+
     generation: Generation
     writer: Writer
     on_finish: OnFinish | None = None
@@ -28,20 +33,35 @@ class Prepared(Struct, frozen=True):
     """A request that has passed its checks. No engine has been asked, so a door may still turn it away."""
 
     reply: Callable[[], Awaitable[object]]
-    work: Work | None = None
+    work: Work | None = None  # None if it needs no engine
     stream: Stream | None = None  # to be read in place of `reply`
     field_names: Mapping[str, str] = {}  # what the client calls the fields that adjustments name
+    reply_id: str | None = None  # the `id` that its reply will have
 
 
-Operation = Callable[[Any, ServedModel, Caller], Awaitable[Prepared]]
+Operation = Callable[[Any, Context], Awaitable[Prepared]]
 
 
-_ONLY = {"embed": "only makes embeddings: use /v1/embeddings", "rerank": "only reranks: use /v1/rerank"}
+def context_for(
+    body: object,
+    model: ServedModel,
+    caller: Caller,
+    adjustments: Adjustments,
+    *,
+    engine_headers: Mapping[str, str] = {},
+    replies_in_json: bool = False,
+) -> Context:
+    """Makes the context in which an operation runs a body. Here alone is its cache salt settled."""
+    salt = caller.cache_salt(is_shared=model.settings.shared_cache, given=getattr(body, "cache_salt", None))
+    return Context(model, caller, adjustments, salt, engine_headers, replies_in_json)
 
 
-def check_kind(model: ServedModel, *, embeddings: bool = False, rerank: bool = False) -> None:
-    """With neither, the model must generate."""
-    task = model.purpose.task
-    if task != ("embed" if embeddings else "rerank" if rerank else "generate"):
-        cause = _ONLY.get(task) or ("is not an embedding model" if embeddings else "is not a cross-encoder")
+_ONLY_USE = {"embed": "only makes embeddings: use /v1/embeddings", "rerank": "only reranks: use /v1/rerank"}
+_UNFIT_FOR = {"embed": "is not an embedding model", "rerank": "is not a cross-encoder"}
+
+
+def check_task(model: ServedModel, task: Task) -> None:
+    """Raises unless that is what the model is for."""
+    if model.task != task:
+        cause = _ONLY_USE.get(model.task) or _UNFIT_FOR[task]
         raise bad_field("model", f"{model.name} {cause}")

@@ -1,52 +1,50 @@
 """Between text and ids, with no engine."""
 
-from tokenway.gateway.core import Caller, ServedModel, check_ids, make_prompt
+from tokenway.gateway.core import Context, check_ids, make_prompt, resolve_attachments
 from tokenway.gateway.dialects.anthropic import CountTokensBody, TokenCountReply
 from tokenway.gateway.dialects.tokens import DetokenizeBody, DetokenizeReply, TokenizeBody
 from tokenway.gateway.errors import bad_field, renaming
 from tokenway.gateway.limits import MAX_SPELLED_BYTES
-from tokenway.gateway.operations.prepared import Prepared, check_kind
-from tokenway.gateway.operations.reading import read_input
+from tokenway.gateway.operations.prepared import Prepared, check_task
+from tokenway.gateway.schema import Chat
 
-_IDS_AT_ONCE = 16_384  # spelling holds the GIL
+_IDS_AT_ONCE = 16_384  # spelling keeps other threads waiting for the GIL
 
 
-async def tokenize(body: TokenizeBody, model: ServedModel, caller: Caller) -> Prepared:
-    caller = caller.within(model, body.cache_salt)
-    given, images = await read_input(body.model_input, model, caller)
+async def tokenize(body: TokenizeBody, context: Context) -> Prepared:
+    model = context.model
+    given = await context.caller.compute(body.model_input, context.adjustments)
+    if isinstance(given, Chat):
+        given = await resolve_attachments(given, context)
 
     def reply() -> object:
-        special = body.add_special_tokens is not False
-        ids = make_prompt(
-            model, given, cache_salt=caller.cache_salt, images=images, add_special_tokens=special, counting=True
-        ).ids
-        return body.reply(ids, model.tokenizer.spellings, model.tokenizer.control_ids, model.fleet.context_length)
+        prompt = make_prompt(context, given, add_special_tokens=body.add_special_tokens is not False, counting=True)
+        return body.reply(prompt.ids, model.tokenizer.labels, model.tokenizer.control_ids, model.fleet.context_length)
 
-    return Prepared(lambda: caller.compute(reply))
+    return Prepared(lambda: context.caller.compute(reply))
 
 
-async def count_tokens(body: CountTokensBody, model: ServedModel, caller: Caller) -> Prepared:
+async def count_tokens(body: CountTokensBody, context: Context) -> Prepared:
+    check_task(context.model, "generate")
+    with renaming(body.FIELD_NAMES):
+        chat = await context.caller.compute(body.chat, context.adjustments)
+        chat = await resolve_attachments(chat, context)
+
     def reply() -> object:
         with renaming(body.FIELD_NAMES):
-            return TokenCountReply(
-                len(make_prompt(model, chat, cache_salt=caller.cache_salt, images=images, counting=True).ids)
-            )
+            return TokenCountReply(len(make_prompt(context, chat, counting=True).ids))
 
-    check_kind(model)
-    caller = caller.within(model, body.cache_salt)
-    with renaming(body.FIELD_NAMES):
-        chat, images = await read_input(body.chat, model, caller)
-    return Prepared(lambda: caller.compute(reply), field_names=body.FIELD_NAMES)
+    return Prepared(lambda: context.caller.compute(reply), field_names=body.FIELD_NAMES)
 
 
-async def detokenize(body: DetokenizeBody, model: ServedModel, caller: Caller) -> Prepared:
+async def detokenize(body: DetokenizeBody, context: Context) -> Prepared:
     def reply() -> object:
-        check_ids(model, body.tokens, "tokens")
+        check_ids(context.model, body.tokens, "tokens")
         text = bytearray()
         for start in range(0, len(body.tokens), _IDS_AT_ONCE):
-            text += model.tokenizer.spell(body.tokens[start : start + _IDS_AT_ONCE])
+            text += context.model.tokenizer.spell(body.tokens[start : start + _IDS_AT_ONCE])
             if len(text) > MAX_SPELLED_BYTES:
                 raise bad_field("tokens", f"they spell more than {MAX_SPELLED_BYTES} bytes")
         return DetokenizeReply(text.decode(errors="replace"))
 
-    return Prepared(lambda: caller.compute(reply))
+    return Prepared(lambda: context.caller.compute(reply))

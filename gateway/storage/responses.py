@@ -1,18 +1,19 @@
-"""One key's stored responses, and the conversations that they make up."""
+"""One account's stored responses, and the conversations that they make up."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 from msgspec import Raw, Struct
 
+from tokenway.gateway.access import Caller
 from tokenway.gateway.dialects.responses import ResponseReply
 from tokenway.gateway.dialects.responses.ids import RESPONSE_ID, response_of
 from tokenway.gateway.dialects.responses.items import InputItem
 from tokenway.gateway.errors import NotFoundError, bad_field
 from tokenway.gateway.limits import MAX_RECALLED_BYTES
-from tokenway.gateway.storage import form
+from tokenway.gateway.storage import encoding
 from tokenway.gateway.storage.base import Store
-from tokenway.gateway.storage.form import StoredResponse
+from tokenway.gateway.storage.encoding import StoredResponse
 
 _COPIES = 2  # of a response that has been read: as it is stored, and decoded
 BATCH = 32  # each response names this many before it, so that a chain takes few round trips to fetch
@@ -35,11 +36,12 @@ class Conversation(Struct):
 
 
 class ResponseStore:
-    """To any other key, a response is as absent as one that never was."""
+    """The store as one caller sees it. To any other account, a response is as absent as one that never was."""
 
-    def __init__(self, store: Store | None, owner: str, on_read: Callable[[int], None] = lambda size: None) -> None:
-        """`on_read` is told the memory that each fetch takes, and may refuse it."""
-        self._store, self._owner, self._on_read = store, owner, on_read
+    def __init__(self, store: Store | None, caller: Caller) -> None:
+        self._store = store
+        self._owner = caller.account
+        self._memory = caller.memory
 
     @property
     def enabled(self) -> bool:
@@ -104,8 +106,8 @@ class ResponseStore:
         if self._store is None or not all(map(RESPONSE_ID.fullmatch, response_ids)):
             return [None] * len(response_ids)
         values = await self._store.get(self._owner, response_ids, renew=renew)
-        self._on_read(_COPIES * sum(len(value) for value in values if value))
-        return [form.read(value) if value else None for value in values]
+        self._memory.add(_COPIES * sum(len(value) for value in values if value))
+        return [encoding.read(value) if value else None for value in values]
 
     def _not_found(self, response_id: str) -> NotFoundError:
         return NotFoundError(

@@ -37,6 +37,10 @@ class AnswerReader:
         self._every_entry = every_entry
         self._entries: deque[Entry] = deque()  # of tokens that may yet turn out to be inside a stop string
 
+    def stop_parsing(self) -> None:
+        """All that follows is content, whatever it looks like."""
+        self.parser = None
+
     def read(self, step: Step) -> list[Event]:
         if self.parser and step.ids and not self.tokens and self.parser.steps_aside(self._bytes_of[step.ids[0]]):
             self.parser = None

@@ -8,13 +8,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.backends.local.toys import ByteVocabulary
+from tests.support.constraints import conforms, prepare_constraint
 from tokenway.backends import Constraint, RequestError
 from tokenway.backends.json_schema import subschemas
 from tokenway.backends.local.grammar import GrammarCompiler
 from tokenway.backends.remote.schemas import llama_server_schema, vllm_schema
-from tokenway.gateway.dialects.shared.errors import as_http
 from tokenway.gateway.errors import ApiError
-from tokenway.gateway.text.constraints.checks import conforms, prepare_constraint
+from tokenway.gateway.http_errors import as_http
 from tokenway.gateway.text.constraints.json_schemas import as_definition
 
 COMPILER = GrammarCompiler(ByteVocabulary(), ByteVocabulary.size)

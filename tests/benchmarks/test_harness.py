@@ -13,7 +13,7 @@ from benchmarks import http_clients, relaying, saturation
 from benchmarks.__main__ import PAGE, publish
 from benchmarks.contest import Settings
 from benchmarks.figures import OURS, Comparison, Target
-from benchmarks.gateways import FLOOR, SKELETON
+from benchmarks.gateways import FLOOR
 from benchmarks.load import Load, send, session
 from benchmarks.processes import ProcessTree
 from benchmarks.replies import WrongReplyError, check
@@ -26,9 +26,9 @@ LOAD = Load(clients=1, requests=1, tokens=8, pace=Pace(0), top_logprobs=5)
 
 @pytest.mark.outside
 async def test_a_small_contest_gives_every_contestant_a_figure():
-    comparisons = await relaying.logprobs(Settings(repeats=1, contestants=[OURS, FLOOR, SKELETON], scale=0.02))
+    comparisons = await relaying.logprobs(Settings(repeats=1, contestants=[OURS, FLOOR], scale=0.02))
     for comparison in comparisons:
-        assert {name: len(values) for name, values in comparison.samples.items()} == {OURS: 8, FLOOR: 8, SKELETON: 8}
+        assert {name: len(values) for name, values in comparison.samples.items()} == {OURS: 8, FLOOR: 8}
     assert min(comparisons[0].samples[OURS] + comparisons[0].samples[FLOOR]) > 0
 
 

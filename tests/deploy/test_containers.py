@@ -18,7 +18,7 @@ import pytest
 import yaml
 
 from tests.deploy.programs import DEPLOY, OVERLAYS, ROOT, built, output_of, running, status_of
-from tests.gateway.edge.access.valkey import valkey_server
+from tests.gateway.access.valkey_server import valkey_server
 from tests.gateway.edge.telemetry.watching import ask, config, engine, page_with, stream
 from tests.support.engines import (
     MODEL,

@@ -1,8 +1,5 @@
 """Each shortcut on the path of a request gives what the long way does."""
 
-from itertools import cycle
-from math import inf, nan
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,8 +8,7 @@ from tokenizers import AddedToken
 from tests.backends.reference import tokenizer
 from tokenway.backends import Score, Step
 from tokenway.gateway.dialects.chat.writer import ChatWriter
-from tokenway.gateway.dialects.shared.logprobs import ChatLogprobs, LogprobOptions, Translator, encode_chat_logprobs
-from tokenway.gateway.dialects.shared.writer import Envelope, encode
+from tokenway.gateway.dialects.shared.writer import Envelope
 from tokenway.gateway.events import Content, Entry, coalesce
 from tokenway.gateway.schema import Prompt
 from tokenway.gateway.text.formats.families import REASONING_FORMATS
@@ -27,23 +23,12 @@ AWKWARD = 'say ""\n%b 世'
     ("shape", "text"), [(None, AWKWARD), ("openai", AWKWARD), ("together", AWKWARD), ("openai", ""), ("together", "")]
 )
 def test_a_later_chunk_of_text_is_written_as_the_first_one_is(shape, text):
-    envelope = Envelope("id", 'a ""%b model', 1, [Prompt([1])], tokenizer().spellings, tokenizer().token_json)
+    envelope = Envelope("id", 'a ""%b model', 1, [Prompt([1])], tokenizer().labels)
     writer = ChatWriter(envelope, logprobs=shape, echo=False, token_ids=False, include_usage=False)
     for index in (0, 1):
         event = Content(text, entries=[Entry(504, Score(-0.5, [(504, -0.5)]), 0)] if shape else (), index=index)
         _, _, first = writer.stream(event).partition(b"\n\n")
         assert writer.stream(event) == first
-
-
-@pytest.mark.parametrize("alternatives", [None, 0, 2])
-def test_every_tokens_prepared_logprobs_are_those_of_the_translator(alternatives):
-    translator = Translator(tokenizer().spellings, options=LogprobOptions(alternatives))
-    logprobs = cycle([-0.0, -1e-9, -0.123456789012, -3.0, -9998.5, -1e30, -inf, nan, -2.5, -7.25, -0.5, -1.5, -4.0])
-    for token in range(0, tokenizer().size, 4):
-        entry = Entry(token, Score(next(logprobs), [(token + rank, next(logprobs)) for rank in (1, 2, 3)]), 0)
-        for entries in ([], [entry], [entry, entry]):
-            expected = encode(ChatLogprobs(translator.tokens(entries)))
-            assert encode_chat_logprobs(entries, tokenizer().token_json, alternatives) == expected
 
 
 @pytest.mark.parametrize("token", ["<|end|>", '<"a\\b">', "\n<turn>\t", "<｜end▁of▁sentence｜>"])

@@ -7,7 +7,7 @@ from itertools import count
 
 import pytest
 
-from tests.gateway.edge.access.valkey import valkey_server
+from tests.gateway.access.valkey_server import valkey_server
 from tests.gateway.fleet.clients import client, complete, completion_request, config, vllms
 from tests.support.engines import MODEL, free_port, serve
 from tests.support.fake_model import continuation, fake_model

@@ -25,7 +25,7 @@ from tokenway.gateway.commands.model_flags import (
     model_options,
 )
 from tokenway.gateway.config import ConfigFile, ModelOptions, build_config
-from tokenway.gateway.edge.sockets import allow_many_connections
+from tokenway.gateway.edge.process.sockets import allow_many_connections
 from tokenway.gateway.errors import ConfigError
 
 USAGE = """%(prog)s [options] MODEL INPUT OUTPUT

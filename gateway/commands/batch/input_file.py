@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tokenway.gateway.config.settings import ClientSettings
-from tokenway.gateway.edge.compression import zstd
+from tokenway.gateway.edge.api.compression import zstd
 from tokenway.gateway.errors import ConfigError
 
 MAX_LINE = ClientSettings().max_body_bytes

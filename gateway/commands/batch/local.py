@@ -1,64 +1,67 @@
-"""A gateway in this process. Lines go through the application that HTTP requests do, with no socket."""
+"""Models in this process. A line goes straight to its route's operation, as a caller with no limits."""
 
 import asyncio
-import gc
-import sys
+import secrets
 from collections.abc import AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager
-
-from starlette.types import Message
+from contextlib import asynccontextmanager, suppress
 
 from tokenway.backends import EngineError
+from tokenway.gateway.access import Caller
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.commands.batch.replies import Fingerprints, Reply, read_reply, with_only_model
-from tokenway.gateway.config import Config, LogSettings
-from tokenway.gateway.config.settings import ClientSettings, ServerSettings
-from tokenway.gateway.core import ModelSettings, ServedModel
-from tokenway.gateway.edge.access import OriginCheck
-from tokenway.gateway.edge.app import create_app
-from tokenway.gateway.edge.gateway import Gateway
-from tokenway.gateway.edge.telemetry.record import Record
-from tokenway.gateway.errors import ConfigError
+from tokenway.gateway.commands.batch.routing import ROUTES
+from tokenway.gateway.config import LogSettings
+from tokenway.gateway.core import Catalog, ModelSettings, ServedModel
+from tokenway.gateway.dialects.shared.writer import encode
+from tokenway.gateway.edge.api.bodies import decode_body, encode_reply
+from tokenway.gateway.edge.api.notices import Notices
+from tokenway.gateway.edge.api.routes import PostRoute
+from tokenway.gateway.edge.gateway import CLOSING_SECONDS
+from tokenway.gateway.edge.telemetry.logs import Logs, log
+from tokenway.gateway.errors import ApiError, ConfigError
 from tokenway.gateway.fleet import Observer
-from tokenway.gateway.storage import StorageSettings
-
-_SERVER = ServerSettings(inspector=False, stored_responses=StorageSettings(enabled=False))
-_CLIENTS = ClientSettings(max_memory_per_key=sys.maxsize)  # there is no other key, and a refusal wastes an answer
-_LOG = LogSettings(level="warning", format="text")
-
-
-class _Gateway(Gateway):
-    def finished(self, record: Record) -> None:
-        """The output takes the place of the request log and the metrics."""
-        if self.spans:
-            self.spans.finished(record)
+from tokenway.gateway.http_errors import HttpError, as_http
+from tokenway.gateway.operations import context_for
+from tokenway.gateway.storage import ResponseStore
 
 
 class LocalTarget:
-    def __init__(self, gateway: Gateway) -> None:
-        self._app = create_app(gateway, OriginCheck(_SERVER, on_loopback=False))
-        self._fleets = [model.fleet for model in gateway.catalog.models.values()]
+    """Answers each line as `tokenway serve` would have, since the output has HTTP's statuses and error bodies."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
 
     @property
     def slots(self) -> int:
         """More than the engines have, so that a line is waiting whenever a slot comes free."""
-        capacity = sum(replica.capacity for fleet in self._fleets for replica in fleet.replicas)
+        replicas = [replica for model in self._catalog.models.values() for replica in model.fleet.replicas]
+        capacity = sum(replica.capacity for replica in replicas)
         return capacity + capacity // 4 + 1
 
     async def post(self, path: str, body: bytes) -> Reply:
-        received = asyncio.Queue[Message]()
-        received.put_nowait({"type": "http.request", "body": body})
-        sent: list[Message] = []
+        route = ROUTES[path]
+        request_id = secrets.token_hex(12)
+        try:
+            return await self._answer(route, body, request_id)
+        except ApiError as refusal:
+            error = as_http(refusal)
+        except Exception:
+            log.exception("request %s met a bug", request_id)
+            error = HttpError(f"internal error: look for {request_id} in the log", 500)
+        return read_reply(error.status, {"x-request-id": request_id, **error.headers}, encode(route.error(error)))
 
-        async def send(message: Message) -> None:
-            sent.append(message)
-
-        scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
-        await self._app(scope, received.get, send)
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise asyncio.CancelledError  # the application has made a 503 of it
-        start, *parts = sent
-        headers = {name.decode(): value.decode() for name, value in start["headers"]}
-        return read_reply(start["status"], headers, b"".join(part["body"] for part in parts))
+    async def _answer(self, route: PostRoute, raw: bytes, request_id: str) -> Reply:
+        caller = Caller()
+        adjustments = Adjustments()
+        id_header = {"x-request-id": request_id}
+        body = await decode_body(raw, route.body, caller, adjustments)
+        model = self._catalog.find(body.model or None)
+        with model.fleet.in_use():
+            context = context_for(body, model, caller, adjustments, engine_headers=id_header, replies_in_json=True)
+            prepared = await route.prepare(body, context, ResponseStore(None, caller))
+            reply = await prepared.reply()
+        pieces = await encode_reply(reply, caller, prepared.work)
+        return read_reply(200, id_header | Notices(prepared, adjustments).headers(), b"".join(pieces))
 
 
 class LocalVenue:
@@ -80,14 +83,21 @@ class LocalVenue:
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[LocalTarget]:
-        config = Config(version=1, models=self._models, server=_SERVER, clients=_CLIENTS, log=_LOG)
-        async with aclosing(_Gateway(config)) as gateway:
-            await gateway.catalog.open(self._models)
-            if not gateway.ready:
-                name = self._models[0].name
-                try:
-                    await gateway.catalog.find(name).fleet.reached()
-                except EngineError as error:
-                    raise ConfigError(f"{name}: {error}") from None
-            gc.freeze()  # what start-up made lives for good, and need not be scanned again
-            yield LocalTarget(gateway)
+        Logs(LogSettings(level="warning", format="text"))
+        catalog = Catalog(Observer())
+        try:
+            await catalog.open(self._models)
+            if not catalog.ready:
+                await _wait_for_engines(catalog.find(self._models[0].name))
+            yield LocalTarget(catalog)
+        finally:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(CLOSING_SECONDS):
+                    await catalog.close()
+
+
+async def _wait_for_engines(model: ServedModel) -> None:
+    try:
+        await model.fleet.reached()
+    except EngineError as error:
+        raise ConfigError(f"{model.name}: {error}") from None

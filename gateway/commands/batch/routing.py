@@ -6,12 +6,12 @@ import msgspec
 from msgspec import Struct
 
 from tokenway.gateway import operations
-from tokenway.gateway.edge.paths import PathNormalizer
-from tokenway.gateway.edge.routes import API, PostRoute
+from tokenway.gateway.edge.api.paths import PathNormalizer
+from tokenway.gateway.edge.api.routes import API, PostRoute
 from tokenway.gateway.errors import InvalidRequestError, bad_field
 
-_ROUTES = {route.path: route for route in API if isinstance(route, PostRoute)}
-_normalize = PathNormalizer(_ROUTES)
+ROUTES = {route.path: route for route in API if isinstance(route, PostRoute)}
+_normalize = PathNormalizer(ROUTES)
 _NEVER_INFERRED = (operations.count_tokens, operations.tokenize, operations.detokenize)  # they take a chat's fields
 _CHANGE_NO_ANSWER = frozenset({"model", "metadata", "service_tier", "store", "stream", "stream_options", "user"})
 
@@ -34,12 +34,12 @@ def _shape(route: PostRoute) -> _Shape:
     return _Shape(route.path, frozenset(field.encode_name for field in fields), required)
 
 
-_SHAPES = [_shape(route) for route in _ROUTES.values() if route.operation not in _NEVER_INFERRED]
+_SHAPES = [_shape(route) for route in ROUTES.values() if route.operation not in _NEVER_INFERRED]
 
 
 def named_route(url: str, param: str = "url") -> str:
-    if (path := _normalize(url)) not in _ROUTES:
-        raise bad_field(param, f"there is no route {url!r:.200}. Choose from: {', '.join(_ROUTES)}")
+    if (path := _normalize(url)) not in ROUTES:
+        raise bad_field(param, f"there is no route {url!r:.200}. Choose from: {', '.join(ROUTES)}")
     return path
 
 

@@ -9,15 +9,17 @@ from pathlib import Path
 import msgspec
 
 from tokenway.backends import EngineError, Step, TokenRequest
+from tokenway.gateway.access import Caller
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.commands.compare.prompts import built_in_prompts, read_prompts
 from tokenway.gateway.commands.compare.report import Report, Thresholds, summarise, table
 from tokenway.gateway.commands.compare.scoring import Run, run_prompt, warm_up
 from tokenway.gateway.commands.model_flags import MODEL_HELP, add_engine_flags, add_text_flags, model_options
 from tokenway.gateway.config import build_config
-from tokenway.gateway.core import ServedModel, make_prompt
-from tokenway.gateway.core.prompts import Input
+from tokenway.gateway.core import Context, ServedModel, make_prompt
+from tokenway.gateway.core.prompting.prompts import Input
 from tokenway.gateway.errors import ApiError, ConfigError
-from tokenway.gateway.fleet import Observer, TokenSequence, generate
+from tokenway.gateway.fleet import Lease, Observer, SequenceOptions, TokenSequence, generate
 from tokenway.gateway.schema import Chat, Message
 
 PATIENCE = {"timeouts": {"first_token": 600, "between_tokens": 600}}  # a slow engine is to be measured, not replaced
@@ -58,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         requests = _requests(prompts, model, args.max_tokens)
         print(f"Running {len(requests)} prompts on {label}", file=sys.stderr)
         runs.append(asyncio.run(_run_engine(model, requests, runs[0] if runs else None)))
-        figures.append(summarise(label, runs[-1], runs[0], model.tokenizer.spellings))
+        figures.append(summarise(label, runs[-1], runs[0], model.tokenizer.labels))
     failures = [failure for each in figures[1:] for failure in thresholds.failures(each)]
     report = Report(len(prompts), sum(len(each.ids) for each in runs[0]), figures, failures)
     print(msgspec.json.format(msgspec.json.encode(report)).decode() if args.json else table(report))
@@ -70,7 +72,7 @@ def _requests(prompts: Sequence[Input | Message], model: ServedModel, max_tokens
     for number, given in enumerate(prompts, 1):
         if isinstance(given, Message):  # a plain line: a base model continues it, and a chat model answers it
             given = Chat([given]) if model.format.template else given.content
-        if not (ids := make_prompt(model, given, counting=True).ids):
+        if not (ids := make_prompt(Context(model), given, counting=True).ids):
             raise ConfigError(f"prompt {number} has no tokens")
         requests.append(TokenRequest(prompt=ids, max_tokens=max_tokens, stop_ids=model.format.end_ids))
     return requests
@@ -78,7 +80,8 @@ def _requests(prompts: Sequence[Input | Message], model: ServedModel, max_tokens
 
 async def _run_engine(model: ServedModel, requests: Sequence[TokenRequest], reference: list[Run] | None) -> list[Run]:
     def steps(request: TokenRequest) -> AsyncGenerator[Step, None]:
-        return generate(TokenSequence(model.fleet, request, open_ended=True))
+        lease = Lease(model.fleet, Caller().account)
+        return generate(TokenSequence(lease, request, Adjustments(), SequenceOptions(open_ended=True)))
 
     try:
         await model.start()

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from tokenway.gateway.adjustments import Adjustments
+from tokenway.gateway.core import with_notes
 from tokenway.gateway.dialects.shared.conversation import MessagesOrPrompt
 from tokenway.gateway.dialects.shared.decoding import decode
 from tokenway.gateway.errors import ApiError, ConfigError
@@ -36,11 +38,15 @@ def read_prompts(path: Path) -> list[Chat | str | list[int] | Message]:
     for number, line in enumerate(map(str.strip, lines), 1):
         try:
             if line:
-                prompts.append(
-                    decode(line.encode(), MessagesOrPrompt).model_input() if structured else Message("user", line)
-                )
+                prompts.append(_read_object(line) if structured else Message("user", line))
         except ApiError as error:
             raise ConfigError(f"{path}, line {number}: {error} (each line is one JSON object)") from None
     if not prompts:
         raise ConfigError(f"{path} holds no prompts")
     return prompts
+
+
+def _read_object(line: str) -> Chat | str | list[int]:
+    adjustments = Adjustments()
+    given = decode(line.encode(), MessagesOrPrompt, adjustments).model_input(adjustments)
+    return with_notes(given, adjustments) if isinstance(given, Chat) else given

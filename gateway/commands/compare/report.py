@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from tokenway.gateway.commands.compare.scoring import Run
 from tokenway.gateway.errors import ConfigError
-from tokenway.gateway.schema import Spellings
+from tokenway.gateway.schema import TokenLabels
 
 
 class Divergence(Struct, frozen=True):
@@ -56,7 +56,7 @@ class Thresholds(Struct, frozen=True):
             yield f"{name}: largest difference {figures.max_diff:.5f} is above {self.max_diff}"
 
 
-def summarise(engine: str, runs: Sequence[Run], reference: Sequence[Run], spellings: Spellings) -> Figures:
+def summarise(engine: str, runs: Sequence[Run], reference: Sequence[Run], labels: TokenLabels) -> Figures:
     pairs = list(zip(runs, reference, strict=True))
     differences = [abs(a - b) for own, other in pairs for a, b in zip(own.logprobs, other.logprobs, strict=True)]
     return Figures(
@@ -66,16 +66,16 @@ def summarise(engine: str, runs: Sequence[Run], reference: Sequence[Run], spelli
         max_diff=max(differences),
         perplexity=exp(-fmean(logprob for run in runs for logprob in run.logprobs)),
         tokens_per_second=sum(run.timed_tokens for run in runs) / sum(run.seconds for run in runs),
-        first_difference=next(_divergences(pairs, spellings), None),
+        first_difference=next(_divergences(pairs, labels), None),
     )
 
 
-def _divergences(pairs: Sequence[tuple[Run, Run]], spellings: Spellings) -> Iterator[Divergence]:
+def _divergences(pairs: Sequence[tuple[Run, Run]], labels: TokenLabels) -> Iterator[Divergence]:
     for number, (own, reference) in enumerate(pairs, 1):
         for i, (chosen, wanted) in enumerate(zip(own.ids, reference.ids, strict=True)):
             if chosen != wanted:
-                before = b"".join(bytes(spellings[token][1]) for token in reference.ids[:i]).decode(errors="replace")
-                yield Divergence(number, i + 1, before[-40:], spellings[wanted][0], spellings[chosen][0])
+                before = b"".join(bytes(labels[token][1]) for token in reference.ids[:i]).decode(errors="replace")
+                yield Divergence(number, i + 1, before[-40:], labels[wanted][0], labels[chosen][0])
 
 
 def table(report: Report) -> str:

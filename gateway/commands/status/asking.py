@@ -9,7 +9,7 @@ from yarl import URL
 
 from tokenway.gateway.commands.status.tables import describe, printable
 from tokenway.gateway.dialects.shared.errors import ErrorReply
-from tokenway.gateway.edge.status_reply import StatusReply
+from tokenway.gateway.edge.api.status_reply import StatusReply
 from tokenway.gateway.errors import ConfigError
 
 WATCH_SECONDS = 1.0

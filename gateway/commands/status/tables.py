@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import astuple
 
-from tokenway.gateway.edge.status_reply import Abilities, ModelStatus, StatusReply
+from tokenway.gateway.edge.api.status_reply import Abilities, ModelStatus, StatusReply
 from tokenway.gateway.fleet import ReplicaStatus
 
 _REPLICA_COLUMNS = ("REPLICA", "STATE", "FOR", "LOAD", "TIER", "WEIGHT", "CHECKPOINT", "LAST FAILURE")

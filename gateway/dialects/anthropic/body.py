@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, Struct
 
 from tokenway.gateway import limits
-from tokenway.gateway.adjustments import adjust
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.dialects.anthropic.content import PlainBlock, Turn, read_turns, system_messages
 from tokenway.gateway.dialects.anthropic.reply import MessageWriter
 from tokenway.gateway.dialects.shared.chat_tools import FunctionName
@@ -48,9 +48,9 @@ class ClientTool(Struct):
     def hosted_type(self) -> str | None:
         return None if self.type == "custom" else self.type
 
-    def tool(self, param: str) -> Tool | None:
+    def tool(self, param: str, adjustments: Adjustments) -> Tool | None:
         if self.hosted_type:
-            leave_out_hosted(self.hosted_type, f"{param}.type")
+            leave_out_hosted(self.hosted_type, f"{param}.type", adjustments)
             return None
         examples = shallow(self.input_examples or [], f"{param}.input_examples")
         lines = [self.description, *(f"Example input: {encode(example).decode()}" for example in examples)]
@@ -64,8 +64,8 @@ class ToolUseChoice(Struct):
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
-    def among(self, listed: list[ClientTool]) -> Toolset:
-        tools = [tool for i, each in enumerate(listed) if (tool := each.tool(f"tools[{i}]"))]
+    def among(self, listed: list[ClientTool], adjustments: Adjustments) -> Toolset:
+        tools = [tool for i, each in enumerate(listed) if (tool := each.tool(f"tools[{i}]", adjustments))]
         if self.type == "tool":
             for each in listed:
                 if each.name == self.name and each.hosted_type:
@@ -131,27 +131,27 @@ class CountTokensBody(Refusing, kw_only=True):
         "stop": "stop_sequences",
     }
 
-    def chat(self) -> Chat:
+    def chat(self, adjustments: Adjustments) -> Chat:
         self.refuse_unsupported()
         if self.context_management and not all(edit.keeps_everything for edit in self.context_management.edits):
-            adjust("context_management", "context", "this server clears nothing: shorten `messages`")
+            adjustments.add("context_management", "context", "this server clears nothing: shorten `messages`")
         if self.mcp_servers:
-            leave_out_hosted("mcp", "mcp_servers")
-        messages = self._messages()
+            leave_out_hosted("mcp", "mcp_servers", adjustments)
+        messages = self._messages(adjustments)
         effort = self.output_config.effort if self.output_config else None
         variables: dict[str, Any] = {"enable_thinking": bool(self.thinking and self.thinking.type != "disabled")}
         if effort == "high":  # the API's default, so a template with no such setting needs no adjustment
             variables["reasoning_effort"], effort = effort, None
         return Chat(
             messages,
-            (self.tool_choice or ToolUseChoice("auto")).among(self.tools or []),
+            (self.tool_choice or ToolUseChoice("auto")).among(self.tools or [], adjustments),
             continue_final_message=messages[-1].role == "assistant",
             reasoning_effort=effort,
             template_variables=variables,
         )
 
-    def _messages(self) -> list[Message]:
-        pieces = read_turns(self.messages)
+    def _messages(self, adjustments: Adjustments) -> list[Message]:
+        pieces = read_turns(self.messages, adjustments)
         messages = join_turns([*system_messages(self.system or []), *pieces])
         if messages[-1:] == [Message("assistant", tool_calls=[])]:  # an empty prefill
             messages.pop()
@@ -170,21 +170,29 @@ class MessagesBody(CountTokensBody, kw_only=True):
     top_p: Share | None = None
     top_k: TopK | None = None
     output_format: OutputFormat | None = None  # the earlier place of `output_config.format`
+    metadata: Any = None
 
-    def request(self) -> Request:
-        form = (self.output_config and self.output_config.format) or self.output_format
-        form_field = "output_format" if form and form is self.output_format else "output_config.format"
+    @property
+    def user(self) -> object:
+        """The client's name for its end user, which goes into the log."""
+        return self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
+
+    def request(self, adjustments: Adjustments) -> Request:
+        output_format = (self.output_config and self.output_config.format) or self.output_format
+        format_field = (
+            "output_format" if output_format and output_format is self.output_format else "output_config.format"
+        )
         return Request(
             model=self.model or "",
-            input=self.chat(),
+            input=self.chat(adjustments),
             stream=bool(self.stream),
             max_tokens=unless_minus_one(self.max_tokens),
             clips_max_tokens=True,
             reasoning_budget=self._budget(),
             sampling=SamplingChoices(temperature=self.temperature, top_p=self.top_p, top_k=self.top_k),
             stop=self.stop_sequences or (),
-            constraint=schema_constraint(form.schema, form_field) if form else None,
-            field_names={**self.FIELD_NAMES, "constraint": form_field},
+            constraint=schema_constraint(output_format.schema, format_field) if output_format else None,
+            field_names={**self.FIELD_NAMES, "constraint": format_field},
         )
 
     def writer(self, envelope: Envelope) -> MessageWriter:

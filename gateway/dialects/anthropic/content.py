@@ -5,14 +5,14 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.dialects.anthropic.signatures import omitted_text
 from tokenway.gateway.dialects.shared.decoding import convert, shallow
 from tokenway.gateway.dialects.shared.history import call_arguments, leave_out, newest_user_turn
-from tokenway.gateway.dialects.shared.images import image_text
+from tokenway.gateway.dialects.shared.parts import join_parts, with_parts
 from tokenway.gateway.dialects.shared.turns import required
 from tokenway.gateway.errors import bad_field
-from tokenway.gateway.image_marks import join_parts
-from tokenway.gateway.schema import Message, ToolCall
+from tokenway.gateway.schema import Attachment, Message, Part, ToolCall
 
 Role = Literal["system", "user", "assistant"]
 _SPEAKERS = {"thinking": "assistant", "redacted_thinking": "assistant", "tool_use": "assistant", "tool_result": "user"}
@@ -36,21 +36,22 @@ class PlainBlock(Struct):
     content: Any = None  # each type of block has its own shape for it
     tool_name: str | None = None
 
-    def plain_text(self, param: str, *, essential: bool) -> str:
+    def parts(self, param: str, *, essential: bool) -> list[Part]:
         match self.type, self.source:
             case "text", _:
-                return required(self.text, f"{param}.text")
+                return [required(self.text, f"{param}.text")]
             case "tool_reference", _:  # its definition is among `tools`, all of which the model sees
-                return f"This tool can now be called: {required(self.tool_name, f'{param}.tool_name')}"
+                return [f"This tool can now be called: {required(self.tool_name, f'{param}.tool_name')}"]
             case "search_result", str(source):
-                return _lines(self.title, source, _text(self.content, f"{param}.content", essential=essential))
+                return _headed([self.title, source], _parts(self.content, f"{param}.content", essential=essential))
             case "document", Source(type="text", data=str(data)):
-                return _lines(self.title, self.context, data)
+                return _headed([self.title, self.context], [data])
             case "document", Source(type="content", content=content):
-                return _lines(self.title, self.context, _text(content, f"{param}.source.content", essential=essential))
+                body = _parts(content, f"{param}.source.content", essential=essential)
+                return _headed([self.title, self.context], body)
             case "image", Source(data=data, url=url):
-                return image_text(self.type, url if data is None else data, param, essential=essential)
-        return image_text(self.type, None, param, essential=essential)
+                return [Attachment(self.type, param, essential, url if data is None else data)]
+        return [Attachment(self.type, param, essential)]
 
 
 class InputBlock(PlainBlock):
@@ -62,7 +63,7 @@ class InputBlock(PlainBlock):
     tool_use_id: str | None = None
     is_error: bool | None = None
 
-    def messages(self, role: Role, param: str, *, newest: bool) -> Iterator[Message]:
+    def messages(self, role: Role, param: str, adjustments: Adjustments, *, newest: bool) -> Iterator[Message]:
         if (speaker := _SPEAKERS.get(self.type, role)) != role:
             raise bad_field(param, f"a {self.type} block belongs in a message whose role is {speaker}")
         match self.type:
@@ -70,20 +71,20 @@ class InputBlock(PlainBlock):
                 if text := self.thinking or omitted_text(self.signature or "", f"{param}.signature"):
                     yield Message("assistant", reasoning=text)
                 elif self.type == "redacted_thinking":
-                    leave_out(self.type, param)
+                    leave_out(self.type, param, adjustments)
             case "tool_use":
-                arguments = call_arguments(self.input, f"{param}.input")
+                arguments = call_arguments(self.input, f"{param}.input", adjustments)
                 call = ToolCall(required(self.name, f"{param}.name"), arguments, required(self.id, f"{param}.id"))
                 yield Message("assistant", tool_calls=[call])
             case "tool_result":
                 call_id = required(self.tool_use_id, f"{param}.tool_use_id")
-                text = _text(self.content, f"{param}.content", essential=False)
+                parts = _parts(self.content, f"{param}.content", essential=False)
                 # Templates have no other place to say that the tool failed.
-                yield Message("tool", f"Error: {text}" if self.is_error else text, tool_call_id=call_id)
+                yield with_parts(Message("tool", tool_call_id=call_id), ["Error: ", *parts] if self.is_error else parts)
             case _ if role == "assistant" and self.type != "text":  # a note here would teach the model to write notes
-                leave_out(self.type, param)
+                leave_out(self.type, param, adjustments)
             case _:
-                yield Message(role, self.plain_text(param, essential=newest))
+                yield with_parts(Message(role), self.parts(param, essential=newest))
 
 
 class Turn(Struct):
@@ -95,35 +96,41 @@ class Turn(Struct):
         has_results = not isinstance(self.content, str) and any(block.type == "tool_result" for block in self.content)
         return "tool" if has_results else self.role
 
-    def messages(self, param: str, *, newest: bool) -> Iterator[Message]:
+    def messages(self, param: str, adjustments: Adjustments, *, newest: bool) -> Iterator[Message]:
         if isinstance(self.content, str):
             yield Message(self.role, self.content)
         else:
             for i, block in enumerate(self.content):
-                yield from block.messages(self.role, f"{param}.content[{i}]", newest=newest)
+                yield from block.messages(self.role, f"{param}.content[{i}]", adjustments, newest=newest)
 
 
-def read_turns(turns: Sequence[Turn]) -> list[Message]:
+def read_turns(turns: Sequence[Turn], adjustments: Adjustments) -> list[Message]:
     before_prefill = turns[:-1] if turns[-1].role == "assistant" else turns
     newest = newest_user_turn([turn.speaker for turn in before_prefill])
-    return [piece for i, turn in enumerate(turns) for piece in turn.messages(f"messages[{i}]", newest=i == newest)]
+    pieces: list[Message] = []
+    for i, turn in enumerate(turns):
+        pieces += turn.messages(f"messages[{i}]", adjustments, newest=i == newest)
+    return pieces
 
 
 def system_messages(system: str | list[PlainBlock]) -> list[Message]:
     blocks = [PlainBlock("text", system)] if isinstance(system, str) else system
-    texts = [block.plain_text(f"system[{i}]", essential=True) for i, block in enumerate(blocks)]
-    return [Message("system", text) for text in texts if text and not _is_billing_header(text)]
+    contents = [block.parts(f"system[{i}]", essential=True) for i, block in enumerate(blocks)]
+    messages = [with_parts(Message("system"), parts) for parts in contents if any(parts)]
+    return [message for message in messages if not _is_billing_header(message.content)]
 
 
-def _text(content: Any, param: str, *, essential: bool) -> str:
+def _parts(content: Any, param: str, *, essential: bool) -> list[Part]:
     if content is None or isinstance(content, str):
-        return content or ""
+        return [content or ""]
     blocks = convert(shallow(content, param), list[PlainBlock], param)
-    return join_parts((block.plain_text(f"{param}[{i}]", essential=essential) for i, block in enumerate(blocks)), "\n")
+    return join_parts((block.parts(f"{param}[{i}]", essential=essential) for i, block in enumerate(blocks)), "\n")
 
 
-def _lines(*texts: str | None) -> str:
-    return "\n".join(filter(None, texts))
+def _headed(lines: Sequence[str | None], body: list[Part]) -> list[Part]:
+    """Puts those of `lines` that are not empty ahead of `body`."""
+    heading = "\n".join(filter(None, lines))
+    return [heading, "\n", *body] if heading and any(body) else [heading, *body]
 
 
 def _is_billing_header(text: str) -> bool:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from tokenway.gateway.dialects.shared.errors import HttpError
+from tokenway.gateway.http_errors import HttpError
 
 _TYPES = {
     401: "authentication_error",

@@ -9,9 +9,9 @@ from msgspec import UNSET, Struct, UnsetType
 from tokenway.gateway.dialects.anthropic.errors import anthropic_error
 from tokenway.gateway.dialects.anthropic.signatures import sign
 from tokenway.gateway.dialects.shared.blocks import Block, BlockWriter
-from tokenway.gateway.dialects.shared.errors import HttpError
 from tokenway.gateway.dialects.shared.writer import Envelope, sse
 from tokenway.gateway.events import Entry, Rollout
+from tokenway.gateway.http_errors import HttpError
 from tokenway.gateway.schema import Usage
 
 StopReason = Literal["end_turn", "stop_sequence", "tool_use", "max_tokens", "model_context_window_exceeded"]
@@ -67,7 +67,8 @@ class TokenCountReply(Struct):
 class MessageWriter(BlockWriter):
     def __init__(self, envelope: Envelope, max_tokens: int | None, *, omits_thinking: bool) -> None:
         super().__init__(needs_a_block=False)
-        self._heading = f"msg_{envelope.id}", envelope.model
+        self.reply_id = f"msg_{envelope.id}"
+        self._heading = self.reply_id, envelope.model
         self._prompt_tokens = len(envelope.prompts[0].ids)
         self._max_tokens = max_tokens
         self._omits_thinking = omits_thinking

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.dialects.chat.writer import ChatWriter
 from tokenway.gateway.dialects.shared.chat_tools import (
     FunctionChoice,
@@ -53,16 +54,16 @@ class ChatBody(Settings, kw_only=True):
         "add_special_tokens": (False, "in chat, the template adds them"),
     }
 
-    def request(self) -> Request:
-        check_verbosity(self.verbosity, "verbosity")
+    def request(self, adjustments: Adjustments) -> Request:
+        check_verbosity(self.verbosity, "verbosity", adjustments)
         if self.web_search_options is not None:
-            leave_out_hosted("web_search", "web_search_options")
+            leave_out_hosted("web_search", "web_search_options", adjustments)
         newer = self.max_completion_tokens is not None
         field_names = {"max_tokens": "max_completion_tokens"} if newer else {}
         if self.functions:
             field_names |= {"tools": "functions", "tool_choice": "function_call"}
         return self.build_request(
-            read_chat(self.messages, self._toolset(), self),
+            read_chat(self.messages, self._toolset(adjustments), self, adjustments),
             max_tokens=self.max_completion_tokens if newer else self.max_tokens,
             top_logprobs=self._alternatives(),
             field_names=field_names,
@@ -80,14 +81,14 @@ class ChatBody(Settings, kw_only=True):
             function_call=bool(self.functions),
         )
 
-    def _toolset(self) -> Toolset:
+    def _toolset(self, adjustments: Adjustments) -> Toolset:
         if self.functions:
             if self.tools:
                 raise bad_field("functions", "cannot be combined with `tools`, which replaces it")
             return read_functions(self.functions, self.function_call)
         if self.function_call not in (None, "none", "auto"):
             raise bad_field("function_call", "needs `functions`: with `tools`, use `tool_choice`")
-        return read_toolset(self.tools, self.tool_choice, self.parallel_tool_calls)
+        return read_toolset(self.tools, adjustments, self.tool_choice, self.parallel_tool_calls)
 
     def _alternatives(self) -> int | None:
         if self.logprobs is None or self.logprobs is False:

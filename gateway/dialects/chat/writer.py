@@ -10,7 +10,6 @@ from tokenway.gateway.dialects.shared.logprobs import (
     LogprobOptions,
     TogetherLogprobs,
     Translator,
-    encode_chat_logprobs,
     prompt_scores,
 )
 from tokenway.gateway.dialects.shared.tools import custom_input
@@ -33,13 +32,12 @@ class ChatWriter(ChunkWriter):
         custom_tools: Collection[str] = (),
         function_call: bool = False,  # the older shape of a call
     ) -> None:
-        self._heading = f"chatcmpl-{envelope.id}", envelope.created, envelope.model
+        self.reply_id = f"chatcmpl-{envelope.id}"
+        self._heading = self.reply_id, envelope.created, envelope.model
         self._prompt = envelope.prompts[0]
-        self._translator = Translator(envelope.spellings, envelope.collect, with_ids=token_ids, options=options)
+        self._translator = Translator(envelope.labels, envelope.collect, with_ids=token_ids, options=options)
         self._custom_tools, self._function_call = custom_tools, function_call
         self._shape, self._echo, self._token_ids, self._include_usage = logprobs, echo, token_ids, include_usage
-        self._token_json = envelope.token_json if logprobs == "openai" and not options.names_by_id else None
-        self._alternatives = options.alternatives
         self._heartbeats = Heartbeats()
         self._calls_sent: dict[int, int] = {}  # by choice, once it has had its first chunk
         self._heads: dict[int, bytes] = {}  # by choice: all that comes before the text, in a chunk of content
@@ -52,10 +50,7 @@ class ChatWriter(ChunkWriter):
 
     def stream(self, event: Event) -> bytes:
         if type(event) is Content and (event.text or event.entries) and (head := self._heads.get(event.index)):
-            if self._token_json is not None:
-                logprobs = encode_chat_logprobs(event.entries, self._token_json, self._alternatives)
-            else:
-                logprobs = encode(self._logprobs(event.entries)) if self._shape else b"null"
+            logprobs = encode(self._logprobs(event.entries))
             return b'%b%b},"logprobs":%b,"finish_reason":null}]}\n\n' % (head, encode(event.text), logprobs)
         if not (self._token_ids or event.index in self._heads):
             empty = self._chunk(wire.ChunkChoice(event.index, wire.Delta(content=""), None, None))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.dialects.completions.reply import CompletionWriter
 from tokenway.gateway.dialects.shared.decoding import raw_prompts
 from tokenway.gateway.dialects.shared.settings import Settings, TopLogprobs
@@ -26,7 +27,7 @@ class CompletionBody(Settings, kw_only=True):
         "prompt_embeds": (None, "give `prompt` as text or ids"),
     }
 
-    def request(self) -> Request:
+    def request(self, adjustments: Adjustments) -> Request:
         return self.build_request(
             raw_prompts(self.prompt, "prompt", MAX_PROMPTS),
             max_tokens=DEFAULT_MAX_TOKENS if self.max_tokens is None else self.max_tokens,

@@ -45,9 +45,10 @@ class CompletionWriter(ChunkWriter):
     def __init__(
         self, envelope: Envelope, *, n: int, echo: bool, token_ids: bool, include_usage: bool, options: LogprobOptions
     ) -> None:
-        self._heading = f"cmpl-{envelope.id}", envelope.created, envelope.model
+        self.reply_id = f"cmpl-{envelope.id}"
+        self._heading = self.reply_id, envelope.created, envelope.model
         self._prompts, self._n = envelope.prompts, n
-        self._translator = Translator(envelope.spellings, envelope.collect, with_ids=token_ids, options=options)
+        self._translator = Translator(envelope.labels, envelope.collect, with_ids=token_ids, options=options)
         self._logprobs = options.alternatives is not None
         self._echo, self._token_ids, self._include_usage = echo, token_ids, include_usage
         self._begun: set[int] = set()

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta
 
 from tokenway.gateway import limits
-from tokenway.gateway.adjustments import adjust
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.dialects.responses.items import InputItem, read_items
 from tokenway.gateway.dialects.responses.options import ReasoningOptions, TextFormat, TextOptions
 from tokenway.gateway.dialects.responses.reply import ResponseReply
@@ -83,9 +83,9 @@ class ResponsesBody(SamplingFields, kw_only=True):
     def items(self) -> list[InputItem]:
         return [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input or []
 
-    def request(self, pieces: Sequence[Message], tools: Sequence[OfferedTool]) -> Request:
+    def request(self, pieces: Sequence[Message], tools: Sequence[OfferedTool], adjustments: Adjustments) -> Request:
         self.refuse_unsupported()
-        self._check_wishes()
+        self._check_wishes(adjustments)
         messages = join_turns([Message("system", self.instructions), *pieces] if self.instructions else pieces)
         if not messages:
             raise bad_field("input", "give a string, or at least one message")
@@ -129,14 +129,14 @@ class ResponsesBody(SamplingFields, kw_only=True):
             previous_response_id=self.previous_response_id,
         )
 
-    def _check_wishes(self) -> None:
-        check_verbosity(self.text.verbosity if self.text else None, "text.verbosity")
+    def _check_wishes(self, adjustments: Adjustments) -> None:
+        check_verbosity(self.text.verbosity if self.text else None, "text.verbosity", adjustments)
         if self.reasoning and self.reasoning.summary not in (None, "auto", "none"):
-            adjust("reasoning.summary", "verbosity", "reasoning comes in full, with no summary")
+            adjustments.add("reasoning.summary", "verbosity", "reasoning comes in full, with no summary")
         if self.truncation not in (None, "disabled"):
-            adjust("truncation", "context", "this server drops nothing: shorten `input`")
+            adjustments.add("truncation", "context", "this server drops nothing: shorten `input`")
         if self.context_management:
-            adjust("context_management", "context", "this server compacts nothing: shorten `input`")
+            adjustments.add("context_management", "context", "this server compacts nothing: shorten `input`")
 
 
 class ResolvedBody:
@@ -149,17 +149,16 @@ class ResolvedBody:
     ) -> None:
         self._body, self._earlier, self._items, self._stores = body, earlier, items, stores
         self._tools: list[OfferedTool] = []
-        self.cache_salt = body.cache_salt
 
-    def request(self) -> Request:
-        pieces, added = read_items(self._earlier, self._items)
-        self._tools = with_added(list(read_tools(self._body.tools or (), "tools")), added)
-        return self._body.request(pieces, self._tools)
+    def request(self, adjustments: Adjustments) -> Request:
+        pieces, added = read_items(self._earlier, self._items, adjustments)
+        self._tools = with_added(list(read_tools(self._body.tools or (), "tools", adjustments)), added)
+        return self._body.request(pieces, self._tools, adjustments)
 
     def writer(self, envelope: Envelope) -> ResponseWriter:
         reply = self._body.blank_reply(f"resp_{envelope.id}", envelope.model, envelope.created)
         reply.store = self._stores
-        self._writer = ResponseWriter(reply, envelope.spellings, self._tools)
+        self._writer = ResponseWriter(reply, envelope.labels, self._tools)
         return self._writer
 
     def finished_reply(self, usage: Usage) -> ResponseReply:

@@ -1,14 +1,19 @@
-"""An overflow in the form from which every release of Codex knows to compact."""
+"""An overflow in the shape from which every release of Codex knows to compact."""
 
 import secrets
 import time
 
 from tokenway.gateway.dialects.responses.body import ResponsesBody
 from tokenway.gateway.dialects.responses.writer import ResponseWriter
-from tokenway.gateway.dialects.shared.errors import HttpError
+from tokenway.gateway.http_errors import HttpError
 
 
-def overflow_stream(body: ResponsesBody, model: str, error: HttpError) -> bytes:
-    """A whole stream that only fails. Older releases read the code in `response.failed`, and not that of a 400."""
+def overflow_stream(body: ResponsesBody, client: str, model: str, error: HttpError) -> bytes | None:
+    """Gives a whole stream that only fails, if `client` is Codex and its prompt is too long.
+
+    Older releases read the code in `response.failed`, and not that of a 400.
+    """
+    if not (error.code == "context_length_exceeded" and body.stream and "codex" in client.lower()):
+        return None
     reply = body.blank_reply(f"resp_{secrets.token_hex(12)}", model, int(time.time()))
-    return ResponseWriter(reply, spellings={}).failure(error)
+    return ResponseWriter(reply, labels={}).failure(error)

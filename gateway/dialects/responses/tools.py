@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.dialects.shared.chat_tools import FunctionName
 from tokenway.gateway.dialects.shared.decoding import shallow
 from tokenway.gateway.dialects.shared.tools import Grammar, allowed_tools, custom_tool, forced_hosted, leave_out_hosted
@@ -42,13 +43,13 @@ class ToolDefinition(Struct, omit_defaults=True):
     def is_hosted(self) -> bool:
         return self.execution != "client" if self.type == TOOL_SEARCH else self.type not in ("function", "custom")
 
-    def offered(self, param: str, namespace: str | None = None) -> Iterator[OfferedTool]:
+    def offered(self, param: str, adjustments: Adjustments, namespace: str | None = None) -> Iterator[OfferedTool]:
         if self.is_hosted:
-            leave_out_hosted(self.type, f"{param}.type")
+            leave_out_hosted(self.type, f"{param}.type", adjustments)
             return
         name = TOOL_SEARCH if self.type == TOOL_SEARCH else required(self.name, f"{param}.name")
         if self.type == "custom":
-            tool = custom_tool(qualified(namespace, name), self.description, self.format, param)
+            tool = custom_tool(qualified(namespace, name), self.description, self.format, param, adjustments)
         else:
             parameters = shallow(self.parameters, f"{param}.parameters")
             tool = Tool(qualified(namespace, name), self.description, parameters, bool(self.strict))
@@ -93,14 +94,14 @@ def qualified(namespace: str | None, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def read_tools(tools: Sequence[ToolOrNamespace], param: str) -> Iterator[OfferedTool]:
+def read_tools(tools: Sequence[ToolOrNamespace], param: str, adjustments: Adjustments) -> Iterator[OfferedTool]:
     for i, tool in enumerate(tools):
         if tool.type == "namespace":
             namespace = required(tool.name, f"{param}[{i}].name")
             for j, member in enumerate(required(tool.tools, f"{param}[{i}].tools")):
-                yield from member.offered(f"{param}[{i}].tools[{j}]", namespace)
+                yield from member.offered(f"{param}[{i}].tools[{j}]", adjustments, namespace)
         else:
-            yield from tool.offered(f"{param}[{i}]")
+            yield from tool.offered(f"{param}[{i}]", adjustments)
 
 
 def with_added(listed: Sequence[OfferedTool], added: Sequence[OfferedTool]) -> list[OfferedTool]:

@@ -30,21 +30,23 @@ from tokenway.gateway.dialects.responses.reply import (
 )
 from tokenway.gateway.dialects.responses.tools import TOOL_SEARCH, OfferedTool
 from tokenway.gateway.dialects.shared.blocks import Block, BlockWriter
-from tokenway.gateway.dialects.shared.errors import HttpError, openai_error
+from tokenway.gateway.dialects.shared.errors import openai_error
 from tokenway.gateway.dialects.shared.logprobs import Translator
 from tokenway.gateway.dialects.shared.tools import custom_input
 from tokenway.gateway.dialects.shared.writer import sse
 from tokenway.gateway.events import Entry
-from tokenway.gateway.schema import Spellings, Tool, ToolCall, Usage
+from tokenway.gateway.http_errors import HttpError
+from tokenway.gateway.schema import TokenLabels, Tool, ToolCall, Usage
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "function": "fc", "custom": "ctc", TOOL_SEARCH: "tsc"}
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, reply: ResponseReply, spellings: Spellings, tools: Sequence[OfferedTool] = ()) -> None:
+    def __init__(self, reply: ResponseReply, labels: TokenLabels, tools: Sequence[OfferedTool] = ()) -> None:
         super().__init__(needs_a_block=True)
+        self.reply_id = reply.id
         self._reply = reply
-        self._translator = Translator(spellings)
+        self._translator = Translator(labels)
         self._tools = {each.tool.name: each for each in tools}
         self._sent = 0
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from tokenway.gateway import limits
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.dialects.shared.decoding import shallow
 from tokenway.gateway.dialects.shared.tools import Grammar, allowed_tools, custom_tool, forced_hosted, leave_out_hosted
 from tokenway.gateway.dialects.shared.turns import required
@@ -38,14 +39,14 @@ class ToolBody(Struct):
     function: Function | None = None
     custom: Custom | None = None
 
-    def tool(self, param: str) -> Tool | None:
+    def tool(self, param: str, adjustments: Adjustments) -> Tool | None:
         if self.type == "function":
             return required(self.function, f"{param}.function").tool()
         if self.type == "custom":
             custom = required(self.custom, f"{param}.custom")
             grammar = custom.format.grammar if custom.format else None
-            return custom_tool(custom.name, custom.description, grammar, f"{param}.custom")
-        leave_out_hosted(self.type, f"{param}.type")
+            return custom_tool(custom.name, custom.description, grammar, f"{param}.custom", adjustments)
+        leave_out_hosted(self.type, f"{param}.type", adjustments)
         return None
 
 
@@ -83,8 +84,10 @@ ToolChoice = Literal["none", "auto", "required"] | ChoiceBody
 FunctionChoice = Literal["none", "auto"] | Named
 
 
-def read_toolset(tools: Tools | None, choice: ToolChoice | None = None, parallel: bool | None = None) -> Toolset:
-    offered = [tool for i, body in enumerate(tools) if (tool := body.tool(f"tools[{i}]"))] if tools else []
+def read_toolset(
+    tools: Tools | None, adjustments: Adjustments, choice: ToolChoice | None = None, parallel: bool | None = None
+) -> Toolset:
+    offered = [tool for i, body in enumerate(tools or ()) if (tool := body.tool(f"tools[{i}]", adjustments))]
     if not isinstance(choice, ChoiceBody):
         return Toolset(offered, choice or "auto", parallel=parallel is not False)
     if choice.type != "allowed_tools":

@@ -5,15 +5,15 @@ from typing import Annotated, Any, Literal, Protocol
 from msgspec import Meta, Struct
 
 from tokenway.gateway import limits
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.dialects.shared.chat_tools import Tools, read_toolset
 from tokenway.gateway.dialects.shared.decoding import shallow
 from tokenway.gateway.dialects.shared.history import call_arguments, leave_out, newest_user_turn
-from tokenway.gateway.dialects.shared.images import image_text
+from tokenway.gateway.dialects.shared.parts import join_parts, with_parts
 from tokenway.gateway.dialects.shared.tools import custom_arguments
 from tokenway.gateway.dialects.shared.turns import required
 from tokenway.gateway.errors import bad_field
-from tokenway.gateway.image_marks import join_parts
-from tokenway.gateway.schema import CacheSalt, Chat, Message, ToolCall, Toolset
+from tokenway.gateway.schema import Attachment, CacheSalt, Chat, Message, Part, ToolCall, Toolset
 
 
 class ImageUrl(Struct):
@@ -21,24 +21,24 @@ class ImageUrl(Struct):
     detail: str | None = None
 
 
-class Part(Struct):
+class ContentPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
     image_url: ImageUrl | str | None = None
 
-    def media(self, param: str, *, essential: bool) -> str:
+    def attachment(self, param: str, *, essential: bool) -> Attachment:
         if isinstance(image := self.image_url, ImageUrl):
-            return image_text(self.type, image.url, param, essential=essential, detail=image.detail)
-        return image_text(self.type, image, param, essential=essential)
+            return Attachment(self.type, param, essential, image.url, image.detail)
+        return Attachment(self.type, param, essential, image)
 
 
 class FunctionCall(Struct):
     name: str
     arguments: Any = None  # text, or the object itself
 
-    def call(self, call_id: str, param: str) -> ToolCall:
-        return ToolCall(self.name, call_arguments(self.arguments, f"{param}.arguments"), call_id)
+    def call(self, call_id: str, param: str, adjustments: Adjustments) -> ToolCall:
+        return ToolCall(self.name, call_arguments(self.arguments, f"{param}.arguments", adjustments), call_id)
 
 
 class CustomCall(Struct):
@@ -51,15 +51,15 @@ class CallBody(Struct):
     custom: CustomCall | None = None
     id: str | None = None
 
-    def call(self, param: str) -> ToolCall:
+    def call(self, param: str, adjustments: Adjustments) -> ToolCall:
         if self.custom:
             return ToolCall(self.custom.name, custom_arguments(self.custom.input or ""), self.id or "")
-        return required(self.function, f"{param}.function").call(self.id or "", f"{param}.function")
+        return required(self.function, f"{param}.function").call(self.id or "", f"{param}.function", adjustments)
 
 
 class MessageBody(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
@@ -71,37 +71,45 @@ class MessageBody(Struct):
     token_ids: list[int] | None = None
     trajectory_digest: str | None = None
 
-    def message(self, position: int, *, newest: bool) -> Message:
-        text = self.content if isinstance(self.content, str) else self._text(f"messages[{position}].content", newest)
+    def message(self, position: int, adjustments: Adjustments, *, newest: bool) -> Message:
+        param = f"messages[{position}]"
+        parts = self._parts(f"{param}.content", adjustments, newest=newest)
         if self.role == "function":  # the older calls have no ids: a result answers the message before it
-            return Message("tool", text, self.name, tool_call_id=f"call_{position - 1}")
-        calls = [call.call(f"messages[{position}].tool_calls[{i}]") for i, call in enumerate(self.tool_calls or ())]
+            return with_parts(Message("tool", name=self.name, tool_call_id=f"call_{position - 1}"), parts)
+        calls = [call.call(f"{param}.tool_calls[{i}]", adjustments) for i, call in enumerate(self.tool_calls or ())]
         if self.function_call and not calls:
-            calls = [self.function_call.call(f"call_{position}", f"messages[{position}].function_call")]
+            calls = [self.function_call.call(f"call_{position}", f"{param}.function_call", adjustments)]
         if self.audio:
-            leave_out("audio", f"messages[{position}].audio")
-        role = "system" if self.role == "developer" else self.role
-        reasoning = self.reasoning_content or self.reasoning
-        return Message(
-            role, text, self.name, reasoning, calls, self.tool_call_id, self.token_ids, self.trajectory_digest
+            leave_out("audio", f"{param}.audio", adjustments)
+        message = Message(
+            role="system" if self.role == "developer" else self.role,
+            name=self.name,
+            reasoning=self.reasoning_content or self.reasoning,
+            tool_calls=calls,
+            tool_call_id=self.tool_call_id,
+            token_ids=self.token_ids,
+            trajectory_digest=self.trajectory_digest,
         )
+        return with_parts(message, parts)
 
-    def _text(self, param: str, newest: bool) -> str:
-        if not isinstance(self.content, list):
+    def _parts(self, param: str, adjustments: Adjustments, *, newest: bool) -> list[Part]:
+        if isinstance(self.content, str):
+            return [self.content]
+        if self.content is None:
             if self.role in ("system", "developer", "user"):
                 raise bad_field(param, f"a {self.role} message must have content")
-            return self.refusal or ""
-        texts = []
+            return [self.refusal or ""]
+        parts: list[Part] = []
         for i, part in enumerate(self.content):
             if part.type in ("text", "input_text", "output_text"):
-                texts.append(required(part.text, f"{param}[{i}].text"))
+                parts.append(required(part.text, f"{param}[{i}].text"))
             elif part.type == "refusal":
-                texts.append(required(part.refusal, f"{param}[{i}].refusal"))
+                parts.append(required(part.refusal, f"{param}[{i}].refusal"))
             elif self.role == "assistant":  # a note here would teach the model to write notes
-                leave_out(part.type, f"{param}[{i}]")
+                leave_out(part.type, f"{param}[{i}]", adjustments)
             else:
-                texts.append(part.media(f"{param}[{i}]", essential=newest))
-        return join_parts(texts, "\n")
+                parts.append(part.attachment(f"{param}[{i}]", essential=newest))
+        return join_parts(([part] for part in parts), "\n")
 
 
 Messages = Annotated[list[MessageBody], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
@@ -117,7 +125,7 @@ class TemplateFields(Protocol):
     enable_thinking: bool | None
 
 
-def read_chat(messages: Messages, toolset: Toolset, body: TemplateFields) -> Chat:
+def read_chat(messages: Messages, toolset: Toolset, body: TemplateFields, adjustments: Adjustments) -> Chat:
     if body.continue_final_message and body.add_generation_prompt:
         raise bad_field("continue_final_message", "cannot be combined with add_generation_prompt")
     variables = body.chat_template_kwargs
@@ -126,7 +134,7 @@ def read_chat(messages: Messages, toolset: Toolset, body: TemplateFields) -> Cha
     roles = [message.role for message in messages]
     newest = newest_user_turn(roles[:-1] if body.continue_final_message and roles[-1] == "assistant" else roles)
     return Chat(
-        [message.message(position, newest=position == newest) for position, message in enumerate(messages)],
+        [message.message(i, adjustments, newest=i == newest) for i, message in enumerate(messages)],
         toolset,
         continue_final_message=bool(body.continue_final_message),
         add_generation_prompt=body.add_generation_prompt is not False,
@@ -147,9 +155,9 @@ class MessagesOrPrompt(Struct, kw_only=True):
     enable_thinking: bool | None = None
     cache_salt: CacheSalt | None = None
 
-    def model_input(self) -> Chat | str | list[int]:
+    def model_input(self, adjustments: Adjustments) -> Chat | str | list[int]:
         if self.messages is not None and self.prompt is None:
-            return read_chat(self.messages, read_toolset(self.tools), self)
+            return read_chat(self.messages, read_toolset(self.tools, adjustments), self, adjustments)
         if self.messages is not None or self.prompt is None:
             raise bad_field("messages", "give either `messages` or `prompt`")
         return self.prompt

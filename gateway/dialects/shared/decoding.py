@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar
 import msgspec
 from msgspec import Struct
 
-from tokenway.gateway.adjustments import adjust
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.errors import InvalidRequestError, bad_field
 from tokenway.gateway.limits import MAX_CONTAINERS, MAX_NESTING, MAX_STRINGS, MAX_VALUES
 
@@ -20,11 +20,11 @@ _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2
 _HALF_PAIR = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 
 
-def decode(raw: bytes, body_type: type[T]) -> T:
+def decode(raw: bytes, body_type: type[T], adjustments: Adjustments) -> T:
     if len(raw) > MAX_CONTAINERS:
         _count_values(raw)
     try:
-        return _parse(raw.removeprefix(BOM_UTF8), body_type)
+        return _parse(raw.removeprefix(BOM_UTF8), body_type, adjustments)
     except msgspec.ValidationError as error:
         if located := _LOCATED.fullmatch(str(error)):
             raise bad_field(located["path"].removesuffix("[...]"), f"{located['cause']:.300}") from None
@@ -79,25 +79,46 @@ def _count_values(raw: bytes) -> None:
                 raise InvalidRequestError(f"the body holds more than {most} {what}", code="body_too_large")
 
 
-def _parse(raw: bytes, body_type: type[T], *, strict: bool = True) -> T:
-    """A regular body is parsed once. Only one that fails pays for the second tries."""
+def _parse(raw: bytes, body_type: type[T], adjustments: Adjustments) -> T:
+    """Parses a body, and once more if it has half of a surrogate pair."""
     try:
-        return msgspec.json.decode(raw, type=body_type, strict=strict)
-    except msgspec.ValidationError as error:
-        if not (strict and "got `float`" in str(error)):
-            raise
-        return _parse(raw, body_type, strict=False)  # which takes 40.0 for 40
+        return _parse_taking_whole_floats(raw, body_type)
+    except msgspec.ValidationError:
+        raise
     except msgspec.DecodeError:
         if not (mended := mend_surrogates(raw)):
             raise
-        body = _parse(mended, body_type, strict=strict)
-        # The fields that held one are those that change with the replacement.
-        fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-        one, other = fields(mended), fields(mend_surrogates(raw, b"?") or mended)
-        for name in getattr(body_type, "__struct_fields__", ()):
-            if one.get(name) != other.get(name):
-                adjust(name, "unicode", "holds half of a surrogate pair")
-        return body
+    body = _parse_taking_whole_floats(mended, body_type)
+    # The fields that had one are those that change with the replacement.
+    fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+    one = fields(mended)
+    other = fields(mend_surrogates(raw, b"?") or mended)
+    for name in getattr(body_type, "__struct_fields__", ()):
+        if one.get(name) != other.get(name):
+            adjustments.add(name, "unicode", "holds half of a surrogate pair")
+    return body
+
+
+def _parse_taking_whole_floats(raw: bytes, body_type: type[T]) -> T:
+    """Parses a body in which 40.0 may stand for 40. A body with no such number is parsed just once."""
+    try:
+        return msgspec.json.decode(raw, type=body_type)
+    except msgspec.ValidationError as error:
+        if "got `float`" not in str(error):
+            raise
+    # msgspec's lax mode takes 40.0, but also "40" and "true". So a copy with integers has to pass strictly first.
+    # The copy itself is not used, since 1.0 must stay 1.0 in free-form JSON, such as a call's arguments.
+    with_integers = msgspec.json.encode(_decode_whole_floats_as_integers(raw))
+    msgspec.json.decode(with_integers, type=body_type)
+    return msgspec.json.decode(raw, type=body_type, strict=False)
+
+
+def _integer_if_whole(literal: str) -> int | msgspec.Raw:
+    number = float(literal)
+    return int(number) if number.is_integer() and abs(number) <= 2**53 else msgspec.Raw(literal)
+
+
+_decode_whole_floats_as_integers = msgspec.json.Decoder(float_hook=_integer_if_whole).decode
 
 
 def shallow(value: T, param: str) -> T:
@@ -130,8 +151,6 @@ class Refusing(Struct, kw_only=True):
     REFUSED: ClassVar[Mapping[str, tuple[object, str]]] = {}  # field: (the harmless value, what to do instead)
 
     def refuse_unsupported(self) -> None:
-        if [*map(self.__getattribute__, self.REFUSED)].count(None) == len(self.REFUSED):  # as in most requests
-            return
         for field, (harmless, remedy) in self.REFUSED.items():
             value = getattr(self, field)
             if value is not None and value != harmless:

@@ -1,15 +1,14 @@
 """The one translator from raw logprobs to every shape that clients read."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 from msgspec import Struct
-from msgspec.json import encode
 
 from tokenway.backends import Score
 from tokenway.gateway.dialects.shared.writer import Collect
 from tokenway.gateway.events import Entry, Event, PromptScores
-from tokenway.gateway.schema import Prompt, Spellings
+from tokenway.gateway.schema import Prompt, TokenLabels
 
 FLOOR = -9999.0  # stands for minus infinity, which JSON lacks
 
@@ -76,13 +75,13 @@ def finite(logprob: float) -> float:
 class Translator:
     def __init__(
         self,
-        spellings: Spellings,
+        labels: TokenLabels,
         collect: Collect = list,
         *,
         with_ids: bool = False,
         options: LogprobOptions = DEFAULT_OPTIONS,
     ) -> None:
-        self._spellings, self._collect = spellings, collect
+        self._labels, self._collect = labels, collect
         self._with_ids = with_ids
         self._options = options
 
@@ -90,17 +89,17 @@ class Translator:
         return list(map(self._name, ids))
 
     def tokens(self, entries: Sequence[Entry]) -> list[TokenLogprob]:
-        spell = self._spell_by_id if self._options.names_by_id else self._spellings.__getitem__
+        label = self._label_by_id if self._options.names_by_id else self._labels.__getitem__
         with_ids, most = self._with_ids, self._options.alternatives
         tokens = []
         for entry in entries:
             top = []
             for token_id, logprob in entry.score.top[:most]:
-                name, data = spell(token_id)
+                name, data = label(token_id)
                 top.append(
                     Alternative(name, logprob if logprob > FLOOR else FLOOR, data, token_id if with_ids else None)
                 )
-            name, data = spell(entry.id)
+            name, data = label(entry.id)
             tokens.append(TokenLogprob(name, finite(entry.score.logprob), data, top, entry.id if with_ids else None))
         return tokens
 
@@ -146,7 +145,7 @@ class Translator:
         top: dict[str, float] = {}
         for token_id, logprob in score.top[: self._options.alternatives]:
             name = self._name(token_id)
-            # Two tokens can be spelled alike: SentencePiece has both "A" and <0x41>.
+            # Two tokens can have one name: SentencePiece has both "A" and <0x41>.
             top[f"token_id:{token_id}" if name in top else name] = finite(logprob)
         return top
 
@@ -154,27 +153,15 @@ class Translator:
         ranks = {each: rank for rank, (each, _) in enumerate(score.top, 1)}
         logprobs = {token_id: score.logprob, **dict(score.top[: self._options.prompt_alternatives])}
         return {
-            each: RankedLogprob(finite(logprob), ranks.get(each), self._spellings[each][0])
+            each: RankedLogprob(finite(logprob), ranks.get(each), self._labels[each][0])
             for each, logprob in logprobs.items()
         }
 
     def _name(self, token_id: int) -> str:
-        return f"token_id:{token_id}" if self._options.names_by_id else self._spellings[token_id][0]
+        return f"token_id:{token_id}" if self._options.names_by_id else self._labels[token_id][0]
 
-    def _spell_by_id(self, token_id: int) -> tuple[str, Sequence[int]]:
-        return self._name(token_id), self._spellings[token_id][1]
-
-
-def encode_chat_logprobs(entries: Iterable[Entry], token_json: Mapping[int, bytes], alternatives: int | None) -> bytes:
-    """The JSON of ChatLogprobs for a chunk of a stream, joined from prepared bytes."""
-    content = []
-    for entry in entries:
-        top = []
-        for token, logprob in entry.score.top[:alternatives]:
-            top.append(token_json[token] % encode(logprob if logprob > FLOOR else FLOOR))
-        chosen = token_json[entry.id] % encode(finite(entry.score.logprob))
-        content.append(b'%b,"top_logprobs":[%b]}' % (chosen[:-1], b",".join(top)))
-    return b'{"content":[%b],"refusal":null}' % b",".join(content)
+    def _label_by_id(self, token_id: int) -> tuple[str, Sequence[int]]:
+        return self._name(token_id), self._labels[token_id][1]
 
 
 def prompt_scores(first: Event) -> Sequence[Score]:

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from tokenway.backends import Constraint
 from tokenway.gateway import limits
-from tokenway.gateway.adjustments import adjust
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.dialects.shared.decoding import Refusing, shallow
 from tokenway.gateway.dialects.shared.logprobs import LogprobOptions
 from tokenway.gateway.dialects.shared.writer import encode
@@ -49,9 +49,9 @@ def unless_minus_one(value: int | None) -> int | None:
     return None if value == -1 else value
 
 
-def check_verbosity(verbosity: str | None, param: str) -> None:
+def check_verbosity(verbosity: str | None, param: str, adjustments: Adjustments) -> None:
     if verbosity not in (None, "medium"):
-        adjust(param, "verbosity", "this model has no setting for it")
+        adjustments.add(param, "verbosity", "this model has no setting for it")
 
 
 class StreamOptions(Struct):
@@ -99,6 +99,7 @@ class SamplingFields(Refusing, kw_only=True):
     seed: int | None = None
     logit_bias: LogitBias | None = None
     cache_salt: CacheSalt | None = None
+    user: Any = None  # the client's name for its end user, which goes into the log
 
     def sampling(self) -> SamplingChoices:
         return SamplingChoices(

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tokenway.gateway.adjustments import adjust
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.dialects.shared.writer import encode
 from tokenway.gateway.errors import InvalidRequestError, bad_field
 from tokenway.gateway.schema import Tool
@@ -24,10 +24,14 @@ class Grammar(Struct, omit_defaults=True):
     definition: str | None = None
 
 
-def custom_tool(name: str, description: str | None, grammar: Grammar | None, param: str) -> Tool:
+def custom_tool(
+    name: str, description: str | None, grammar: Grammar | None, param: str, adjustments: Adjustments
+) -> Tool:
     """A tool that takes free text. Models are trained on functions, so it becomes one with a single argument."""
     if grammar and grammar.definition:
-        adjust(f"{param}.format", "grammar", "a custom tool's grammar can be shown to the model, but not enforced")
+        adjustments.add(
+            f"{param}.format", "grammar", "a custom tool's grammar can be shown to the model, but not enforced"
+        )
         rule = f"`input` must follow this {grammar.syntax or 'lark'} grammar:\n{grammar.definition}"
         description = f"{description}\n\n{rule}" if description else rule
     return Tool(name, description, _CUSTOM_PARAMETERS)
@@ -44,8 +48,8 @@ def custom_input(arguments: str) -> str:
     return text if isinstance(text, str) else arguments
 
 
-def leave_out_hosted(tool_type: str, param: str) -> None:
-    adjust(param, "hosted_tool", _not_hosted(tool_type))
+def leave_out_hosted(tool_type: str, param: str, adjustments: Adjustments) -> None:
+    adjustments.add(param, "hosted_tool", _not_hosted(tool_type))
 
 
 def forced_hosted(tool_type: str, param: str) -> InvalidRequestError:

@@ -5,8 +5,8 @@ from itertools import groupby
 from operator import attrgetter
 from typing import TypeVar
 
+from tokenway.gateway.dialects.shared.parts import join_parts, parts_of, with_parts
 from tokenway.gateway.errors import bad_field
-from tokenway.gateway.image_marks import join_parts
 from tokenway.gateway.schema import Message
 
 T = TypeVar("T")
@@ -20,10 +20,10 @@ def join_turns(pieces: Iterable[Message]) -> list[Message]:
         if role == "tool":
             turns += same
         else:
-            content = join_parts((piece.content for piece in same if piece.content), "\n\n")
+            parts = join_parts(filter(None, map(parts_of, same)), "\n\n")
             reasoning = "\n\n".join(piece.reasoning for piece in same if piece.reasoning)
             calls = [call for piece in same for call in piece.tool_calls]
-            turns.append(Message(role, content, reasoning=reasoning or None, tool_calls=calls))
+            turns.append(with_parts(Message(role, reasoning=reasoning or None, tool_calls=calls), parts))
     return turns
 
 

@@ -1,15 +1,17 @@
 """What every dialect of generation provides, and the pieces of wire format that they share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import msgspec
 from msgspec import Struct
 
-from tokenway.gateway.dialects.shared.errors import HttpError, openai_error
+from tokenway.gateway.adjustments import Adjustments
+from tokenway.gateway.dialects.shared.errors import openai_error
 from tokenway.gateway.events import Content, Event, Finish
-from tokenway.gateway.schema import Prompt, Request, Spellings, Usage
+from tokenway.gateway.http_errors import HttpError
+from tokenway.gateway.schema import Prompt, Request, TokenLabels, Usage
 
 encode = msgspec.json.Encoder().encode
 
@@ -51,13 +53,14 @@ class Envelope(Struct, frozen=True):
     model: str
     created: int
     prompts: Sequence[Prompt]
-    spellings: Spellings
-    token_json: Mapping[int, bytes]
+    labels: TokenLabels
     collect: Collect = list  # makes the lists that have an item for each token of a prompt
 
 
 class Writer(ABC):
     """Encodes one reply: either `whole`, or `stream` for each event and then `closing`."""
+
+    reply_id: str
 
     @abstractmethod
     def whole(self, choices: Sequence[Sequence[Event]], usage: Usage) -> object: ...
@@ -91,8 +94,6 @@ class ChunkWriter(Writer):
 
 
 class GenerationBody(Protocol):
-    cache_salt: str | None
-
-    def request(self) -> Request: ...
+    def request(self, adjustments: Adjustments) -> Request: ...
 
     def writer(self, envelope: Envelope) -> Writer: ...

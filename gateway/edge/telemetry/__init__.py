@@ -1,1 +1,1 @@
-"""Metrics and traces."""
+"""Logs, metrics and traces."""

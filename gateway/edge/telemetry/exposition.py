@@ -5,12 +5,11 @@ import os
 import tempfile
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import prometheus_client
 from prometheus_client import Metric, multiprocess, values
 from prometheus_client.registry import Collector
-from starlette.requests import Request
+from prometheus_client.samples import Sample
 from starlette.responses import Response
 
 from tokenway.gateway.edge.telemetry.metrics import GONE, Metrics
@@ -20,21 +19,24 @@ _FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 
 @contextmanager
 def shared_between_workers() -> Iterator[Callable[[int], None]]:
-    """Workers forked in this block count into files, which outlive them. Yields what to call with a dead one's pid."""
+    """Makes workers that are forked in this block count into files, so that any of them can answer a scrape for all.
+
+    It yields the function to call with the pid of a worker that has ended.
+    """
     with tempfile.TemporaryDirectory(prefix="tokenway-metrics-") as folder:
         os.environ[_FOLDER] = folder
-        pid = cache(os.getpid)  # it is asked for on every increment
-        os.register_at_fork(after_in_child=pid.cache_clear)
-        values.ValueClass = values.MultiProcessValue(pid)  # type: ignore[no-untyped-call]  # the import chose another
+        # The library chose its kind of value when it was imported, before that variable was set.
+        values.ValueClass = values.MultiProcessValue()  # type: ignore[no-untyped-call]
         yield multiprocess.mark_process_dead
 
 
-def metrics_page(metrics: Metrics, *, workers: int) -> Callable[[Request], Awaitable[Response]]:
+def metrics_page(metrics: Metrics, *, workers: int) -> Callable[[], Awaitable[Response]]:
+    """Gives the function that answers a scrape."""
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     source = multiprocess.MultiProcessCollector(None) if workers > 1 else metrics.registry  # type: ignore[no-untyped-call]
     page = _WithoutTheDeparted(source.collect)
 
-    async def scrape(_: Request) -> Response:
+    async def scrape() -> Response:
         metrics.sample()
         text = await asyncio.to_thread(prometheus_client.generate_latest, page)
         return Response(text, media_type="text/plain; version=0.0.4")
@@ -43,15 +45,16 @@ def metrics_page(metrics: Metrics, *, workers: int) -> Callable[[Request], Await
 
 
 class _WithoutTheDeparted(Collector):
-    """Discovered replicas come and go for ever, and a series cannot be taken out of a worker's file."""
+    """Leaves out the series of replicas and models that have gone, since none can be taken out of a worker's file."""
 
     def __init__(self, collect: Callable[[], Iterable[Metric]]) -> None:
         self._collect = collect
 
     def collect(self) -> list[Metric]:
         families = list(self._collect())
+        # A replica that has gone is left with a capacity of 0.
         present = {
-            (sample.labels["model"], sample.labels["replica"])
+            _replica_of(sample)
             for family in families
             if family.name == "tokenway_replica_capacity"
             for sample in family.samples
@@ -59,7 +62,11 @@ class _WithoutTheDeparted(Collector):
         }
         for family in families:
             if family.name.startswith("tokenway_replica_"):
-                family.samples = [it for it in family.samples if (it.labels["model"], it.labels["replica"]) in present]
+                family.samples = [sample for sample in family.samples if _replica_of(sample) in present]
             elif family.name == "tokenway_model_up":
-                family.samples = [it for it in family.samples if it.value != GONE]
+                family.samples = [sample for sample in family.samples if sample.value != GONE]
         return families
+
+
+def _replica_of(sample: Sample) -> tuple[str, str]:
+    return sample.labels["model"], sample.labels["replica"]

@@ -13,9 +13,14 @@ LAGS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
 
 
 class Instruments:
+    """The metrics, in a registry of their own. Each is made from its name, its help text and its labels."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        counter, gauge, histogram, summary = self._counter, self._gauge, self._histogram, self._summary
+        counter = self._counter
+        gauge = self._gauge
+        histogram = self._histogram
+        summary = self._summary
 
         self.requests = counter("requests", "Finished requests.", "model", "route", "outcome")
         self.refusals = counter("refusals", "Requests that were turned away.", "model", "reason")
@@ -53,6 +58,17 @@ class Instruments:
         self.replica_failures = counter("replica_failures", "Sequences retried or moved because of it.", *replica)
         self.replica_first_token = summary("replica_time_to_first_token_seconds", "Without the queue.", *replica)
         self.replica_pace = summary("replica_time_per_token_seconds", "After the first token.", *replica)
+        self.of_replicas = (
+            self.replica_up,
+            self.replica_draining,
+            self.replica_tier,
+            self.replica_running,
+            self.replica_capacity,
+            self.replica_requests,
+            self.replica_failures,
+            self.replica_first_token,
+            self.replica_pace,
+        )
 
         checkpoint = ("model", "checkpoint")
         self.checkpoint_requests = counter("checkpoint_requests", "Requests that ended on it.", *checkpoint, "outcome")
@@ -72,6 +88,7 @@ class Instruments:
         return Counter(f"tokenway_{name}_total", meaning, labels, registry=self.registry)
 
     def _gauge(self, name: str, meaning: str, mode: Literal["livesum", "livemin", "livemax"], *labels: str) -> Gauge:
+        """`mode` says how the figures of the workers that are alive become one."""
         return Gauge(f"tokenway_{name}", meaning, labels, registry=self.registry, multiprocess_mode=mode)
 
     def _histogram(self, name: str, meaning: str, buckets: Sequence[float], *labels: str) -> Histogram:

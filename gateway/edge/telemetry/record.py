@@ -7,40 +7,82 @@ from msgspec import Struct, field
 
 from tokenway.gateway.adjustments import Adjustment
 from tokenway.gateway.core import Generation, Work
-from tokenway.gateway.fleet import Placement
+from tokenway.gateway.fleet import Lease, Placement
 from tokenway.gateway.schema import Request, Usage
 
 Outcome = Literal["ok", "refused", "error", "cancelled"]
+CLIENT_LEFT = 499  # as a status, after nginx
+MOST_ATTEMPTS = 64  # that are told of one request. A large batch has thousands
+_LONGEST_USER = 256
+
+
+class AttemptRecord(Struct, frozen=True):
+    """One stay of one choice on one replica."""
+
+    choice: int  # or the candidate, or 0 for a batch
+    replica: str
+    began: float
+    ended: float
+    cause: str | None  # of its failure, in fixed words
 
 
 class Record(Struct, kw_only=True):
-    """Only `request_id`, `request` and the causes of `adjustments` hold a client's text."""
+    """One request. Only `request_id`, `user`, `request` and the causes of `adjustments` have a client's text."""
 
     request_id: str
     route: str
-    started: float  # times are from time.monotonic
-    first_token: float | None = None
-    ended: float = 0.0
-    model: str | None = None  # its configured name, never an alias
+    reply_id: str | None = None  # the `id` in its reply's body
+    trace_id: str | None = None
     key: str | None = None  # its name
+    user: str | None = None  # the client's name for its end user
+    model: str | None = None  # its configured name, never an alias
     request: Request | None = None
-    status: int = 200  # of the error, even one sent in mid-stream; 499 when the client has left
-    code: str | None = None
-    usage: Usage = field(default_factory=Usage)  # what was spent, whatever the outcome
-    finishes: Sequence[str] = ()
-    placement: Placement = Placement()
-    adjustments: Sequence[Adjustment] = ()
     is_poll: bool = False  # an answered request for the status
 
+    # Times are from time.monotonic.
+    started: float
+    first_token: float | None = None
+    ended: float = 0.0
+
+    status: int = 200  # of the error, even one sent in mid-stream
+    code: str | None = None
+    usage: Usage = field(default_factory=Usage)  # what was spent, whatever the outcome
+    finishes: Sequence[str] = ()  # of the choices that finished
+    placement: Placement = Placement()
+    attempts: Sequence[AttemptRecord] = ()
+    adjustments: Sequence[Adjustment] = ()
+
+    def note_user(self, user: object) -> None:
+        if isinstance(user, str | int):
+            self.user = str(user)[:_LONGEST_USER]
+
     def note(self, work: Work) -> None:
-        self.usage, self.placement = work.usage, work.placement
+        """Takes over what the engines' work came to, once it has ended."""
+        self.usage = work.usage
+        self.placement = work.placement
+        self.attempts = _attempts_of(work.leases)
         if isinstance(work, Generation):
-            self.request, self.first_token, self.finishes = work.request, work.first_token_at, work.finishes
+            self.request = work.request
+            self.first_token = work.first_token_at
+            self.finishes = work.finishes
 
     @property
     def outcome(self) -> Outcome:
-        if self.status == 499:
+        if self.status == CLIENT_LEFT:
             return "cancelled"
         if self.status < 400:
             return "ok"
         return "refused" if self.status < 500 or self.code == "overloaded" else "error"
+
+
+def _attempts_of(leases: Sequence[Lease]) -> list[AttemptRecord]:
+    """The attempts of each choice in turn. Choices that met a failure come first, so that they are not cut off."""
+    troubled: list[AttemptRecord] = []
+    smooth: list[AttemptRecord] = []
+    for choice, lease in enumerate(leases):
+        records = troubled if any(attempt.failure for attempt in lease.attempts) else smooth
+        for attempt in lease.attempts:
+            cause = attempt.failure.cause if attempt.failure else None
+            ended = attempt.ended or attempt.began
+            records.append(AttemptRecord(choice, attempt.replica.name, attempt.began, ended, cause))
+    return [*troubled, *smooth][:MOST_ATTEMPTS]

@@ -12,68 +12,91 @@ from tokenway.gateway.fleet import ReplicaStatus
 
 
 class ModelSeries:
-    def __init__(self, of: Instruments, model: str) -> None:
-        self.up = of.model_up.labels(model)
-        self.running = of.running.labels(model)
-        self.queued = of.queued.labels(model)
-        self.first_token = of.first_token.labels(model)
-        self.pace = of.pace.labels(model)
-        self.queue_wait = of.queue_wait.labels(model)
-        self.routed = {True: of.routed.labels(model, "hit"), False: of.routed.labels(model, "miss")}
-        self.retries = of.retries.labels(model)
-        self.failovers = of.failovers.labels(model)
-        self.ejections = of.ejections.labels(model)
+    """Those that are labelled with a model alone."""
+
+    def __init__(self, instruments: Instruments, model: str) -> None:
+        self.up = instruments.model_up.labels(model)
+        self.running = instruments.running.labels(model)
+        self.queued = instruments.queued.labels(model)
+        self.first_token = instruments.first_token.labels(model)
+        self.pace = instruments.pace.labels(model)
+        self.queue_wait = instruments.queue_wait.labels(model)
+        self.routed = {True: instruments.routed.labels(model, "hit"), False: instruments.routed.labels(model, "miss")}
+        self.retries = instruments.retries.labels(model)
+        self.failovers = instruments.failovers.labels(model)
+        self.ejections = instruments.ejections.labels(model)
+        # These are only made here, and looked up when they are counted.
         for stage in ("waiting", "generating"):
-            of.cancellations.labels(model, stage)
-        of.refusals.labels(model, "overloaded")
+            instruments.cancellations.labels(model, stage)
+        instruments.refusals.labels(model, "overloaded")
         for reason in ("no_healthy_replica", "engine_failed", "internal"):
-            of.errors.labels(model, reason)
+            instruments.errors.labels(model, reason)
 
 
 class RouteSeries:
-    def __init__(self, of: Instruments, model: str, route: str) -> None:
-        self.requests = {outcome: of.requests.labels(model, route, outcome) for outcome in get_args(Outcome)}
-        self.duration = of.duration.labels(model, route)
+    """Those of one model on one route."""
+
+    def __init__(self, instruments: Instruments, model: str, route: str) -> None:
+        self.requests = {outcome: instruments.requests.labels(model, route, outcome) for outcome in get_args(Outcome)}
+        self.duration = instruments.duration.labels(model, route)
 
 
 class KeySeries:
-    def __init__(self, of: Instruments, model: str, key: str) -> None:
-        self.prompt = of.prompt_tokens.labels(model, key)
-        self.cached = of.cached_tokens.labels(model, key)
-        self.completion = of.completion_tokens.labels(model, key)
-        self.unfinished_prompt = of.unfinished_tokens.labels(model, key, "prompt")
-        self.unfinished_completion = of.unfinished_tokens.labels(model, key, "completion")
+    """One key's tokens on one model."""
+
+    def __init__(self, instruments: Instruments, model: str, key: str) -> None:
+        self.prompt = instruments.prompt_tokens.labels(model, key)
+        self.cached = instruments.cached_tokens.labels(model, key)
+        self.completion = instruments.completion_tokens.labels(model, key)
+        self.unfinished_prompt = instruments.unfinished_tokens.labels(model, key, "prompt")
+        self.unfinished_completion = instruments.unfinished_tokens.labels(model, key, "completion")
 
 
 class CheckpointSeries:
-    def __init__(self, of: Instruments, model: str, checkpoint: str) -> None:
-        self.requests = {it: of.checkpoint_requests.labels(model, checkpoint, it) for it in get_args(Outcome)}
-        self.failures = of.checkpoint_failures.labels(model, checkpoint)
-        self.first_token = of.checkpoint_first_token.labels(model, checkpoint)
-        self.pace = of.checkpoint_pace.labels(model, checkpoint)
+    """Those of one version of a model's weights."""
+
+    def __init__(self, instruments: Instruments, model: str, checkpoint: str) -> None:
+        self.requests = {
+            outcome: instruments.checkpoint_requests.labels(model, checkpoint, outcome) for outcome in get_args(Outcome)
+        }
+        self.failures = instruments.checkpoint_failures.labels(model, checkpoint)
+        self.first_token = instruments.checkpoint_first_token.labels(model, checkpoint)
+        self.pace = instruments.checkpoint_pace.labels(model, checkpoint)
 
 
 class ReplicaSeries:
-    def __init__(self, of: Instruments, model: str, replica: str) -> None:
-        self.requests = of.replica_requests.labels(model, replica)
-        self.failures = of.replica_failures.labels(model, replica)
-        self.first_token = of.replica_first_token.labels(model, replica)
-        self.pace = of.replica_pace.labels(model, replica)
-        self.checkpoint: CheckpointSeries | None = None
-        gauges = (of.replica_up, of.replica_draining, of.replica_tier, of.replica_running, of.replica_capacity)
-        self._gauges = [gauge.labels(model, replica) for gauge in gauges]
+    """Those of one replica, which are removed when it goes."""
+
+    def __init__(self, instruments: Instruments, model: str, replica: str) -> None:
+        self.requests = instruments.replica_requests.labels(model, replica)
+        self.first_token = instruments.replica_first_token.labels(model, replica)
+        self.pace = instruments.replica_pace.labels(model, replica)
+        self.checkpoint: CheckpointSeries | None = None  # of the weights that it runs
+        self._failures = instruments.replica_failures.labels(model, replica)
+        self._up = instruments.replica_up.labels(model, replica)
+        self._draining = instruments.replica_draining.labels(model, replica)
+        self._tier = instruments.replica_tier.labels(model, replica)
+        self._running = instruments.replica_running.labels(model, replica)
+        self._capacity = instruments.replica_capacity.labels(model, replica)
+        self._instruments = instruments
         self._labels = model, replica
-        self._families = (*gauges, of.replica_requests, of.replica_failures, of.replica_first_token, of.replica_pace)
+
+    def count_failure(self) -> None:
+        self._failures.inc()
+        if self.checkpoint:
+            self.checkpoint.failures.inc()
 
     def show(self, status: ReplicaStatus, running: int) -> None:
-        figures = status.healthy, status.state in ("draining", "drained"), status.tier, running, status.capacity
-        for gauge, figure in zip(self._gauges, figures, strict=True):
-            gauge.set(figure)
+        self._up.set(status.healthy)
+        self._draining.set(status.state in ("draining", "drained"))
+        self._tier.set(status.tier)
+        self._running.set(running)
+        self._capacity.set(status.capacity)
 
     def remove(self) -> None:
-        """A worker's file keeps its series, and there a capacity of 0 keeps them off the page."""
-        for gauge in self._gauges:
+        """Takes them off the page. A worker's file cannot lose a series, so there a capacity of 0 means gone."""
+        for gauge in (self._up, self._draining, self._tier, self._running, self._capacity):
             gauge.set(0)
-        with warnings.catch_warnings(action="ignore"):  # the client warns of just that
-            for family in self._families:
+        with warnings.catch_warnings(action="ignore"):  # the library warns that the file keeps them
+            for family in self._instruments.of_replicas:
                 family.remove(*self._labels)

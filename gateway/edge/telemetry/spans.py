@@ -1,6 +1,7 @@
-"""Two spans for a request: the HTTP exchange, and within it the model's work, in the GenAI conventions."""
+"""A request's spans: the HTTP exchange, in it the model's work in the GenAI conventions, and in that each attempt."""
 
 import os
+import time
 from importlib.metadata import version
 from typing import Any
 
@@ -14,23 +15,25 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from tokenway.gateway.edge.telemetry.record import Record
+from tokenway.gateway.edge.telemetry.record import AttemptRecord, Record
 from tokenway.gateway.schema import Chat, Request
 
 _TO_ENGINES = TraceContextTextMapPropagator()  # and no baggage, which is a client's text
 
 
 class Spans:
+    """Makes the spans of one process, and sends them to the collector that the OTEL_ variables name."""
+
     def __init__(self) -> None:
         ours = Resource.create({"service.name": "tokenway", "service.version": version("tokenway")})
         resource = ours.merge(Resource({"process.pid": os.getpid()})).merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
         self._tracer = self._provider.get_tracer("tokenway")
-        self._open: dict[int, tuple[Span, Span]] = {}
+        self._open: dict[int, tuple[Span, Span]] = {}  # the exchange and the work, by the id of their record
 
     def began(self, record: Record, scope: Scope) -> dict[str, str]:
-        """Returns the headers that carry the trace on to engines."""
+        """Opens a request's spans, and returns the headers that carry the trace on to engines."""
         method = scope["method"]
         exchange = self._tracer.start_span(
             f"{method} {record.route}",
@@ -45,15 +48,20 @@ class Spans:
         return headers
 
     def finished(self, record: Record) -> None:
+        """Fills in a request's spans, and ends them."""
         exchange, work = self._open.pop(id(record))
         if not exchange.is_recording():
             return
         if record.placement.replica:  # otherwise no engine was asked, and a span that never ends is never sent
             work.update_name(f"{_operation(record)} {record.model}")
+            for attempt in record.attempts:
+                self._add_attempt(work, attempt)
             _end(work, record, _work_attributes(record))
         attributes = {
             "http.response.status_code": record.status,
             "tokenway.request_id": record.request_id,
+            "tokenway.reply_id": record.reply_id,
+            "user.id": record.user,
             "tokenway.outcome": record.outcome,
             "tokenway.code": record.code,
             "tokenway.key": record.key,
@@ -63,6 +71,23 @@ class Spans:
     def close(self) -> None:
         """Blocks while the last spans are sent."""
         self._provider.shutdown()
+
+    def _add_attempt(self, work: Span, attempt: AttemptRecord) -> None:
+        span = self._tracer.start_span(
+            f"attempt {attempt.replica}",
+            trace.set_span_in_context(work),
+            attributes={"tokenway.replica": attempt.replica, "tokenway.choice": attempt.choice},
+            start_time=_unix_nanoseconds(attempt.began),
+        )
+        if attempt.cause:
+            span.set_attribute("tokenway.cause", attempt.cause)
+            span.set_status(StatusCode.ERROR, attempt.cause)
+        span.end(_unix_nanoseconds(attempt.ended))
+
+
+def _unix_nanoseconds(moment: float) -> int:
+    """Converts a time from time.monotonic."""
+    return time.time_ns() - int((time.monotonic() - moment) * 1e9)
 
 
 def _end(span: Span, record: Record, attributes: dict[str, Any]) -> None:
@@ -80,11 +105,13 @@ def _operation(record: Record) -> str:
 
 
 def _work_attributes(record: Record) -> dict[str, Any]:
-    usage, placement = record.usage, record.placement
+    usage = record.usage
+    placement = record.placement
     return {
         "gen_ai.operation.name": _operation(record),
         "gen_ai.provider.name": "tokenway",
         "gen_ai.request.model": record.model,
+        "gen_ai.response.id": record.reply_id,
         "gen_ai.response.model": record.model,
         "gen_ai.response.finish_reasons": list(record.finishes) or None,
         "gen_ai.response.time_to_first_chunk": record.first_token and record.first_token - record.started,
@@ -101,7 +128,7 @@ def _work_attributes(record: Record) -> dict[str, Any]:
 
 
 def _request_attributes(request: Request) -> dict[str, Any]:
-    """Numbers only: no prompt, answer or stop string leaves in a span."""
+    """The request's settings, as far as they are numbers: no prompt, answer or stop string leaves in a span."""
     sampling = request.sampling
     return {
         "gen_ai.request.stream": request.stream,

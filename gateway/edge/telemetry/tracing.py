@@ -10,7 +10,10 @@ if TYPE_CHECKING:
 
 
 def start_tracing() -> "Spans | None":
-    """A platform may set the variables for every pod, so what cannot be honoured is a warning and not an error."""
+    """Gives the maker of spans, or None for no tracing.
+
+    A platform may set the variables for every pod, so what cannot be honoured is a warning and not an error.
+    """
     endpoint = _setting("EXPORTER_OTLP_TRACES_ENDPOINT") or _setting("EXPORTER_OTLP_ENDPOINT")
     exporter = _setting("TRACES_EXPORTER") or ("otlp" if endpoint else "none")
     if exporter == "none" or _setting("SDK_DISABLED") == "true":

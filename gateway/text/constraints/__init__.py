@@ -1,1 +1,1 @@
-"""The forms that an answer can be held to."""
+"""What an answer can be made to fit: a JSON Schema, a regular expression, or one of some strings."""

@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 import msgspec
+from msgspec import Struct
 
 from tokenway.backends import Constraint
 from tokenway.backends.json_schema import Schema, subschemas
-from tokenway.gateway.errors import bad_field
-from tokenway.gateway.text.constraints.json_schemas import respell
+from tokenway.gateway.errors import InvalidRequestError, bad_field
+from tokenway.gateway.text.constraints.json_schemas import normalize
 
 MAX_SOURCE_CHARACTERS = 256 * 1024
 MAX_REGEX_CHARACTERS = 2048
@@ -22,37 +23,45 @@ MAX_REFERENCE_DEPTH = 1500  # levels above each different `$ref`, summed. Severa
 MAX_SUBSCHEMAS = 5000
 MAX_LITERAL_PARTS = 5000  # arrays and objects in all of `enum` and `const`: each takes as long as a subschema
 MAX_PROPERTIES = 500  # of one object: the time to compile grows with its square
-MAX_PATTERN_PROPERTIES = 32  # these alone are compiled with the GIL held
+MAX_PATTERN_PROPERTIES = 32  # these alone are compiled without giving up the GIL
 
 _EXACT_INTEGERS = 2**53
 _OLDER_DRAFTS = {"prefixItems": re.compile("draft-0|2019-09"), "const": re.compile("draft-04")}
 
 
-def prepare_constraint(constraint: Constraint, param: str) -> Constraint:
-    """The checked constraint to send to an engine, with a schema respelled in the keywords that grammars know."""
-    if constraint.kind == "json_schema":
-        try:
-            schema = read_schema(constraint.source)
-        except ValueError as error:
-            raise bad_field(param, str(error)) from None
-        respell(schema)
-        constraint = msgspec.structs.replace(constraint, source=msgspec.json.encode(schema).decode())
-    check_constraint(constraint, param)
-    return constraint
+class NoGrammarError(InvalidRequestError):
+    """The constraint is well-formed and within the limits, but no grammar can be made of it as it stands."""
 
 
-def check_constraint(constraint: Constraint, param: str) -> None:
-    """Raise a 400 unless llguidance can enforce all of `constraint`, as it is written."""
+class _Objection(Struct, frozen=True):
+    cause: str
+    error_type: type[InvalidRequestError] = InvalidRequestError
+
+
+def normalized(constraint: Constraint, param: str, subject: str = "") -> Constraint:
+    """Rewrites a JSON Schema in the keywords that grammars know. Raises InvalidRequestError if it cannot be read."""
+    if constraint.kind != "json_schema":
+        return constraint
     try:
-        _check_size(constraint.source)
+        schema = read_schema(constraint.source)
     except ValueError as error:
-        raise bad_field(param, str(error)) from None
+        raise bad_field(param, f"{subject}{error}") from None
+    normalize(schema)
+    return msgspec.structs.replace(constraint, source=msgspec.json.encode(schema).decode())
+
+
+def check_constraint(constraint: Constraint, param: str, subject: str = "") -> None:
+    """Raises InvalidRequestError unless llguidance can enforce all of `constraint`, as it is written."""
+    try:
+        _check_size(constraint.source)  # before the cache can keep it
+    except ValueError as error:
+        raise bad_field(param, f"{subject}{error}") from None
     if objection := _objection(Constraint(constraint.kind, constraint.source)):
-        raise bad_field(param, objection)
+        raise objection.error_type(f"{param}: {subject}{objection.cause}", param=param)
 
 
-def check_validity(constraint: Constraint, param: str) -> None:
-    """Raise a 400 for a pattern that not even a backtracking matcher can read."""
+def check_patterns(constraint: Constraint, param: str, subject: str) -> None:
+    """Raises InvalidRequestError for a schema with a pattern that not even a backtracking matcher can read."""
     from tokenway.gateway.text.constraints.grammars import string_validator
 
     for schema in subschemas(json.loads(constraint.source)):
@@ -60,15 +69,11 @@ def check_validity(constraint: Constraint, param: str) -> None:
             try:
                 string_validator({"pattern": pattern})
             except ValueError:
-                raise bad_field(param, f"the pattern {pattern!r:.100} is not a regular expression") from None
-
-
-def conforms(constraint: Constraint, text: str) -> bool:
-    """Whether a finished answer has the form that a checked constraint asks for."""
-    return fault_of(constraint, text) is None
+                raise bad_field(param, f"{subject}the pattern {pattern!r:.100} is not a regular expression") from None
 
 
 def fault_of(constraint: Constraint, text: str) -> str | None:
+    """Says how a finished answer breaks a checked constraint, if it does."""
     from tokenway.gateway.text.constraints.grammars import Grammar, SchemaValidator
 
     if constraint.kind == "choice":
@@ -79,8 +84,8 @@ def fault_of(constraint: Constraint, text: str) -> str | None:
 
 
 @lru_cache(maxsize=128)
-def _objection(constraint: Constraint) -> str | None:
-    from tokenway.gateway.text.constraints.grammars import Grammar, SchemaValidator
+def _objection(constraint: Constraint) -> _Objection | None:
+    from tokenway.gateway.text.constraints.grammars import Grammar, GrammarError, SchemaValidator
 
     try:
         if constraint.kind == "json_schema":
@@ -90,10 +95,12 @@ def _objection(constraint: Constraint) -> str | None:
         elif constraint.kind == "regex":
             _check_regex(constraint.source)
         elif not msgspec.json.decode(constraint.source, type=list[str]):
-            return "give at least one choice"
+            return _Objection("give at least one choice")
         Grammar(constraint.kind, constraint.source)
+    except GrammarError as error:
+        return _Objection(str(error), NoGrammarError)
     except ValueError as error:
-        return str(error)
+        return _Objection(str(error))
     return None
 
 
@@ -159,7 +166,7 @@ def _check_keywords(document: Schema) -> None:
                 if isinstance(value, int) and abs(value) > _EXACT_INTEGERS:
                     raise ValueError(f"{keyword} has an integer beyond 2**53, which cannot be enforced exactly")
                 if (literal_parts := literal_parts + isinstance(value, dict | list)) > MAX_LITERAL_PARTS:
-                    raise ValueError(f"enum and const hold more than {MAX_LITERAL_PARTS} arrays and objects")
+                    raise ValueError(f"enum and const have more than {MAX_LITERAL_PARTS} arrays and objects")
         _check_regex(schema.get("pattern"))
         if isinstance(patterns := schema.get("patternProperties"), dict):
             name_patterns += len(patterns)

@@ -28,8 +28,12 @@ def _byte_tokenizer() -> LLTokenizer:
     return LLTokenizer("byte")
 
 
+class GrammarError(ValueError):
+    """llguidance cannot compile a constraint."""
+
+
 class Grammar:
-    """A constraint compiled as an engine compiles it, over bytes. Raises ValueError if that cannot be done."""
+    """A constraint compiled as an engine compiles it, over bytes. Raises GrammarError if that cannot be done."""
 
     def __init__(self, kind: ConstraintKind, source: str) -> None:
         limits = LLParserLimits(verbose_errors=False)
@@ -45,7 +49,7 @@ class Grammar:
             problem = next((words for start, words in _PLAINER_WORDS.items() if start in problem), problem)
             if "regex parse error" in problem:  # the cause comes after two copies of the pattern
                 problem = "in a regular expression: " + problem.rpartition("\nerror: ")[2].partition("\n")[0]
-            raise ValueError(f"cannot be enforced: {' '.join(problem.split())[:400]}")
+            raise GrammarError(f"cannot be enforced: {' '.join(problem.split())[:400]}")
 
     def accepts(self, text: str) -> bool:
         matcher, data = self._start.deep_copy(), text.encode()

@@ -12,7 +12,7 @@ _FORMATS_OF_ANY_STRING = frozenset({"binary", "password", "path", "file-path", "
 
 
 def modernize(schema: Schema) -> None:
-    """Respell one schema's keywords from older drafts as draft 2020-12 has them."""
+    """Rewrites one schema's keywords from older drafts as draft 2020-12 has them."""
     schema.pop("$schema", None)
     if isinstance(schema.get("items"), list):
         schema["prefixItems"] = schema.pop("items")
@@ -40,8 +40,8 @@ def as_definition(schema: Mapping[str, Any], name: str) -> Schema:
     return moved
 
 
-def respell(document: Schema) -> None:
-    """Say what schema generators commonly write in keywords that a grammar can enforce."""
+def normalize(document: Schema) -> None:
+    """Rewrites what schema generators commonly write, in keywords that a grammar can enforce."""
     for schema in subschemas(document):
         modernize(schema)
         schema.pop("deprecated", None)  # beside a recursive reference, llguidance takes it for a rule
@@ -53,9 +53,9 @@ def respell(document: Schema) -> None:
         elif re.fullmatch("uuid[1-8]", format) and "pattern" not in schema:
             schema.update(format="uuid", pattern=f"^.{{14}}{format[-1]}.{{4}}[89ab]")
         if isinstance(schema.get("oneOf"), list) and "anyOf" not in schema:
-            _respell_one_of(schema, document)
+            _rewrite_one_of(schema, document)
         if "propertyNames" in schema:
-            _respell_property_names(schema, document)
+            _rewrite_property_names(schema, document)
 
 
 def _resolved(schema: Any, document: Schema) -> Any:
@@ -65,7 +65,7 @@ def _resolved(schema: Any, document: Schema) -> Any:
     return schema
 
 
-def _respell_one_of(schema: Schema, document: Schema) -> None:
+def _rewrite_one_of(schema: Schema, document: Schema) -> None:
     """Branches with different constants or tags cannot overlap, which llguidance cannot always prove by itself."""
     branches = [_resolved(branch, document) for branch in schema["oneOf"]]
     discriminator = schema.get("discriminator")
@@ -99,7 +99,7 @@ def _constants(schema: object) -> list[str | int]:
     return []
 
 
-def _respell_property_names(schema: Schema, document: Schema) -> None:
+def _rewrite_property_names(schema: Schema, document: Schema) -> None:
     names = _resolved(schema["propertyNames"], document)
     if not isinstance(names, dict):
         return

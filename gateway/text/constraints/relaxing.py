@@ -1,52 +1,56 @@
-"""Takes out of a schema what a grammar cannot hold. All that fitted before still fits."""
+"""Takes out of a schema what a grammar cannot enforce. All that fitted before still fits."""
 
 import json
-import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import lru_cache
 
 from tokenway.backends.json_schema import Schema, subschemas
+from tokenway.backends.patterns import pieces
 
-NO_GRAMMAR_HOLDS = (
-    *("not", "if", "then", "else", "uniqueItems", "contains", "minContains", "maxContains", "propertyNames"),
-    *("dependentRequired", "dependentSchemas", "dependencies", "unevaluatedItems", "unevaluatedProperties"),
-)
-SOME_GRAMMARS_HOLD = (
-    *("oneOf", "pattern", "format", "patternProperties", "minLength", "maxLength", "minProperties", "maxProperties"),
-    *("multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "allOf"),
-)
-_REGEX_PARTS = re.compile(r"\\.|\[(?:\\.|[^]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
+Unenforced = Callable[[Schema], Collection[str]]  # names the keywords to take out of one subschema
+_LOOK_AROUNDS = ("(?=", "(?!", "(?<=", "(?<!")
 
 
-def relax(document: Schema, keywords: Collection[str]) -> set[str]:
-    """Returns those of `keywords` that were there."""
+def everywhere(keywords: Collection[str]) -> Unenforced:
+    return lambda _: keywords
+
+
+def relax(document: Schema, unenforced: Unenforced) -> set[str]:
+    """Takes keywords out of each subschema until `unenforced` names none that is there. Returns those taken out."""
     dropped = set()
     for schema in subschemas(document):
-        for keyword in schema.keys() & set(keywords):
-            value = schema.pop(keyword)
-            dropped.add(keyword)
-            if keyword == "oneOf":
-                schema.setdefault("anyOf", value)
-            elif keyword == "patternProperties":  # it would bar the names that the patterns let in
-                schema.pop("additionalProperties", None)
+        while present := schema.keys() & set(unenforced(schema)):
+            dropped |= present
+            for keyword in present:
+                _drop(schema, keyword)
     return dropped
 
 
 def relax_strings(document: Schema) -> set[str]:
-    """Drop the formats that llguidance does not know, and the look-around of patterns."""
+    """Takes out the formats and patterns that llguidance cannot compile, and returns which of the two there were.
+
+    A pattern loses only its look-around, if the rest compiles.
+    """
     relaxed = set()
     for schema in subschemas(document):
         for keyword in ("pattern", "format"):
-            if isinstance(value := schema.get(keyword), str) and not _compiles(keyword, value):
-                relaxed.add(keyword)
-                del schema[keyword]
-                if (
-                    keyword == "pattern"
-                    and (rest := _without_look_around(value)).strip("^$")
-                    and _compiles(keyword, rest)
-                ):
-                    schema[keyword] = rest
+            value = schema.get(keyword)
+            if not isinstance(value, str) or _compiles(keyword, value):
+                continue
+            relaxed.add(keyword)
+            del schema[keyword]
+            rest = _without_look_around(value) if keyword == "pattern" else ""
+            if rest.strip("^$") and _compiles(keyword, rest):
+                schema[keyword] = rest
     return relaxed
+
+
+def _drop(schema: Schema, keyword: str) -> None:
+    value = schema.pop(keyword, None)
+    if keyword == "oneOf":
+        schema.setdefault("anyOf", value)
+    elif keyword == "patternProperties":  # alone, this would bar the names that the patterns let in
+        schema.pop("additionalProperties", None)
 
 
 @lru_cache(maxsize=256)
@@ -61,12 +65,13 @@ def _compiles(keyword: str, value: str) -> bool:
 
 
 def _without_look_around(pattern: str) -> str:
-    kept, depth = [], 0
-    for part in _REGEX_PARTS.findall(pattern):
-        if part.startswith("(?") or (depth and part == "("):
+    kept = []
+    depth = 0  # of groups, counted from the outermost look-around
+    for piece in pieces(pattern):
+        if piece[0] in _LOOK_AROUNDS or (depth and piece.lastgroup == "open"):
             depth += 1
-        elif depth:
-            depth -= part == ")"
-        else:
-            kept.append(part)
+        elif not depth:
+            kept.append(piece[0])
+        elif piece.lastgroup == "close":
+            depth -= 1
     return "".join(kept)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from tokenway.gateway.schema import Tool, ToolCall
 from tokenway.gateway.text.formats.call_patterns import write_calls
 from tokenway.gateway.text.formats.detection import Turns, reads_as
+from tokenway.gateway.text.formats.fixes import Fix
 from tokenway.gateway.text.formats.output import OutputSyntax
 from tokenway.gateway.text.formats.probing import CALLS, THOUGHT, TOOL
 from tokenway.gateway.text.formats.syntax import ReasoningFormat
@@ -30,7 +31,7 @@ class CallWriter:
             turns.stops,
             end_of_turn,
         )
-        self.several = "one call each" not in turns.renderer.fixes and self._reads_back(
+        self.several = Fix.ONE_CALL_EACH not in turns.renderer.fixes and self._reads_back(
             self.write(CALLS), CALLS, [TOOL]
         )
 

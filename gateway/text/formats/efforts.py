@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tokenway.gateway.adjustments import adjust
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.text.formats.probing import USER, rendering
 from tokenway.gateway.text.formats.rendering import Renderer
 
@@ -50,8 +50,10 @@ class Efforts:
     def switched(self, on: bool) -> dict[str, object]:
         return {"enable_thinking": on, **(self._switch[not on] if self._switch else {})}
 
-    def variables(self, effort: str | None, given: Mapping[str, Any], *, thinks: bool) -> Mapping[str, Any]:
-        """With the client's own template variables, which win."""
+    def variables(
+        self, effort: str | None, given: Mapping[str, Any], adjustments: Adjustments, *, thinks: bool
+    ) -> Mapping[str, Any]:
+        """Gives the template variables for an effort, together with the client's own, which win."""
         wish = given.get("enable_thinking", None if effort is None else effort != "none")
         chosen = self.switched(wish) if isinstance(wish, bool) else {}
         if effort is None or (self._switch and wish is False):
@@ -61,7 +63,7 @@ class Efforts:
             chosen[self._variable] = nearest
         if nearest != effort and (effort != "none" or thinks):
             has = f"only {', '.join(self.levels)}" if self.levels else "no setting for it"
-            adjust("reasoning_effort", "effort", f"this model's chat template has {has}")
+            adjustments.add("reasoning_effort", "effort", f"this model's chat template has {has}")
         return {**chosen, **given}
 
     def _nearest(self, effort: str) -> str | None:

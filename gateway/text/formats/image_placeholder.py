@@ -5,8 +5,8 @@ from os.path import commonprefix
 
 from msgspec import Struct
 
-from tokenway.gateway.image_marks import image_mark
 from tokenway.gateway.schema import Message
+from tokenway.gateway.text.formats.image_marks import image_mark
 from tokenway.gateway.text.formats.probing import QUESTION, USER, rendering
 from tokenway.gateway.text.formats.rendering import Renderer
 

@@ -9,14 +9,16 @@ from itertools import count
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tokenway.gateway.adjustments import adjust
+from tokenway.backends import Image
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.errors import bad_field
-from tokenway.gateway.image_marks import IMAGE_MARK
 from tokenway.gateway.schema import Chat, Message, Tool, Toolset
 from tokenway.gateway.text.formats import detection, probing
 from tokenway.gateway.text.formats.call_writer import CallWriter
 from tokenway.gateway.text.formats.efforts import Efforts
 from tokenway.gateway.text.formats.families import CALL_FORMATS, REASONING_FORMATS
+from tokenway.gateway.text.formats.fixes import Fix
+from tokenway.gateway.text.formats.image_marks import IMAGE_MARK, with_marks
 from tokenway.gateway.text.formats.image_placeholder import find_image_placeholder
 from tokenway.gateway.text.formats.inference import infer_call_syntax
 from tokenway.gateway.text.formats.output import OutputParser, OutputSyntax
@@ -34,7 +36,8 @@ _NO_TEMPLATE = ChatTemplate("")
 class Rendered(Struct, frozen=True):
     text: str  # with the control tokens that users typed still masked
     messages: Sequence[Message]  # masked likewise
-    images: Sequence[int] = ()  # the numbers in their marks, in the order of the text
+    images: Sequence[Image]  # in the order of the text
+    adjustments: Adjustments
 
     @property
     def opening(self) -> str:
@@ -89,12 +92,14 @@ class ModelFormat:
     def summary(self) -> str:
         """For the operator."""
         calls = self.call_name or "hermes, as a fallback"
-        described = ", with tools described by the gateway" if "described tools" in self._with_tools.fixes else ""
+        described = ", with tools described by the gateway" if Fix.DESCRIBED_TOOLS in self._with_tools.fixes else ""
         return f"tool calls: {calls}{described}; reasoning: {self.reasoning_name or 'none known, so <think> is read'}"
 
     def render(self, chat: Chat) -> Rendered:
         if reserved := _RESERVED_VARIABLES.intersection(chat.template_variables):
             raise bad_field("chat_template_kwargs", f"`{min(reserved)}` is set by the request itself")
+        adjustments = Adjustments()
+        chat, images = with_marks(chat)
         chat = self._masked(chat) if self._masks else chat
         messages = chat.messages
         tools = chat.toolset.tools if chat.toolset and chat.toolset.mode != "none" else ()
@@ -108,17 +113,18 @@ class ModelFormat:
             )
         if chat.continue_final_message:
             messages = [*messages[:-1], replace(messages[-1], content=messages[-1].content + _END_MARK)]
+        thinks = bool(self.reasoning_name)
         variables = {
-            **self._efforts.variables(chat.reasoning_effort, chat.template_variables, thinks=bool(self.reasoning_name)),
+            **self._efforts.variables(chat.reasoning_effort, chat.template_variables, adjustments, thinks=thinks),
             "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
         }
-        text, images = self._render(renderer, messages, tools, variables)
+        text, image_order = self._render(renderer, messages, tools, variables, adjustments)
         if chat.continue_final_message:
             text, mark, after = text.rpartition(_END_MARK.strip())
             if not mark:
                 raise bad_field("continue_final_message", "the model's chat template leaves the final message out")
             text = text if after.startswith(" ") else text.rstrip()
-        return Rendered(text, chat.messages, images)
+        return Rendered(text, chat.messages, [images[number] for number in image_order], adjustments)
 
     def expects_reasoning(self, prompt: str) -> bool:
         """Whether the model is likely to think after this prompt."""
@@ -138,8 +144,14 @@ class ModelFormat:
         return self._after_thought if thought else "" if prompt.endswith(self._answer_opener) else self._answer_opener
 
     def _render(
-        self, usual: Renderer, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, object]
+        self,
+        usual: Renderer,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        variables: Mapping[str, object],
+        adjustments: Adjustments,
     ) -> tuple[str, list[int]]:
+        """Gives the text, and the numbers of its images in order. If the template refuses, further fixes are tried."""
         refusal = None
         for fixes in [(), *probing.LAST_RESORTS]:
             renderer = usual.plus(*fixes) if fixes else usual
@@ -153,9 +165,8 @@ class ModelFormat:
                 refusal = refusal or self._tokenizer.controls.unmask(str(error))
                 continue
             if reordered:
-                adjust(
-                    "messages", "turns", "the model's chat template refuses these turns as they stand, or drops some"
-                )
+                cause = "the model's chat template refuses these turns as they stand, or drops some"
+                adjustments.add("messages", "turns", cause)
             return text, images
         raise bad_field("messages", f"the model's chat template refuses them: {refusal:.300}")
 
@@ -173,7 +184,7 @@ class ModelFormat:
         with suppress(Exception):
             if (text := renderer.render(turns, tools, variables)).count(self.image.text) == images:
                 return text
-        return replace(renderer.plus("images as text"), image=self.image.text).render(turns, tools, variables)
+        return replace(renderer.plus(Fix.IMAGES_AS_TEXT), image=self.image.text).render(turns, tools, variables)
 
     def _masked(self, chat: Chat) -> Chat:
         controls = self._tokenizer.controls
@@ -194,14 +205,17 @@ class ModelFormat:
         """The control token that follows an answer in the template, or else the EOS; and all that end a turn."""
         tokenizer, reasoning = self._tokenizer, self.reasoning
         after = answer_turn.partition(probing.ANSWER)[2]
-        first, last = _first_control(tokenizer, after), None
+        end_of_turn = _first_control(tokenizer, after)
         for closer in reasoning.answer_closers:  # such a token may also close reasoning, so it ends no turn
             after = after.lstrip().removeprefix(closer)
-        for text in (after, tokenizer.special_tokens.get("eos_token", "")):
-            last = _first_control(tokenizer, text) if last is None else last
-        if last is None:
-            return min(tokenizer.end_ids, default=first), tokenizer.end_ids
-        return last if first is None else first, tokenizer.end_ids | {last}
+        stop_id = _first_control(tokenizer, after)
+        if stop_id is None:
+            stop_id = _first_control(tokenizer, tokenizer.special_tokens.get("eos_token", ""))
+        if stop_id is None:
+            return min(tokenizer.end_ids, default=end_of_turn), tokenizer.end_ids
+        if end_of_turn is None:
+            end_of_turn = stop_id
+        return end_of_turn, tokenizer.end_ids | {stop_id}
 
     def _set_up_calls(self, chosen: str | CallSyntax | None, turns: detection.Turns) -> None:
         endings = [self._tokenizer.spell([token]).decode(errors="replace") for token in self.end_ids]
@@ -225,13 +239,13 @@ class ModelFormat:
         if written:
             renderer = replace(renderer, call_format=written.format)
         elif not chosen:  # the template's own calls, if it has any, could not be read
-            renderer = self._plain.plus("described tools", "calls as text", "results as user")
+            renderer = self._plain.plus(Fix.DESCRIBED_TOOLS, Fix.CALLS_AS_TEXT, Fix.RESULTS_AS_USER)
         self._with_tools = probing.fit_to_tools(renderer)
         self._output = OutputSyntax(self.reasoning, self._with_tools.call_format.syntaxes, self._tokenizer.controls)
         ending = self.end_of_turn if self.end_of_turn in self.end_ids else min(self.end_ids, default=None)
         self.calls = CallWriter(
             replace(turns, renderer=self._with_tools),
-            written.before if written and "calls as text" not in self._with_tools.fixes else None,
+            written.before if written and Fix.CALLS_AS_TEXT not in self._with_tools.fixes else None,
             self.reasoning,
             self._output,
             "" if ending is None else self._tokenizer.spell([ending]).decode(errors="replace"),

@@ -1,7 +1,8 @@
 """Parts what a model writes into reasoning, content and tool calls, as it arrives."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -59,12 +60,13 @@ class OutputParser:
         self.idle = False  # nothing is held back, and all that follows is content
         self.done = False  # the one call that was allowed is complete, and nothing after it is read
         self.stand_ins = syntax.stand_ins
-        self.new_id = new_id
+        self._new_id = new_id
+        self._given_ids: deque[str] = deque()
         self._format, self._may_think = syntax.reasoning, may_think
         self._scanner = Scanner()
         self.calls = CallReader(self._scanner, syntax.calls, toolset, self.stand_ins.restore) if toolset else None
         self._call_starts = syntax.call_starts if toolset else ""
-        self.parallel = bool(toolset and toolset.parallel)
+        self._parallel = bool(toolset and toolset.parallel)
         self._plain_starts = frozenset() if toolset or opened else syntax.plain_starts
         self._events: list[Event] = []
         self._parser: Reading[None] | None = None  # it refers back to this, so it is made only when needed
@@ -80,6 +82,11 @@ class OutputParser:
             self.answering = self.idle = True
         return self.idle
 
+    def expect_calls(self, ids: Iterable[str]) -> None:
+        """The calls that follow are written by the gateway. All of them are read, and they get these ids."""
+        self._given_ids.extend(ids)
+        self._parallel = True
+
     def feed(self, text: str, *, last: bool = False) -> list[Event]:
         """What is certain by now."""
         self._parser = self._parser or self._read_reply()
@@ -94,8 +101,10 @@ class OutputParser:
             self._events.append(kind(self.stand_ins.restore(text)))
 
     def _add_call(self, call: Found) -> None:
-        self._events.append(Call(call=ToolCall(*call, self.new_id(call[0]))))
-        self.done = not self.parallel
+        name, arguments = call
+        call_id = self._given_ids.popleft() if self._given_ids else self._new_id(name)
+        self._events.append(Call(call=ToolCall(name, arguments, call_id)))
+        self.done = not self._parallel
 
     def _read_reply(self) -> Reading[None]:
         scanner, format = self._scanner, self._format
@@ -158,7 +167,7 @@ class OutputParser:
             mark, whole, self.calls.unfinished = self._scanner.mark(), self.calls.unfinished is None, None
             if calls and whole and not (yield from self._scanner.span(SPACE)):
                 self._scanner.take()
-                for call in calls if self.parallel else calls[:1]:
+                for call in calls if self._parallel else calls[:1]:
                     self._add_call(call)
             else:
                 self._scanner.back(mark)

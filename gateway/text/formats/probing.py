@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from tokenway.gateway.schema import Message, Tool, ToolCall
-from tokenway.gateway.text.formats.rendering import Fix, Renderer
+from tokenway.gateway.text.formats.fixes import Fix
+from tokenway.gateway.text.formats.rendering import Renderer
 
 # Every text that has to show in a rendering is a word like these, which no template has of its own.
 _WORD = re.compile(r"[a-z]+_probe")
@@ -36,49 +37,41 @@ def tool_loop(calls: Sequence[ToolCall], text: str = "", reasoning: str | None =
 
 Choices = Sequence[Sequence[Fix]]
 _ONE_CALL = tool_loop(CALLS[:1])
-_SPELLINGS_OF_CALLS: Choices = [
+_SHAPES_OF_CALLS: Choices = [
     (*arguments, *content, *names)
-    for names in ((), ("named results",))
-    for content in ((), ("null beside calls",))
-    for arguments in ((), ("arguments as text",))
+    for names in ((), (Fix.NAMED_RESULTS,))
+    for content in ((), (Fix.NULL_BESIDE_CALLS,))
+    for arguments in ((), (Fix.ARGUMENTS_AS_TEXT,))
 ]
 # Each conversation, with the fixes to try on it in turn. A later one counts on those that were taken before it.
 _OF_TURNS: Sequence[tuple[list[Message], Choices]] = [
-    ([USER], [("content as parts",), ("always a list of tools",), ("functions as text",)]),
-    ([_SYSTEM, USER], [("system into user",)]),
-    ([USER, _MORE], [("one user",)]),
-    ([USER, REPLY, Message("assistant", "again_probe"), _MORE], [("one assistant",)]),
-    ([_SYSTEM, _RULE, USER], [("one system",)]),
-    ([_SYSTEM, USER, REPLY, _MORE, _RULE], [("late system as user",)]),
-    ([USER, _RULE, REPLY, _MORE], [("late system as user",)]),
-    ([_SYSTEM, REPLY, USER], [("user first",)]),
-    ([_SYSTEM], [("user first",)]),
+    ([USER], [(Fix.CONTENT_AS_PARTS,), (Fix.ALWAYS_A_LIST_OF_TOOLS,), (Fix.FUNCTIONS_AS_TEXT,)]),
+    ([_SYSTEM, USER], [(Fix.SYSTEM_INTO_USER,)]),
+    ([USER, _MORE], [(Fix.ONE_USER,)]),
+    ([USER, REPLY, Message("assistant", "again_probe"), _MORE], [(Fix.ONE_ASSISTANT,)]),
+    ([_SYSTEM, _RULE, USER], [(Fix.ONE_SYSTEM,)]),
+    ([_SYSTEM, USER, REPLY, _MORE, _RULE], [(Fix.LATE_SYSTEM_AS_USER,)]),
+    ([USER, _RULE, REPLY, _MORE], [(Fix.LATE_SYSTEM_AS_USER,)]),
+    ([_SYSTEM, REPLY, USER], [(Fix.USER_FIRST,)]),
+    ([_SYSTEM], [(Fix.USER_FIRST,)]),
 ]
 _OF_TOOLS: Sequence[tuple[list[Message], Choices]] = [
-    (_ONE_CALL, [*_SPELLINGS_OF_CALLS, ("calls as text",), ("calls as text", "results as user")]),
-    (tool_loop(CALLS), [("one call each",)]),
-    (tool_loop(CALLS[:1], "text_probe"), [("text before calls",), ("text into result",)]),
-    (tool_loop(CALLS[:1], "text_probe", "a thought"), [("text into reasoning",)]),
-    ([_SYSTEM, *_ONE_CALL], [("system into user",)]),
-    ([*_ONE_CALL, _MORE], [("user into result",)]),
-    ([*_ONE_CALL, _RULE], [("late system as user",), ("late system as user", "user into result")]),
+    (_ONE_CALL, [*_SHAPES_OF_CALLS, (Fix.CALLS_AS_TEXT,), (Fix.CALLS_AS_TEXT, Fix.RESULTS_AS_USER)]),
+    (tool_loop(CALLS), [(Fix.ONE_CALL_EACH,)]),
+    (tool_loop(CALLS[:1], "text_probe"), [(Fix.TEXT_BEFORE_CALLS,), (Fix.TEXT_INTO_RESULT,)]),
+    (tool_loop(CALLS[:1], "text_probe", "a thought"), [(Fix.TEXT_INTO_REASONING,)]),
+    ([_SYSTEM, *_ONE_CALL], [(Fix.SYSTEM_INTO_USER,)]),
+    ([*_ONE_CALL, _MORE], [(Fix.USER_INTO_RESULT,)]),
+    ([*_ONE_CALL, _RULE], [(Fix.LATE_SYSTEM_AS_USER,), (Fix.LATE_SYSTEM_AS_USER, Fix.USER_INTO_RESULT)]),
 ]
-_LISTINGS: Choices = [("xml_tools",), ("tools in system",), ("described tools",)]
+_LISTINGS: Choices = [(Fix.XML_TOOLS,), (Fix.TOOLS_IN_SYSTEM,), (Fix.DESCRIBED_TOOLS,)]
+_STRICT_ORDER = (Fix.ONE_SYSTEM, Fix.LATE_SYSTEM_AS_USER, Fix.USER_FIRST, Fix.ONE_USER, Fix.ONE_ASSISTANT)
 # For a conversation that the template refuses in spite of all that.
 LAST_RESORTS: Choices = [
-    ("complete tools",),
-    ("one system", "late system as user", "user first", "one user", "one assistant"),
-    ("one system", "late system as user", "user first", "one user", "one assistant", "described tools"),
-    (
-        "one system",
-        "late system as user",
-        "user first",
-        "one user",
-        "one assistant",
-        "described tools",
-        "calls as text",
-        "results as user",
-    ),
+    (Fix.COMPLETE_TOOLS,),
+    _STRICT_ORDER,
+    (*_STRICT_ORDER, Fix.DESCRIBED_TOOLS),
+    (*_STRICT_ORDER, Fix.DESCRIBED_TOOLS, Fix.CALLS_AS_TEXT, Fix.RESULTS_AS_USER),
 ]
 
 
@@ -98,9 +91,9 @@ def fit_to_turns(renderer: Renderer, tools: Sequence[Tool] = ()) -> Renderer:
 
 
 def fit_to_calls(renderer: Renderer) -> Renderer:
-    """Only the spelling in which the template takes calls, if it takes any."""
+    """Only the shape in which the template takes calls, if it takes any."""
     return _mended(
-        renderer, [*_ONE_CALL[:2], Message("tool", "done", tool_call_id=CALLS[0].id)], [TOOL], _SPELLINGS_OF_CALLS
+        renderer, [*_ONE_CALL[:2], Message("tool", "done", tool_call_id=CALLS[0].id)], [TOOL], _SHAPES_OF_CALLS
     )
 
 

@@ -3,68 +3,37 @@
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from tokenway.gateway.image_marks import IMAGE_MARK, has_image
 from tokenway.gateway.schema import Message, Tool, ToolCall
 from tokenway.gateway.text.formats import turns as fit
 from tokenway.gateway.text.formats.call_patterns import write_calls
 from tokenway.gateway.text.formats.families import CALL_FORMATS
+from tokenway.gateway.text.formats.fixes import Fix
+from tokenway.gateway.text.formats.image_marks import IMAGE_MARK, has_image
 from tokenway.gateway.text.formats.literals import as_json
 from tokenway.gateway.text.formats.syntax import CallFormat
 from tokenway.gateway.text.formats.template import ChatTemplate
 from tokenway.gateway.text.formats.tool_prompts import describe_tools
 from tokenway.gateway.text.tokens.tokenizer import Tokenizer
 
-# These change only how the template is handed a conversation.
-Spelling = Literal[
-    "content as parts",
-    "always a list of tools",
-    "functions as text",
-    "null beside calls",
-    "arguments as text",
-    "named results",
-    "calls as text",
-    "results as user",
-    "xml_tools",
-    "tools in system",
-    "complete tools",
-    "described tools",
-    "images as text",
-]
-# These change its turns, which the client is told of.
-Reordering = Literal[
-    "one call each",
-    "text before calls",
-    "text into result",
-    "text into reasoning",
-    "one system",
-    "late system as user",
-    "system into user",
-    "user into result",
-    "user first",
-    "one user",
-    "one assistant",
-]
-Fix = Spelling | Reordering
-
 _AROUND_CALLS: dict[Fix, Callable[[fit.Turns], fit.Turns]] = {
-    "one call each": fit.one_call_each,
-    "text into reasoning": fit.text_into_reasoning,
-    "text before calls": fit.text_before_calls,
-    "text into result": fit.text_into_result,
+    Fix.ONE_CALL_EACH: fit.one_call_each,
+    Fix.TEXT_INTO_REASONING: fit.text_into_reasoning,
+    Fix.TEXT_BEFORE_CALLS: fit.text_before_calls,
+    Fix.TEXT_INTO_RESULT: fit.text_into_result,
 }
 _OF_ORDER: dict[Fix, Callable[[fit.Turns], fit.Turns]] = {
-    "one system": fit.join_opening_system,
-    "late system as user": fit.late_system_as_user,
-    "system into user": fit.system_into_user,
-    "user into result": fit.user_into_result,
-    "user first": fit.user_first,
-    "one user": partial(fit.join_neighbours, role="user"),
-    "one assistant": partial(fit.join_neighbours, role="assistant"),
+    Fix.ONE_SYSTEM: fit.join_opening_system,
+    Fix.LATE_SYSTEM_AS_USER: fit.late_system_as_user,
+    Fix.SYSTEM_INTO_USER: fit.system_into_user,
+    Fix.USER_INTO_RESULT: fit.user_into_result,
+    Fix.USER_FIRST: fit.user_first,
+    Fix.ONE_USER: partial(fit.join_neighbours, role="user"),
+    Fix.ONE_ASSISTANT: partial(fit.join_neighbours, role="assistant"),
 }
 
 
@@ -85,14 +54,14 @@ class Renderer(Struct, frozen=True):
         if not fixes:
             return turns, False
         turns, changed_calls = self._apply(
-            _AROUND_CALLS, fit.name_results(turns) if "named results" in fixes else turns
+            _AROUND_CALLS, fit.name_results(turns) if Fix.NAMED_RESULTS in fixes else turns
         )
-        if "calls as text" in fixes:
+        if Fix.CALLS_AS_TEXT in fixes:
             turns = fit.calls_as_text(turns, self._write)
-        if "results as user" in fixes:
+        if Fix.RESULTS_AS_USER in fixes:
             turns = fit.results_as_user(turns)
         reordered = self._apply(_OF_ORDER, turns)
-        if tools and "described tools" in fixes:
+        if tools and Fix.DESCRIBED_TOOLS in fixes:
             return self._apply(_OF_ORDER, describe_tools(turns, tools, self._write))[0], changed_calls or reordered[1]
         return reordered[0], changed_calls or reordered[1]
 
@@ -100,15 +69,15 @@ class Renderer(Struct, frozen=True):
         """`turns` have been fitted. A template is a program, so this can raise anything."""
         messages = [*map(self._message_data, turns)]
         # Never an empty list: some templates test `tools is not none`, and then order the model to call one.
-        listed = [*map(self._tool_data, tools)] if tools and "described tools" not in self.fixes else None
+        listed = [*map(self._tool_data, tools)] if tools and Fix.DESCRIBED_TOOLS not in self.fixes else None
         data = {**self.tokenizer.special_tokens, "documents": None, **variables, "messages": messages, "tools": listed}
-        if "always a list of tools" in self.fixes:
+        if Fix.ALWAYS_A_LIST_OF_TOOLS in self.fixes:
             data["tools"] = listed or []
-        if "functions as text" in self.fixes:
+        if Fix.FUNCTIONS_AS_TEXT in self.fixes:
             data = {"functions": as_json(listed or []), "datetime": datetime.now().strftime("%b %d %Y"), **data}
-        if listed and "xml_tools" in self.fixes:
+        if listed and Fix.XML_TOOLS in self.fixes:
             data.setdefault("xml_tools", listed)
-        if listed and "tools in system" in self.fixes:
+        if listed and Fix.TOOLS_IN_SYSTEM in self.fixes:
             if messages[0]["role"] != "system":
                 messages.insert(0, {"role": "system", "content": ""})
             messages[0]["tools"] = as_json([tool["function"] for tool in listed])
@@ -133,18 +102,18 @@ class Renderer(Struct, frozen=True):
 
     def _tool_data(self, tool: Tool) -> dict[str, Any]:
         function = tool.signature()
-        if "complete tools" in self.fixes:
+        if Fix.COMPLETE_TOOLS in self.fixes:
             parameters = {"type": "object", "properties": {}, **(tool.parameters or {})}
             function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
         return {"type": "function", "function": function}
 
     def _message_data(self, message: Message) -> dict[str, Any]:
         data: dict[str, Any] = {"role": message.role, "content": message.content}
-        if "images as text" in self.fixes:
+        if Fix.IMAGES_AS_TEXT in self.fixes:
             data["content"] = IMAGE_MARK.sub(lambda _: self.image, message.content)
         if has_image(data["content"]):
             data["content"] = self._parts(message.content)
-        elif "content as parts" in self.fixes:
+        elif Fix.CONTENT_AS_PARTS in self.fixes:
             data["content"] = [{"type": "text", "text": data["content"]}]
         if message.name:
             data["name"] = message.name
@@ -152,7 +121,7 @@ class Renderer(Struct, frozen=True):
             data["reasoning_content"] = data["reasoning"] = data["thinking"] = message.reasoning
         if message.tool_calls:
             data["tool_calls"] = [*map(self._call_data, message.tool_calls)]
-            if not message.content and "null beside calls" in self.fixes:
+            if not message.content and Fix.NULL_BESIDE_CALLS in self.fixes:
                 data["content"] = None
         if message.tool_call_id:
             data["tool_call_id"] = self.call_format.prompt_id(message.tool_call_id)
@@ -168,6 +137,6 @@ class Renderer(Struct, frozen=True):
         arguments = self._arguments(call)
         function = {
             "name": call.name,
-            "arguments": as_json(arguments) if "arguments as text" in self.fixes else arguments,
+            "arguments": as_json(arguments) if Fix.ARGUMENTS_AS_TEXT in self.fixes else arguments,
         }
         return {"id": self.call_format.prompt_id(call.id), "type": "function", "function": function}

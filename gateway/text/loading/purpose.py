@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 from math import exp, tanh
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import Struct
 
+from tokenway.backends import Task
 from tokenway.gateway.text.loading.configs import read_json
 
-Task = Literal["generate", "embed", "rerank"]
 PURPOSE_FILES = ["modules.json", "config_sentence_transformers.json"]
 ACTIVATIONS: dict[str, Callable[[float], float]] = {
     "Identity": float,

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Container, Mapping, Sequence
 
-from msgspec.json import encode
 from tokenizers import Tokenizer
 
 BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -53,7 +52,7 @@ class WithoutTokens(dict[int, bytes]):
         return b"" if token_id in self._hidden else self._bytes_of[token_id]
 
 
-class TokenSpellings(dict[int, tuple[str, Sequence[int]]]):
+class TokenLabelTable(dict[int, tuple[str, Sequence[int]]]):
     """Each token's name and bytes as a reply lists them, worked out once."""
 
     def __init__(self, bytes_of: TokenBytes) -> None:
@@ -65,17 +64,5 @@ class TokenSpellings(dict[int, tuple[str, Sequence[int]]]):
             name = data.decode()
         except UnicodeDecodeError:  # part of a character, which OpenAI names like this
             name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-        spelling = self[token_id] = name, tuple(data)
-        return spelling
-
-
-class TokenJson(dict[int, bytes]):
-    """Each token's entry in OpenAI's logprobs, with `%b` for the logprob."""
-
-    def __init__(self, spellings: TokenSpellings) -> None:
-        self._spellings = spellings
-
-    def __missing__(self, token_id: int) -> bytes:
-        name, data = (encode(part).replace(b"%", b"%%") for part in self._spellings[token_id])
-        entry = self[token_id] = b'{"token":%b,"logprob":%%b,"bytes":%b}' % (name, data)
-        return entry
+        label = self[token_id] = name, tuple(data)
+        return label

@@ -10,7 +10,7 @@ from tokenizers import AddedToken
 from tokenway.gateway.text.model_text import ModelText
 from tokenway.gateway.text.tokens.control_tokens import ControlTokens
 from tokenway.gateway.text.tokens.pair_frame import PairFrame
-from tokenway.gateway.text.tokens.token_bytes import TokenBytes, TokenJson, TokenSpellings
+from tokenway.gateway.text.tokens.token_bytes import TokenBytes, TokenLabelTable
 
 # Stands in for the control token before a stretch of text: SentencePiece treats the start of a document differently.
 _SEAM = f"<seam {secrets.token_hex(16)}>"
@@ -37,8 +37,7 @@ class Tokenizer:
         self.controls = ControlTokens({i: t for i, t in library.get_added_tokens_decoder().items() if t.special})
         self.control_ids = self.controls.ids
         self.bytes_of = TokenBytes(library, self.size)
-        self.spellings = TokenSpellings(self.bytes_of)
-        self.token_json = TokenJson(self.spellings)
+        self.labels = TokenLabelTable(self.bytes_of)
 
         framed: list[int] = library.encode(_SEAM).ids
         seam = framed.index(self.size)

@@ -7,8 +7,10 @@ from tests.backends.reference import tokenizer
 from tests.support.engines import tokenizer_folder
 from tokenway.backends import Backend, Capabilities, EngineError, Score, Step
 from tokenway.gateway import operations
+from tokenway.gateway.access import Caller, Identity, KeySettings
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.config import build_config
-from tokenway.gateway.core import Caller, Catalog
+from tokenway.gateway.core import Catalog
 from tokenway.gateway.dialects.chat import ChatBody
 from tokenway.gateway.dialects.shared.decoding import decode
 from tokenway.gateway.dialects.shared.writer import encode
@@ -74,9 +76,20 @@ async def catalog_of(monkeypatch, engines, *models):
             await catalog.close()
 
 
+def caller_of(account, memory=None):
+    return Caller(Identity(KeySettings(name=account, key=account), account), memory)
+
+
+async def run_operation(operation, body_type, fields, model, caller=None, *more):
+    """Prepares a request as a door does."""
+    adjustments = Adjustments()
+    body = decode(encode(fields), body_type, adjustments)
+    return await operation(body, operations.context_for(body, model, caller or Caller(), adjustments), *more)
+
+
 async def prepare(catalog, **fields):
-    body = decode(encode({"model": "m", "messages": [{"role": "user", "content": "Hi"}], **fields}), ChatBody)
-    return await operations.generate(body, catalog.find(body.model), Caller())
+    fields = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], **fields}
+    return await run_operation(operations.generate, ChatBody, fields, catalog.find(fields["model"]))
 
 
 async def chat(catalog, **fields):

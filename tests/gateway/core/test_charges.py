@@ -8,7 +8,7 @@ from tests.backends.reference import tokenizer
 from tests.gateway.core.lab import Engine, catalog_of, chat, prepare, replica
 from tests.gateway.fleet.fakes import until
 from tokenway.gateway import operations
-from tokenway.gateway.core import Caller
+from tokenway.gateway.core import Context
 from tokenway.gateway.dialects.likelihoods import LikelihoodsBody
 from tokenway.gateway.errors import InvalidRequestError, UnavailableError
 
@@ -41,7 +41,7 @@ async def test_candidates_that_are_left_while_they_are_scored(monkeypatch):
         LikelihoodsBody(prompt=[5] * 100, candidates=[*"abc"]),
     )
     async with catalog_of(monkeypatch, {"a": engine}, ONE) as catalog:
-        prepared = await operations.likelihoods(body, catalog.find("m"), Caller())
+        prepared = await operations.likelihoods(body, Context(catalog.find("m")))
         assert await abandon(prepared, lambda: len(engine.requests) == 2) == 102
 
 
@@ -63,7 +63,7 @@ async def test_but_not_a_request_that_no_engine_could_serve(monkeypatch):
 
 
 async def test_a_whole_reply_stops_growing_at_its_limit(monkeypatch):
-    monkeypatch.setattr("tokenway.gateway.core.prompts.MAX_ENTRIES", 5000)
+    monkeypatch.setattr("tokenway.gateway.core.prompting.sizes.MAX_ENTRIES", 5000)
     async with catalog_of(monkeypatch, {"a": (engine := Engine(" so" * 200))}, ONE) as catalog:
         with pytest.raises(InvalidRequestError, match="max_completion_tokens: the reply would hold more than 5000"):
             await chat(catalog, n=128, logprobs=True, top_logprobs=20, max_completion_tokens=300)

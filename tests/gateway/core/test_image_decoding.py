@@ -8,7 +8,7 @@ import PIL.ImageOps
 import pytest
 
 from tests.support.vision import circle, saved
-from tokenway.gateway.core.images.decoding import BadImageError, convert, read_header
+from tokenway.gateway.core.prompting.images.decoding import BadImageError, convert, read_header
 
 ORIENTATION = PIL.Image.ExifTags.Base.Orientation
 

@@ -11,25 +11,21 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from tests.gateway.core.lab import Engine, catalog_of, replica
+from tests.gateway.core.lab import Engine, caller_of, catalog_of, replica, run_operation
 from tests.gateway.text.formats.family_table import speaker
 from tests.support.published_templates import stand_in_model, templates
 from tests.support.vision import circle, data_url, saved
-from tokenway.backends import EngineError, Score, Step
+from tokenway.backends import EngineError, Image, Score, Step
 from tokenway.gateway import operations
-from tokenway.gateway.adjustments import recording
-from tokenway.gateway.core import Caller
-from tokenway.gateway.core.images import preparing
-from tokenway.gateway.core.images.decoding import Header, convert, read_header
+from tokenway.gateway.access import Caller, MemoryAccounts, MemoryCharge
+from tokenway.gateway.core.prompting.images import preparing
+from tokenway.gateway.core.prompting.images.decoding import Header, convert, read_header
 from tokenway.gateway.dialects.anthropic import MessagesBody
 from tokenway.gateway.dialects.chat import ChatBody
 from tokenway.gateway.dialects.likelihoods import LikelihoodsBody
 from tokenway.gateway.dialects.responses import ResponsesBody
-from tokenway.gateway.dialects.shared.decoding import decode
 from tokenway.gateway.dialects.shared.writer import encode
-from tokenway.gateway.edge.access import Holding, MemoryAccounts
 from tokenway.gateway.errors import InvalidRequestError
-from tokenway.gateway.image_marks import image_mark
 from tokenway.gateway.schema import Chat, Message
 from tokenway.gateway.storage import ResponseStore, StorageSettings, open_store
 
@@ -65,9 +61,9 @@ def seeing(monkeypatch, tmp_path):
     @asynccontextmanager
     async def seeing(*engines, **settings):
         async def ask(body_type=ChatBody, operation=operations.generate, *more, **fields):
-            with recording(strict=False) as ask.adjustments:
-                prepared = await operation(decode(encode(fields), body_type), model, ask.caller, *more)
-                return json.loads(encode(await prepared.reply()))
+            prepared = await run_operation(operation, body_type, fields, model, ask.caller, *more)
+            ask.adjustments = prepared.work.adjustments
+            return json.loads(encode(await prepared.reply()))
 
         ask.caller = Caller()
 
@@ -114,7 +110,7 @@ async def test_every_dialect_gives_the_same_prompt_and_counts_the_images_tokens(
         await ask(MessagesBody, messages=[user(block(RED), "Or", block(BLUE), "?")], max_tokens=1)
         assert seen() == expected
         red, blue = ({"type": "input_image", "image_url": data_url(data)} for data in (RED, BLUE))
-        store = ResponseStore(open_store(StorageSettings(), None), "a")
+        store = ResponseStore(open_store(StorageSettings(), None), ask.caller)
         stored = await ask(ResponsesBody, operations.respond, store, input=[user(red, "Or", blue, "?")])
         assert seen() == expected
         await ask(ResponsesBody, operations.respond, store, input="And?", previous_response_id=stored["id"])
@@ -270,14 +266,14 @@ async def test_an_image_is_decoded_once_for_each_salt_however_many_turns_repeat_
 
 async def test_decoding_is_charged_to_the_key_and_an_image_beyond_its_memory_is_not_decoded(seeing, monkeypatch):
     accounts, held = MemoryAccounts(), []
-    monkeypatch.setattr(preparing, "convert", lambda data: held.append(accounts.held["a"]) or convert(data))
+    monkeypatch.setattr(preparing, "convert", lambda data: held.append(accounts.charged["a"]) or convert(data))
     flat, large = (saved(PIL.Image.new("RGB", (side, side)), "WEBP", lossless=True) for side in (1000, 2000))
     async with seeing(Seer()) as (ask, _):
-        ask.caller = Caller(memory=Holding(accounts, "a", 50 * 2**20))
+        ask.caller = caller_of("a", MemoryCharge(accounts, "a", 50 * 2**20))
         await ask(messages=[user(image(flat))])
         with pytest.raises(InvalidRequestError, match="bytes of memory, and a key has 52428800"):
             await ask(messages=[user(image(large))])
-    assert held == [read_header(flat).decoding_bytes] and 0 < accounts.held["a"] < 100_000
+    assert held == [read_header(flat).decoding_bytes] and 0 < accounts.charged["a"] < 100_000
 
 
 async def test_all_keys_together_decode_within_one_budget(monkeypatch):
@@ -290,7 +286,7 @@ async def test_all_keys_together_decode_within_one_budget(monkeypatch):
     running, at_once = [], []
     monkeypatch.setattr(preparing, "convert", slow_convert)
     header = Header(7000, 7000, preparing.DECODING_BYTES // 2 + 1)
-    await asyncio.gather(*(preparing.plain_file(b"", key.encode(), header, Caller(key), 60) for key in "abc"))
+    await asyncio.gather(*(preparing.plain_file(b"", key.encode(), header, caller_of(key), 60) for key in "abc"))
     assert at_once == [1, 1, 1]
 
 
@@ -302,7 +298,9 @@ def test_published_templates_place_an_image_as_they_do_for_transformers():
     for name in templates():
         if placeholder := (model := speaker(name)).format.image:
             found[name] = placeholder.text
-            rendered = model.format.render(Chat([Message("user", f"Look:{image_mark(0)}Well?")]))
+            rendered = model.format.render(
+                Chat([Message("user", parts=["Look:", Image(data=RED, digest=b"", start=0, end=0), "Well?"])])
+            )
             assert rendered.text == theirs(model, [{"role": "user", "content": parts}], add_generation_prompt=True), (
                 name
             )

@@ -8,7 +8,7 @@ from tests.support.fake_vllm import continuation, fake_vllm
 from tokenway.backends import EngineSpec, TokenRequest
 from tokenway.backends.contract import GREEDY
 from tokenway.backends.registry import create_backend
-from tokenway.gateway.core.validation import ValidRequest
+from tokenway.gateway.core.generating.validation import ValidRequest
 from tokenway.gateway.fleet.settings import TimeoutSettings
 from tokenway.gateway.fleet.watchdog import Watchdog, longest_step
 from tokenway.gateway.schema import Tool, Toolset

@@ -5,12 +5,11 @@ import json
 import pytest
 
 from tests.backends.reference import tokenizer
-from tests.gateway.core.lab import END, Engine, catalog_of, chat, prepare, replica
+from tests.gateway.core.lab import END, Engine, catalog_of, prepare, replica
 from tests.support.published_templates import stand_in_model
 from tokenway.backends import RequestError, Step
 from tokenway.gateway import operations
-from tokenway.gateway.adjustments import recording
-from tokenway.gateway.core import Caller
+from tokenway.gateway.core import Context
 from tokenway.gateway.dialects.completions import CompletionBody
 from tokenway.gateway.errors import BadAnswerError, ContextLengthError, InvalidRequestError
 from tokenway.gateway.events import Call, Content
@@ -21,8 +20,8 @@ ONE = {"replicas": [replica("a")]}
 async def ask(monkeypatch, engine, model=None, **fields):
     """The first choice, and the kinds of adjustment."""
     async with catalog_of(monkeypatch, {"a": engine}, ONE | (model or {})) as catalog:
-        with recording(strict=False) as adjustments:
-            return (await chat(catalog, **fields)).choices[0], [each.kind for each in adjustments]
+        prepared = await prepare(catalog, **fields)
+        return (await prepared.reply()).choices[0], [each.kind for each in prepared.work.adjustments]
 
 
 def record(**properties):
@@ -55,8 +54,11 @@ async def test_a_misfit_call_names_its_tool_and_property(monkeypatch):
         await ask(monkeypatch, Repeater(), tools=tools, tool_choice="required", parallel_tool_calls=False)
 
 
-async def test_a_keyword_that_an_engine_refuses_is_taken_out_of_its_grammar(monkeypatch):
+async def test_a_keyword_that_an_engine_cannot_enforce_is_taken_out_of_its_grammar(monkeypatch):
     class Picky(Engine):
+        def unenforced_keywords(self, schema):
+            return {"multipleOf"}
+
         def generate(self, request):
             if "multipleOf" in request.constraint.source:
                 raise RequestError("'multipleOf' cannot be held", code="unsupported_constraint")
@@ -115,15 +117,15 @@ async def test_a_suffix_is_laid_out_as_the_vocabulary_was_trained(monkeypatch, t
         model = catalog.find("m")
         if expected is None:
             with pytest.raises(InvalidRequestError, match=r"suffix: .* no fill-in-the-middle"):
-                await operations.generate(body, model, Caller())
+                await operations.generate(body, Context(model))
             return
-        ids = (await operations.generate(body, model, Caller())).work.prompts[0].ids
+        ids = (await operations.generate(body, Context(model))).work.prompts[0].ids
     assert model.tokenizer.spell(ids).decode() == expected
     assert model.tokenizer.id_of("</s>") not in ids
 
 
 async def test_a_call_that_is_held_back_sends_signs_of_life(monkeypatch):
-    monkeypatch.setattr("tokenway.gateway.core.answer.SIGN_OF_LIFE_SECONDS", 0)
+    monkeypatch.setattr("tokenway.gateway.core.generating.answer.SIGN_OF_LIFE_SECONDS", 0)
     engine = Engine('<tool_call>{"name": "f", "arguments": {"text": "one two three four five"}}</tool_call>')
     async with catalog_of(monkeypatch, {"a": engine}, ONE) as catalog:
         prepared = await prepare(catalog, tools=[{"type": "function", "function": {"name": "f"}}])

@@ -5,15 +5,13 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from tests.gateway.core.lab import Engine, catalog_of, replica
+from tests.gateway.core.lab import Engine, caller_of, catalog_of, replica, run_operation
 from tests.gateway.core.test_forcing import tool
 from tests.support.published_templates import stand_in_model, templates
 from tokenway.backends import Score, Step
 from tokenway.gateway import operations
-from tokenway.gateway.core import Caller
 from tokenway.gateway.dialects.anthropic import MessagesBody
 from tokenway.gateway.dialects.chat import ChatBody
-from tokenway.gateway.dialects.shared.decoding import decode
 from tokenway.gateway.dialects.shared.writer import encode
 from tokenway.gateway.errors import InvalidRequestError
 
@@ -33,10 +31,10 @@ class Speller(Engine):
             yield Step([token], scores, "stop" if token == self.end else None, weight_version="step-7")
         yield Step(finish="length")
 
-    async def ask(self, *says, messages, tenant="a", body_type=ChatBody, **fields):
+    async def ask(self, *says, messages, account="a", body_type=ChatBody, **fields):
         self.says = says
-        body = decode(encode({"messages": messages, **fields}), body_type)
-        prepared = await operations.generate(body, self.model, Caller(tenant))
+        fields["messages"] = messages
+        prepared = await run_operation(operations.generate, body_type, fields, self.model, caller_of(account))
         return json.loads(encode(await prepared.reply()))
 
     async def chat(self, *says, **fields):
@@ -99,7 +97,7 @@ async def test_each_turn_extends_the_last_and_each_id_has_its_entry(monkeypatch,
         for number in range(3):
             turns.append(
                 choice := await engine.chat(
-                    *says, messages=messages, tenant="a" if remembers else str(number), **fields
+                    *says, messages=messages, account="a" if remembers else str(number), **fields
                 )
             )
             assert [entry["id"] for entry in choice["logprobs"]["content"]] == choice["token_ids"]
@@ -123,17 +121,17 @@ async def test_an_answer_that_is_edited_or_another_keys_or_forgotten_does_not_ex
     async with speller(monkeypatch) as engine:
         first = await engine.chat(" vent", "ure", messages=[HI])
         history = [HI, without_ids(first), MORE]
-        assert not extends(await engine.chat("a", messages=history, tenant="b"), first)
+        assert not extends(await engine.chat("a", messages=history, account="b"), first)
         assert not extends(await engine.chat("a", messages=[HI, {"role": "assistant", "content": "No"}, MORE]), first)
-        monkeypatch.setattr("tokenway.gateway.core.rollouts.memory.BYTES_PER_TENANT", 1100)  # two answers
-        first = await engine.chat(" vent", "ure", messages=[HI], tenant="c")
-        second = await engine.chat("a", messages=history, tenant="c")
-        await engine.chat("b", messages=[MORE], tenant="c")
+        monkeypatch.setattr("tokenway.gateway.core.models.answer_memory.BYTES_PER_ACCOUNT", 1100)  # two answers
+        first = await engine.chat(" vent", "ure", messages=[HI], account="c")
+        second = await engine.chat("a", messages=history, account="c")
+        await engine.chat("b", messages=[MORE], account="c")
         assert extends(second, first)
-        assert not extends(await engine.chat("a", messages=[*history, without_ids(second), MORE], tenant="c"), second)
+        assert not extends(await engine.chat("a", messages=[*history, without_ids(second), MORE], account="c"), second)
 
 
-@pytest.mark.parametrize("tenant", ["a", "as on another gateway"])
+@pytest.mark.parametrize("account", ["a", "as on another gateway"])
 @pytest.mark.parametrize(
     ("before", "fields"),
     [
@@ -143,10 +141,10 @@ async def test_an_answer_that_is_edited_or_another_keys_or_forgotten_does_not_ex
     ],
     ids=["question edited", "system message added", "tool added"],
 )
-async def test_a_message_sent_back_whole_after_another_history_does_not_extend(monkeypatch, tenant, before, fields):
+async def test_a_message_sent_back_whole_after_another_history_does_not_extend(monkeypatch, account, before, fields):
     async with speller(monkeypatch) as engine:
         first = await engine.chat(" vent", "ure", messages=[HI])
-        second = await engine.chat("a", messages=[*before, first["message"], MORE], tenant=tenant, **fields)
+        second = await engine.chat("a", messages=[*before, first["message"], MORE], account=account, **fields)
     assert not extends(second, first)
 
 

@@ -1,5 +1,5 @@
 from tokenway.backends import Sampling
-from tokenway.gateway.core.sampling import seeded, settle
+from tokenway.gateway.core.generating.sampling import seeded, settle
 from tokenway.gateway.schema import Request, SamplingChoices
 
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support.strict_stream import events
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.dialects.completions import CompletionBody
 from tokenway.gateway.dialects.shared.decoding import decode
 
@@ -51,7 +52,7 @@ def test_the_other_fields_reach_the_request():
     fields = {"min_tokens": 2, "include_stop_str_in_output": True, "skip_special_tokens": True, "suffix": "end"}
     asked = decode(
         json.dumps({"prompt": "a", "truncate_prompt_tokens": -1, **fields}).encode(), CompletionBody
-    ).request()
+    ).request(Adjustments())
     assert (asked.min_tokens, asked.keeps_stop_string, asked.hides_control_tokens) == (2, True, True)
     assert (asked.prompt_limit, asked.suffix) == (-1, "end")
 

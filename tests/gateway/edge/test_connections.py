@@ -10,7 +10,7 @@ import pytest
 from tests.gateway.edge.test_serving import ENDLESS, running_on
 from tests.support.fake_vllm import fake_vllm_process
 from tests.support.gateway import TOKENWAY, gateway, model_on, wait_for
-from tokenway.gateway.edge.connections import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED
+from tokenway.gateway.edge.protocol.connection import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED
 
 HEALTH = b"GET /health HTTP/1.1\r\nhost: localhost\r\n"
 CHUNKED = b"POST /v1/completions HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n1\r\n{\r\n0\r\n"

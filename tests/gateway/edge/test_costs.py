@@ -15,9 +15,10 @@ from tests.gateway.core.lab import Engine, catalog_of, chat, replica
 from tests.gateway.edge.test_serving import COMPLETIONS, raw_request
 from tests.support.gateway import gateway, model_on, wait_for
 from tokenway.gateway import limits
-from tokenway.gateway.core.threads import THREADS_PER_TENANT, on_thread
+from tokenway.gateway.access.memory import BYTES_PER_BODY_BYTE, structure_bytes
+from tokenway.gateway.access.threads import THREADS_PER_ACCOUNT, on_thread
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.dialects.shared import decoding, pieces
-from tokenway.gateway.edge.access.memory import BYTES_PER_BODY_BYTE, structure_bytes
 from tokenway.gateway.errors import InvalidRequestError
 
 SCORES = {"echo": True, "logprobs": 20, "max_tokens": 1}
@@ -67,10 +68,10 @@ def test_containers_are_counted_exactly_wherever_a_body_is_cut(value, piece_byte
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(decoding, "_PIECE_BYTES", piece_bytes)
         patch.setattr(decoding, "MAX_CONTAINERS", containers_in([value]))
-        assert decoding.decode(raw, list) == [value]
+        assert decoding.decode(raw, list, Adjustments()) == [value]
         patch.setattr(decoding, "MAX_CONTAINERS", containers_in([value]) - 1)
         with pytest.raises(InvalidRequestError, match="arrays and objects"):
-            decoding.decode(raw, list)
+            decoding.decode(raw, list, Adjustments())
 
 
 async def test_a_reply_in_pieces_is_the_same_reply(monkeypatch):
@@ -122,7 +123,7 @@ def test_a_body_of_short_values_is_charged_about_what_it_holds(value):
     raw = f"[{','.join([value] * 20_000)}]".encode()
     tracemalloc.start()
     try:
-        decoded = decoding.decode(raw, list)
+        decoded = decoding.decode(raw, list, Adjustments())
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -141,8 +142,8 @@ def test_a_small_body_of_many_values_counts_against_its_key(roomy):
     wait_for(lambda: status() == 200, seconds=30)
 
 
-async def test_a_tenants_oldest_request_gets_its_next_thread():
-    done, gates = [], [threading.Event() for _ in range(THREADS_PER_TENANT)]
+async def test_an_accounts_oldest_request_gets_its_next_thread():
+    done, gates = [], [threading.Event() for _ in range(THREADS_PER_ACCOUNT)]
     busy = [asyncio.create_task(on_thread("key", gate.wait)) for gate in gates]
     waiting = {at: asyncio.create_task(on_thread("key", partial(done.append, at), at)) for at in (4, 2, 1, 3)}
     try:
@@ -157,7 +158,7 @@ async def test_a_tenants_oldest_request_gets_its_next_thread():
     assert done == [1, 3, 4]
 
 
-async def test_a_tenant_keeps_its_threads_until_they_end_and_leaves_others_theirs():
+async def test_an_account_keeps_its_threads_until_they_end_and_leaves_others_theirs():
     release, started = threading.Event(), []
 
     def work():
@@ -166,12 +167,12 @@ async def test_a_tenant_keeps_its_threads_until_they_end_and_leaves_others_their
 
     hogs = [asyncio.create_task(on_thread("hog", work)) for _ in range(100)]
     try:
-        await asyncio.to_thread(wait_for, lambda: len(started) == THREADS_PER_TENANT)
+        await asyncio.to_thread(wait_for, lambda: len(started) == THREADS_PER_ACCOUNT)
         for hog in hogs:
             hog.cancel()
         assert await on_thread("other", lambda: 7) == 7
-        assert sum(not hog.done() for hog in hogs) == THREADS_PER_TENANT
+        assert sum(not hog.done() for hog in hogs) == THREADS_PER_ACCOUNT
     finally:
         release.set()
     await asyncio.wait(hogs)
-    assert len(started) == THREADS_PER_TENANT
+    assert len(started) == THREADS_PER_ACCOUNT

@@ -7,8 +7,8 @@ import zlib
 
 import pytest
 
-from tokenway.gateway.edge.compression import MAX_FRAMES, decompress, zstd
-from tokenway.gateway.edge.paths import PathNormalizer
+from tokenway.gateway.edge.api.compression import MAX_FRAMES, decompress, zstd
+from tokenway.gateway.edge.api.paths import PathNormalizer
 
 CHAT = "/v1/chat/completions"
 BODY = json.dumps({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3}).encode()

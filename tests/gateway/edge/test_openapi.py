@@ -9,8 +9,8 @@ from tests.support.engines import MODEL, RERANK_MODEL
 from tests.support.fake_vllm import fake_vllm_process
 from tests.support.gateway import gateway
 from tests.support.tools import python_env
-from tokenway.gateway.edge.openapi import document
-from tokenway.gateway.edge.routes import API
+from tokenway.gateway.edge.api.openapi import document
+from tokenway.gateway.edge.api.routes import API
 
 SIZES = ("n", "max_tokens", "max_completion_tokens", "max_output_tokens")
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hello"}]}

@@ -1,6 +1,6 @@
 import pytest
 
-from tokenway.gateway.edge.sockets import bind, listen
+from tokenway.gateway.edge.process.sockets import bind, listen
 from tokenway.gateway.errors import ConfigError
 
 

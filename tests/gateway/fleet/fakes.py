@@ -9,7 +9,18 @@ from types import SimpleNamespace
 import msgspec
 
 from tokenway.backends import Backend, Capabilities, EngineError, EngineSpec, Score, Step, TokenRequest
-from tokenway.gateway.fleet import Fleet, FleetSettings, Observer, Placement, ReplicaSettings, TokenSequence, generate
+from tokenway.gateway.adjustments import Adjustments
+from tokenway.gateway.fleet import (
+    Fleet,
+    FleetSettings,
+    Lease,
+    Observer,
+    Placement,
+    ReplicaSettings,
+    SequenceOptions,
+    TokenSequence,
+    generate,
+)
 
 CONTROL = 50_000
 
@@ -180,15 +191,16 @@ def healthy(pool):
 class Ticket:
     """How a test's sequences are made, and what became of the last."""
 
-    tenant: str = "anonymous"
+    account: str = "anonymous"
     open_ended: bool = False
     restartable: bool = False
     affinity: int | None = None
     sequence: TokenSequence | None = None
 
     def new_sequence(self, pool, request):
-        options = {"open_ended": self.open_ended, "restartable": self.restartable}
-        self.sequence = TokenSequence(pool, request, self.tenant, self.affinity, **options)
+        lease = Lease(pool, self.account, pool.prefix_hash(request, self.affinity))
+        options = SequenceOptions(open_ended=self.open_ended, restartable=self.restartable)
+        self.sequence = TokenSequence(lease, request, Adjustments(), options)
         return self.sequence
 
     def __getattr__(self, name):

@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from tests.gateway.fleet.fakes import Ticket, answer, begin, continuation, in_order, replicas, request, settings, until
-from tokenway.gateway.dialects.shared.errors import as_http
 from tokenway.gateway.errors import ApiError
+from tokenway.gateway.http_errors import as_http
 
 
 async def refusal(task):
@@ -48,10 +48,10 @@ async def test_a_wait_has_a_limit(lab):
 async def test_a_key_that_fills_the_queue_gives_way_to_others(lab):
     pool = await lab.pool(replicas("a", max_concurrency=1), queue={"size": 4})
     gate = lab["a"].hold()
-    greedy = [await begin(pool, request([1]), Ticket(tenant="greedy")) for _ in range(5)]
-    modest = [await begin(pool, request([2]), Ticket(tenant="modest")) for _ in range(2)]
+    greedy = [await begin(pool, request([1]), Ticket(account="greedy")) for _ in range(5)]
+    modest = [await begin(pool, request([2]), Ticket(account="modest")) for _ in range(2)]
     assert [await refusal(greedy.pop()) for _ in range(2)] == [429, 429]
-    assert await refusal(answer(pool, request(), Ticket(tenant="greedy"))) == 429
+    assert await refusal(answer(pool, request(), Ticket(account="greedy"))) == 429
     gate.set()
     await asyncio.gather(*greedy, *modest)
     assert [asked.prompt[0] for asked in lab["a"].requests] == [1, 1, 2, 1, 2]
@@ -60,8 +60,8 @@ async def test_a_key_that_fills_the_queue_gives_way_to_others(lab):
 async def test_a_free_slot_goes_to_the_key_with_the_least_running(lab):
     pool = await lab.pool(replicas("a", max_concurrency=3))
     gate = lab["a"].hold()
-    greedy = [await begin(pool, request([1]), Ticket(tenant="greedy")) for _ in range(10)]
-    modest = await begin(pool, request([2]), Ticket(tenant="modest"))
+    greedy = [await begin(pool, request([1]), Ticket(account="greedy")) for _ in range(10)]
+    modest = await begin(pool, request([2]), Ticket(account="modest"))
     greedy.pop(0).cancel()
     await until(lambda: len(lab["a"].requests) == 4)
     assert lab["a"].requests[-1].prompt == [2]

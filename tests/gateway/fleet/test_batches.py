@@ -7,24 +7,24 @@ import pytest
 
 from tests.gateway.fleet.fakes import in_order, replicas, until
 from tokenway.backends import Pair
-from tokenway.gateway.core import Caller, Embedding, Reranking
+from tokenway.gateway.core import Context, Embedding, Reranking
 from tokenway.gateway.errors import UnavailableError
 from tokenway.gateway.text.loading.purpose import Purpose
 
 PAIR = Pair(ids=[1, 2, 3], second_segment=2, query="a", document="b")
 
 
-def model_of(pool):
-    return SimpleNamespace(fleet=pool, purpose=Purpose("rerank"), tokenizer=SimpleNamespace(size=9))
+def context_on(pool):
+    return Context(SimpleNamespace(fleet=pool, purpose=Purpose("rerank"), tokenizer=SimpleNamespace(size=9)))
 
 
 def embedding(pool):
-    work = Embedding(model_of(pool), [[1, 2, 3]], Caller())
+    work = Embedding(context_on(pool), [[1, 2, 3]])
     return work, asyncio.create_task(work.run())
 
 
 def reranking(pool):
-    work = Reranking(model_of(pool), [PAIR], Caller())
+    work = Reranking(context_on(pool), [PAIR])
     return work, asyncio.create_task(work.run(activated=True))
 
 
@@ -54,6 +54,6 @@ async def test_a_batch_that_its_engine_fails_is_free(lab, begin):
 async def test_a_reranking_is_retried_elsewhere_and_charged_once(lab, activated, score):
     pool = await lab.pool(in_order("a", "b"))
     lab["a"].alive = False
-    work = Reranking(model_of(pool), [PAIR], Caller())
+    work = Reranking(context_on(pool), [PAIR])
     assert await work.run(activated=activated) == pytest.approx([score], abs=1e-4)
     assert (work.placement.replica, work.usage.prompt_tokens) == ("b", 3)

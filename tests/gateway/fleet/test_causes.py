@@ -1,4 +1,4 @@
-"""Causes are read from the adapters' messages, so these tests put a real adapter before a fake engine."""
+"""Causes come from the adapters, so these tests put a real adapter before a fake engine."""
 
 import logging
 from contextlib import asynccontextmanager
@@ -10,7 +10,7 @@ from tests.support.engines import MODEL, free_port, tokenizer_folder
 from tests.support.fake_vllm import fake_vllm
 from tokenway.backends import EngineError, EngineSpec
 from tokenway.gateway.fleet import Fleet, Observer, ReplicaSettings
-from tokenway.gateway.fleet.causes import cause_of
+from tokenway.gateway.fleet.failures import classify
 from tokenway.gateway.text.loading.model_files import ModelFiles
 
 QUICK = {"interval": 0.01, "failures": 1, "backoff": 0.01}
@@ -99,4 +99,4 @@ async def test_a_cause_is_logged_again_only_when_it_changes(lab, caplog):
 
 
 def test_an_unknown_error_shows_none_of_its_text():
-    assert cause_of(EngineError("10.1.2.3 said: private")) == "EngineError: the debug log has its text"
+    assert classify(EngineError("10.1.2.3 said: private")).cause == "EngineError: the debug log has its text"

@@ -17,9 +17,10 @@ from tests.gateway.fleet.fakes import (
     until,
 )
 from tokenway.backends import Constraint, EngineError, RequestError
-from tokenway.gateway.dialects.shared.errors import as_http
 from tokenway.gateway.errors import ApiError
 from tokenway.gateway.fleet import Lease
+from tokenway.gateway.fleet.batches import embed
+from tokenway.gateway.http_errors import as_http
 
 WHOLE = continuation([1, 2, 3], 8)
 NO_WAIT = {"outage_timeout": 0}
@@ -182,7 +183,7 @@ async def test_every_stream_of_a_dead_replica_moves_whatever_the_budget(lab):
 async def test_embeddings_are_retried_elsewhere(lab):
     pool = await lab.pool(in_order("a", "b"))
     lab["a"].alive = False
-    assert await Lease(pool, "anonymous").embed([[1, 2], [3]], {}) == [[2.0], [1.0]]
+    assert await embed(Lease(pool, "anonymous"), [[1, 2], [3]], {}) == [[2.0], [1.0]]
 
 
 async def test_no_address_reaches_the_client_or_the_log(lab, caplog):

@@ -6,8 +6,8 @@ import pytest
 
 from tests.gateway.fleet.fakes import answer, begin, continuation, healthy, in_order, replicas, request, stream, until
 from tokenway.backends import Constraint, EngineError, SetupError
-from tokenway.gateway.dialects.shared.errors import as_http
 from tokenway.gateway.errors import ApiError
+from tokenway.gateway.http_errors import as_http
 
 QUICK = {"interval": 0.01, "backoff": 0.01}
 IMPATIENT = {"first_token": 0.08, "between_tokens": 0.08, "prefill_rate": 1000}

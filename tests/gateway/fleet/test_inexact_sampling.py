@@ -6,7 +6,6 @@ from tests.gateway.core.lab import Engine, catalog_of, prepare, replica
 from tests.gateway.edge.telemetry.watching import config, engine, stream
 from tests.support.engines import shares_vllm
 from tests.support.gateway import gateway, model_on
-from tokenway.gateway.adjustments import recording
 
 SEEDED = {"seed": 1, "temperature": 1}
 
@@ -30,11 +29,10 @@ async def test_a_stream_that_moves_names_what_does_not_carry_over(monkeypatch, f
         "b": Engine(" so" * 9, resumes_sampling=second),
     }
     async with catalog_of(monkeypatch, engines, {"replicas": [replica("a"), replica("b", tier=1)]}) as catalog:
-        with recording(strict=False) as adjustments:
-            work = (await prepare(catalog, stream=True, **fields)).work
-            assert [event async for event in work.events()]
+        work = (await prepare(catalog, stream=True, **fields)).work
+        assert [event async for event in work.events()]
     assert work.placement.failovers == 1
-    assert [(it.field, it.kind) for it in adjustments] == [(field, "sampling") for field in named]
+    assert [(it.field, it.kind) for it in work.adjustments] == [(field, "sampling") for field in named]
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -73,7 +73,7 @@ async def test_the_quarantine_holds_for_one_key_and_for_a_while(lab, monkeypatch
     await refusal(pool, POISON)
     for engine in lab.engines.values():
         engine.before_token = None
-    assert await answer(pool, POISON, Ticket(tenant="other")) == continuation([666], 8)
+    assert await answer(pool, POISON, Ticket(account="other")) == continuation([666], 8)
     assert not (await refusal(pool, POISON)).retryable
     monkeypatch.setattr(quarantine, "REMEMBERED_SECONDS", 0)
     assert await answer(pool, POISON) == continuation([666], 8)
@@ -136,8 +136,8 @@ async def test_others_are_served_while_one_key_holds_every_slot(lab):
     pool = await lab.pool(replicas("a", max_concurrency=8))
     gate = asyncio.Event()
     lab["a"].before_token = lambda _, asked, __: gate.wait() if asked.prompt == [1] else asyncio.sleep(0)
-    greedy = [await begin(pool, request([1]), Ticket(tenant="greedy")) for _ in range(20)]
-    modest = [await begin(pool, request(), Ticket(tenant="modest")) for _ in range(6)]
+    greedy = [await begin(pool, request([1]), Ticket(account="greedy")) for _ in range(20)]
+    modest = [await begin(pool, request(), Ticket(account="modest")) for _ in range(6)]
     assert pool.status()[0].running == 10
     assert await asyncio.gather(*modest) == [WHOLE] * 6
     assert (pool.status()[0].running, pool.queued) == (8, 12)
@@ -148,7 +148,7 @@ async def test_others_are_served_while_one_key_holds_every_slot(lab):
 async def test_a_replica_that_is_fairly_shared_runs_no_extra_sequence(lab):
     pool = await lab.pool(replicas("a", max_concurrency=8))
     gate = lab["a"].hold()
-    tasks = [await begin(pool, request(), Ticket(tenant=tenant)) for tenant in "xxxxyyyyz"]
+    tasks = [await begin(pool, request(), Ticket(account=account)) for account in "xxxxyyyyz"]
     assert (pool.status()[0].running, pool.queued) == (8, 1)
     gate.set()
     await asyncio.gather(*tasks)

@@ -2,12 +2,13 @@ import pytest
 
 from tests.gateway.fleet.fakes import Ticket, answer, in_order, replicas, request, steps_of, until
 from tokenway.backends import Constraint, RequestError
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.dialects.chat import ChatBody
-from tokenway.gateway.dialects.shared.errors import as_http
 from tokenway.gateway.errors import ApiError, renaming
 from tokenway.gateway.fleet import ReplicaSettings
+from tokenway.gateway.http_errors import as_http
 
-AS_IN_CHAT = ChatBody(model="m", messages=[]).request().field_names
+AS_IN_CHAT = ChatBody(model="m", messages=[]).request(Adjustments()).field_names
 LIMITED = {"context_length": 100, "prompt_logprobs": False, "max_top_logprobs": 5}
 DEMANDS = [
     (request(top_logprobs=0, score_prompt_from=1), "echo", "unsupported"),

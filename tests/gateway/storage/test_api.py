@@ -6,7 +6,7 @@ import httpx
 import openai
 import pytest
 
-from tests.gateway.edge.access.valkey import valkey_server
+from tests.gateway.access.valkey_server import valkey_server
 from tests.support.gateway import gateway, model_on, wait_for
 
 KEYS = [{"name": "one", "key": "first"}, {"name": "two", "key": "second"}]

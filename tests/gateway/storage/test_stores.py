@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from redis import Redis
 
-from tests.gateway.edge.access.valkey import valkey_server
+from tests.gateway.access.valkey_server import valkey_server
+from tests.gateway.core.lab import caller_of
 from tokenway.gateway.dialects.responses import ResponsesBody
 from tokenway.gateway.dialects.responses.items import InputItem, read_items
 from tokenway.gateway.errors import InvalidRequestError, NotFoundError, UnavailableError
@@ -137,7 +138,7 @@ async def test_in_valkey_entries_of_gateways_that_kept_no_account_of_owners_are_
 
 
 async def test_a_long_chain_comes_back_in_order_from_linear_room(store):
-    mine, previous, count = ResponseStore(store, "me"), None, 200
+    mine, previous, count = ResponseStore(store, caller_of("me")), None, 200
     for number in range(count):  # copies of the history would need 20 times the store's size
         conversation = await mine.recall(previous, [InputItem(role="user", content=f"{number:1000}")])
         previous = response_id(number)
@@ -148,7 +149,7 @@ async def test_a_long_chain_comes_back_in_order_from_linear_room(store):
 async def test_version_1_is_read_and_an_unknown_version_is_absent(store):
     await store.put("me", response_id(1), SAMPLE)
     await store.put("me", response_id(2), b'{"version": 2, "input": 7}')
-    mine = ResponseStore(store, "me")
+    mine = ResponseStore(store, caller_of("me"))
     conversation = await mine.recall(response_id(1), [InputItem(id="msg_0000000000000000000000011")])
     assert read_items(conversation.earlier, conversation.items)[0] == [
         Message("user", "Weather?\n[image omitted: this model reads only text]"),
@@ -165,7 +166,7 @@ async def test_references_cannot_multiply_into_unbounded_text(store, monkeypatch
     monkeypatch.setattr(responses, "MAX_RECALLED_BYTES", 1000)
     await store.put("me", response_id(1), SAMPLE)
     with pytest.raises(InvalidRequestError, match="more than 1000 bytes"):
-        await ResponseStore(store, "me").recall(None, [InputItem(id="msg_0000000000000000000000011")] * 100)
+        await ResponseStore(store, caller_of("me")).recall(None, [InputItem(id="msg_0000000000000000000000011")] * 100)
 
 
 async def test_in_memory_an_entry_expires_unless_it_is_used():

@@ -13,11 +13,12 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer, grammar_from
 from openai.lib._pydantic import to_strict_json_schema
 
+from tests.support.constraints import conforms, prepare_constraint
 from tokenway.backends import Constraint
-from tokenway.gateway.dialects.shared.errors import as_http
 from tokenway.gateway.errors import ApiError
+from tokenway.gateway.http_errors import as_http
 from tokenway.gateway.text.constraints import checks as constraints
-from tokenway.gateway.text.constraints.checks import check_constraint, conforms, prepare_constraint
+from tokenway.gateway.text.constraints.checks import check_constraint
 
 BYTES = LLTokenizer("byte")
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenway.gateway.dialects.shared.errors import as_http
 from tokenway.gateway.errors import ApiError, ConfigError
+from tokenway.gateway.http_errors import as_http
 from tokenway.gateway.schema import Chat, Message, Tool, ToolCall, Toolset
 from tokenway.gateway.text.formats.model_format import ModelFormat
 from tokenway.gateway.text.formats.template import ChatTemplate, load_template, shipped_templates

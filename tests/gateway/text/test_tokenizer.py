@@ -59,7 +59,7 @@ def test_an_id_beyond_the_vocabulary_has_no_bytes(tokenizer):
 
 
 def test_part_of_a_character_is_named_by_its_bytes(tokenizer):
-    name, data = tokenizer.spellings[tokenizer.encode_plain("🦙")[-1]]
+    name, data = tokenizer.labels[tokenizer.encode_plain("🦙")[-1]]
     assert (name, list(data)) == ("bytes:\\x99", [0x99])
 
 

@@ -10,8 +10,8 @@ from msgspec import Struct
 from tests.gateway.commands.batch.files import request, write
 from tokenway.gateway.commands.batch import input_file, routing
 from tokenway.gateway.commands.batch.lines import BadLine, Line, open_input
-from tokenway.gateway.edge.compression import zstd
-from tokenway.gateway.edge.routes import PostRoute
+from tokenway.gateway.edge.api.compression import zstd
+from tokenway.gateway.edge.api.routes import PostRoute
 from tokenway.gateway.errors import ConfigError, InvalidRequestError
 
 

@@ -13,10 +13,11 @@ import pytest
 from tests.gateway.edge.telemetry.watching import KEYS, Page, ask, config, engine, page_with, stream
 from tests.support.engines import free_port
 from tests.support.gateway import TOKENWAY, gateway, wait_for
+from tokenway.gateway.core import Catalog
 from tokenway.gateway.edge.telemetry.instruments import Instruments
 from tokenway.gateway.edge.telemetry.metrics import Metrics
 from tokenway.gateway.edge.telemetry.record import Record
-from tokenway.gateway.fleet import Placement
+from tokenway.gateway.fleet import Observer, Placement
 from tokenway.gateway.schema import Usage
 
 LONG = "Tell me about the sea. " * 20
@@ -32,11 +33,10 @@ def test_the_series_of_a_replica_that_has_gone_are_freed():
             sample for family in metrics.registry.collect() for sample in family.samples if "replica" in sample.labels
         ]
 
-    (metrics := Metrics(list)).routed("m", "pod-1", True)
+    (metrics := Metrics(lambda: Catalog(Observer()))).routed("m", "pod-1", True)
     assert samples()
     metrics.sample()
     metrics.finished(record(placement=Placement("pod-1"), first_token=11.0, finishes=["stop"]))
-    metrics.count_finished()
     assert not samples()
 
 
@@ -61,10 +61,9 @@ def test_only_a_full_queue_is_a_5xx_that_counts_as_refused(status, code, outcome
 
 @pytest.mark.parametrize("choices", [1, 3])
 def test_times_are_those_that_one_choice_saw(choices):
-    (metrics := Metrics(list)).routed("m", "a", True)
+    (metrics := Metrics(lambda: Catalog(Observer()))).routed("m", "a", True)
     usage, placement = Usage(5, 0, 21 * choices), Placement(replica="a", queue_seconds=0.25)
     metrics.finished(record(first_token=11.0, key="k", usage=usage, finishes=["stop"] * choices, placement=placement))
-    metrics.count_finished()
 
     def seconds(name, **labels):
         return metrics.registry.get_sample_value(f"tokenway_{name}_seconds_sum", {"model": "m", **labels})

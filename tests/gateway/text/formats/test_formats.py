@@ -8,7 +8,7 @@ from tests.gateway.text.formats.parsing import Speaker
 from tests.support.engines import tokenizer_folder
 from tests.support.published_files import packages
 from tests.support.published_templates import stand_in_model, templates, vocabulary
-from tokenway.gateway.adjustments import recording
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.config import build_config
 from tokenway.gateway.errors import ApiError, ConfigError
 from tokenway.gateway.schema import Chat, Message, Tool, ToolCall, Toolset
@@ -101,16 +101,16 @@ def test_stop_strings_leave_thinking_and_calls_whole():
     ],
 )
 def test_an_effort_becomes_the_nearest_setting(template, effort, shown, adjusted, tmp_path):
-    with recording(strict=False) as adjustments:
-        assert shown in published(template, tmp_path).format.render(Chat(HELLO, reasoning_effort=effort)).text
-    assert [adjustment.field for adjustment in adjustments] == ["reasoning_effort"] * adjusted
+    rendered = published(template, tmp_path).format.render(Chat(HELLO, reasoning_effort=effort))
+    assert shown in rendered.text
+    assert [adjustment.field for adjustment in rendered.adjustments] == ["reasoning_effort"] * adjusted
 
 
 def test_a_strict_client_is_refused_where_turns_would_be_fitted():
     model, twice = Speaker(tokenizer_folder(), "gemma"), Chat(HELLO * 2)
     assert "hello\n\nhello" in model.format.render(twice).text
-    with recording(strict=True), pytest.raises(ApiError, match="messages"):
-        model.format.render(twice)
+    with pytest.raises(ApiError, match="messages"):
+        Adjustments(strict=True).extend(model.format.render(twice).adjustments)
 
 
 def test_tools_are_described_where_the_template_has_no_place_for_them():

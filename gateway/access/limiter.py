@@ -1,0 +1,155 @@
+"""Limits on each key's requests, tokens and concurrency."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from tokenway.gateway.access.ledger import Balance, Charge, LocalLedger, SharedLedger
+from tokenway.gateway.access.settings import KeySettings
+from tokenway.gateway.errors import RateLimitError
+
+
+class Allowance(Struct, frozen=True):
+    """One of a key's rate limits, and how much of it is used."""
+
+    unit: Literal["requests", "tokens"]
+    per_minute: int
+    used: float
+
+
+class LimitReachedError(RateLimitError):
+    """A key is at one of its limits."""
+
+    def __init__(
+        self, message: str, allowances: Sequence[Allowance], *, retry_after: float, retryable: bool = True
+    ) -> None:
+        super().__init__(message, code="rate_limit_exceeded", retry_after=retry_after, retryable=retryable)
+        self.allowances = allowances
+
+
+def valkey_ledger(url: str) -> SharedLedger:
+    from tokenway.gateway.access.valkey import ValkeyLedger  # importing its client takes time and memory
+
+    return ValkeyLedger(url)
+
+
+class Limiter:
+    """Charges keys in a shared ledger where there is one, and in this process's own while that cannot be asked."""
+
+    def __init__(self, shared: SharedLedger | None = None) -> None:
+        self._local = LocalLedger()
+        self._shared = shared
+        self._settling: set[asyncio.Task[None]] = set()
+
+    async def admit(self, key: KeySettings) -> "Grant":
+        """Counts one request, and takes one of the key's permits to run. Raises LimitReachedError."""
+        if not (key.requests_per_minute or key.tokens_per_minute or key.max_concurrency):
+            return Grant(None, key, request="")
+        grant = Grant(self, key, request=secrets.token_hex(12))
+        try:
+            await grant.pay(Charge(request=grant.request, permit="take"))
+        except asyncio.CancelledError:
+            await grant.release(0)  # the shared ledger may have given the permit already
+            raise
+        if self._shared:
+            self._shared.start_renewing(key, grant.request)
+        return grant
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._settling)
+        if self._shared:
+            await self._shared.close()
+
+    async def charge(self, key: KeySettings, charge: Charge) -> Balance:
+        """Makes a charge that may be refused."""
+        if self._shared is None:
+            return self._local.charge(key, charge)
+        if balance := await self._shared.charge(key, charge):
+            if balance.shortage is None:  # the local ledger follows, so that it can take over at any moment
+                self._local.charge(key, charge, force=True)
+            return balance
+        balance = self._local.charge(key, charge)
+        if balance.shortage and charge.permit == "take":
+            self._shared.free_later(key, charge.request)  # a hung server may yet act on what it was sent
+        return balance
+
+    async def settle(self, key: KeySettings, charge: Charge) -> None:
+        """Makes a request's last charge, which is never refused."""
+        self._local.charge(key, charge)
+        changes_something = key.max_concurrency or (key.tokens_per_minute and charge.tokens)
+        if self._shared and changes_something:
+            self._shared.stop_renewing(charge.request)
+            # In a task of its own, since the request's may be cancelled.
+            task = asyncio.create_task(self._settle_shared(self._shared, key, charge))
+            self._settling.add(task)
+            task.add_done_callback(self._settling.discard)
+            await asyncio.shield(task)
+
+    @staticmethod
+    async def _settle_shared(shared: SharedLedger, key: KeySettings, charge: Charge) -> None:
+        if await shared.charge(key, charge) is None:
+            shared.free_later(key, charge.request)
+
+
+class Grant:
+    """One admitted request. It must be released, once. For a key without limits it has no limiter, and does nothing."""
+
+    def __init__(self, limiter: Limiter | None, key: KeySettings, request: str) -> None:
+        self.allowances: list[Allowance] = []  # as of the last charge
+        self.request = request  # its name in the ledgers
+        self._limiter = limiter
+        self._key = key
+        self._reserved = 0
+
+    async def reserve(self, tokens: int) -> None:
+        """Charges the prompt. Raises LimitReachedError."""
+        limit = self._key.tokens_per_minute
+        if not limit:
+            return
+        if tokens > limit:
+            message = f"the request needs {tokens} tokens, and this key may use only {limit} tokens per minute"
+            raise LimitReachedError(message, self.allowances, retry_after=60, retryable=False)
+        await self.pay(Charge(request=self.request, permit="keep", tokens=tokens))
+        self._reserved += tokens
+
+    async def release(self, tokens_used: int) -> None:
+        """Frees the permit, and charges or refunds the difference from what was reserved."""
+        if self._limiter:
+            charge = Charge(request=self.request, permit="free", tokens=tokens_used - self._reserved)
+            await self._limiter.settle(self._key, charge)
+
+    async def pay(self, charge: Charge) -> None:
+        """Makes a charge, and notes what is left. Raises LimitReachedError."""
+        assert self._limiter is not None
+        key = self._key
+        balance = await self._limiter.charge(key, charge)
+        self.allowances = _allowances(key, balance)
+        match balance.shortage:
+            case None:
+                return
+            case "concurrency":
+                limit = f"{key.max_concurrency} requests at once"
+                wait = 1.0
+            case "requests":
+                limit = f"{key.requests_per_minute} requests per minute"
+                wait = _seconds_until_room(key.requests_per_minute, balance.requests + 1)
+            case "tokens":
+                limit = f"{key.tokens_per_minute} tokens per minute"
+                wait = _seconds_until_room(key.tokens_per_minute, balance.tokens + max(1, charge.tokens))
+        raise LimitReachedError(f"this key has reached its limit of {limit}", self.allowances, retry_after=wait)
+
+
+def _allowances(key: KeySettings, balance: Balance) -> list[Allowance]:
+    allowances = []
+    if key.requests_per_minute:
+        allowances.append(Allowance("requests", key.requests_per_minute, balance.requests))
+    if key.tokens_per_minute:
+        allowances.append(Allowance("tokens", key.tokens_per_minute, balance.tokens))
+    return allowances
+
+
+def _seconds_until_room(limit: int | None, wanted: float) -> float:
+    return 60 * (wanted - limit) / limit if limit else 0.0

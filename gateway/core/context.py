@@ -1,0 +1,20 @@
+"""What one request is served with."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct, field
+
+from tokenway.gateway.access import Caller
+from tokenway.gateway.adjustments import Adjustments
+from tokenway.gateway.core.models.model import ServedModel
+
+
+class Context(Struct, frozen=True):
+    """A request's model and caller, and the list that its adjustments go into."""
+
+    model: ServedModel
+    caller: Caller = field(default_factory=Caller)
+    adjustments: Adjustments = field(default_factory=Adjustments)
+    cache_salt: str = ""  # whatever is cached of its input is cached under this, so that no key can time another's
+    engine_headers: Mapping[str, str] = {}  # passed on to engines, for their logs
+    replies_in_json: bool = False  # so parts of a large reply may be encoded as they are made

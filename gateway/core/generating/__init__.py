@@ -1,0 +1,1 @@
+"""From a request to its answers, or to the scores of its candidates."""

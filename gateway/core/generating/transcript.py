@@ -1,0 +1,160 @@
+"""An answer as far as it has been read."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Literal
+
+from tokenway.backends import Step
+from tokenway.gateway.core.generating.validation import ValidRequest
+from tokenway.gateway.core.models.model import ServedModel
+from tokenway.gateway.events import Call, Content, Event, FinishReason, Reasoning
+from tokenway.gateway.fleet import TokenSequence
+from tokenway.gateway.schema import ToolCall
+from tokenway.gateway.text.formats.output import OutputParser
+from tokenway.gateway.text.reader import AnswerReader
+from tokenway.gateway.text.tokens.stop_strings import StopMatcher
+from tokenway.gateway.text.tokens.token_bytes import WithoutTokens
+
+
+class Transcript:
+    """Reads a sequence's ids into events. The ids stay the sequence's: this knows only how many it has read.
+
+    While an answer is steered, it is read token by token and its events are kept, so that the unsent end can be taken
+    back. After that, and for any other answer, `read_step` passes them straight on.
+    """
+
+    def __init__(self, index: int, request: ValidRequest, model: ServedModel, sequence: TokenSequence) -> None:
+        self.events: list[Event] = []  # of the tokens that were read one by one
+        self.constrained_from: int | None = None  # the token at which the request's constraint began
+        self.has_forced_calls = False
+        self._index = index
+        self._request = request
+        self._model = model
+        self._sequence = sequence
+        self._sent = 0  # of `events`
+        self._is_withheld = False
+        self._content_is_reasoning = False
+        self._start_reading()
+
+    @property
+    def length(self) -> int:
+        """How many tokens it has read."""
+        return self._reader.tokens
+
+    @property
+    def finish(self) -> FinishReason | None:
+        return self._reader.finish
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._reader.reasoning_tokens
+
+    @property
+    def has_called(self) -> bool:
+        return self._reader.called
+
+    @property
+    def parser(self) -> OutputParser:
+        """It tells whether the model is thinking, answering or calling. Only one that may think or call has it."""
+        assert self._parser
+        return self._parser
+
+    @property
+    def unfinished_call(self) -> str | None:
+        """The name of the function in a call that has begun and is not complete."""
+        return self._parser.calls.unfinished if self._parser and self._parser.calls else None
+
+    def last_ids(self, count: int) -> list[int]:
+        return self._sequence.ids[max(0, self.length - count) : self.length]
+
+    def calls_since(self, events: int) -> list[ToolCall]:
+        """The calls that have been read since it had this many events."""
+        return [event.call for event in self.events[events:] if isinstance(event, Call)]
+
+    def read_step(self, step: Step) -> list[Event]:
+        """Reads the tokens that the sequence has just gained, for good, and returns their events."""
+        return self._reader.read(step)
+
+    def read_token(self) -> None:
+        """Reads the sequence's next token."""
+        next_one = slice(self.length, self.length + 1)
+        self.events += self._reader.read(Step(self._sequence.ids[next_one], self._sequence.scores[next_one]))
+
+    def read_finish(self, finish: Literal["stop", "length"]) -> None:
+        self.events += self._reader.read(Step(finish=finish))
+
+    def take_unsent(self) -> list[Event]:
+        """Gives the events that may be sent now. From here on they cannot be taken back."""
+        if self._is_withheld:
+            return []
+        unsent = self.events[self._sent :]
+        self._sent = len(self.events)
+        return [_as_reasoning(event) for event in unsent] if self._content_is_reasoning else unsent
+
+    @contextmanager
+    def withholding(self) -> Iterator[None]:
+        """Lets no event be sent for the length of the block, so that all of them can still be taken back."""
+        was_withheld = self._is_withheld
+        self._is_withheld = True
+        try:
+            yield
+        finally:
+            self._is_withheld = was_withheld
+
+    def rewind(self, length: int) -> None:
+        """Takes back all but the first `length` tokens. A parser cannot go back, so a new one reads those again."""
+        self._sequence.truncate(length)
+        self._start_reading()
+        self.events = []
+        for _ in range(length):
+            self.read_token()
+
+    def begin_constrained_content(self) -> None:
+        """From here on, all is content: whatever fits the constraint, even if it looks like a marker or a call."""
+        self._reader.stop_parsing()
+        self.constrained_from = self.length
+
+    def expect_forced_calls(self, calls: Sequence[ToolCall]) -> None:
+        """The gateway is about to write these calls. They keep their ids."""
+        self.parser.expect_calls(call.id for call in calls)
+        self.has_forced_calls = True
+
+    def send_content_as_reasoning(self) -> None:
+        self._content_is_reasoning = True
+
+    def _start_reading(self) -> None:
+        request = self._request
+        self._parser = self._new_parser()
+        stops = None
+        if request.stop_strings:
+            stops = StopMatcher(request.stop_strings, keeps_match=request.keeps_stop_string)
+        self._reader = AnswerReader(
+            self._index,
+            self._shown_bytes(),
+            request.stop_ids,
+            stops,
+            self._parser,
+            request.min_tokens,
+            request.every_entry,
+        )
+
+    def _new_parser(self) -> OutputParser | None:
+        request = self._request
+        if not (request.may_think or request.toolset or request.opens_answer):
+            return None
+        return self._model.format.parser(
+            request.toolset, may_think=request.may_think, opened=request.thinking, earlier_calls=request.earlier_calls
+        )
+
+    def _shown_bytes(self) -> Mapping[int, bytes]:
+        """The bytes that each token adds to the text."""
+        tokenizer = self._model.tokenizer
+        if not self._request.hides_control_tokens:
+            return tokenizer.bytes_of
+        markers = self._parser.stand_ins.by_id if self._parser else ()  # the parser still has to see these
+        return WithoutTokens(tokenizer.bytes_of, tokenizer.control_ids.difference(markers))
+
+
+def _as_reasoning(event: Event) -> Event:
+    is_text = type(event) is Content and event.text
+    return Reasoning(event.text, event.ids, event.entries, event.index) if is_text else event

@@ -1,0 +1,249 @@
+"""Checks a request against its model and turns it into tokens, before any engine is asked."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from msgspec import Struct
+
+from tokenway.backends import Constraint, Sampling
+from tokenway.gateway.core.context import Context
+from tokenway.gateway.core.generating.constraints import settle_constraints
+from tokenway.gateway.core.generating.sampling import settle
+from tokenway.gateway.core.models.model import ServedModel
+from tokenway.gateway.core.prompting.history import History
+from tokenway.gateway.core.prompting.infilling import infilling_end_ids, with_suffix
+from tokenway.gateway.core.prompting.prompts import Input, make_prompt
+from tokenway.gateway.core.prompting.sizes import check_entries, check_ids, check_room, make_batch
+from tokenway.gateway.errors import bad_field
+from tokenway.gateway.limits import MAX_PROMPTS
+from tokenway.gateway.schema import Chat, Prompt, Request, Tool, ToolCall, Toolset
+from tokenway.gateway.text.constraints.enforcement import Enforcement
+
+LEAST_ROOM = 1024  # with less, a client that asks for more had better hear that its conversation is too long
+
+
+class ValidRequest(Struct, frozen=True, kw_only=True):
+    """All that the answers to a request need, with every default and every question about its model settled."""
+
+    prompts: Sequence[Prompt]
+    prompt_entries: int = 0  # tokens and alternatives that the reply repeats or scores
+    is_chat: bool = False
+    sampling: Sampling
+    field_names: Mapping[str, str] = {}
+
+    # Where an answer ends.
+    stop_ids: frozenset[int]
+    stop_strings: Sequence[str]
+    open_ended: bool = False  # `max_tokens` is only a ceiling, to be clipped to the room in the context
+    min_tokens: int = 0
+
+    # How it is shown.
+    every_entry: bool = False  # each id has its logprobs, the end of the turn too
+    keeps_stop_string: bool = False
+    hides_control_tokens: bool = False
+
+    # What it must fit, and what it may call.
+    content_constraint: Enforcement | None = None
+    tool_constraints: Mapping[str, Enforcement] = {}  # on the arguments of the tools that are strict or forced
+    barred_backends: frozenset[str] = frozenset()  # these cannot enforce those
+    toolset: Toolset | None = None  # when the answer may have calls
+    earlier_calls: int = 0  # in the conversation
+
+    # Its thinking.
+    may_think: bool = False  # a block at the start of the answer is reasoning
+    thinking: bool = False  # the template has opened that block
+    opens_answer: bool = False  # a constrained answer needs a marker ahead of it, though the model has not thought
+    reasoning_budget: int | None = None
+
+    @property
+    def forces_calls(self) -> bool:
+        return self.toolset is not None and self.toolset.mode == "required"
+
+    @property
+    def constraint(self) -> Constraint | None:
+        """One of the kind that the answer is sure to need from its engine."""
+        if self.forces_calls:
+            return Constraint("json_schema", "{}")
+        return self.content_constraint.enforced if self.content_constraint else None
+
+    @property
+    def is_steered(self) -> bool:
+        is_constrained = self.content_constraint is not None or bool(self.tool_constraints)
+        return is_constrained or self.min_tokens > 0 or self.reasoning_budget is not None
+
+    @property
+    def may_interrupt(self) -> bool:
+        """Whether the gateway may stop the engine for what it reads, and so has to see each token at once."""
+        return bool(self.stop_strings or self.toolset or self.is_steered)
+
+    def fault_of(self, call: ToolCall) -> str | None:
+        """Says how a call breaks its tool's schema, if it has to fit that and does not."""
+        constraint = self.tool_constraints.get(call.name)
+        return constraint.fault(call.arguments) if constraint else None
+
+
+def compiles_grammar(request: Request) -> bool:
+    """Whether validating the request compiles one, which can be slow however short the request is."""
+    toolset = request.input.toolset if isinstance(request.input, Chat) else None
+    return request.constraint is not None or bool(_constrained_tools(toolset))
+
+
+def validate(request: Request, context: Context) -> ValidRequest:
+    """Raises InvalidRequestError for a request that cannot be served. It may run on a worker thread."""
+    model = context.model
+    check_ids(model, request.stop_token_ids, "stop_token_ids")
+    check_ids(model, list(request.logit_bias), "logit_bias")
+    chat = request.input if isinstance(request.input, Chat) else None
+    toolset = _usable_tools(chat.toolset) if chat else None
+    forces_calls = toolset is not None and toolset.mode == "required"
+    is_constrained = forces_calls or request.constraint is not None
+
+    stop_ids = _stop_ids(request, model, is_constrained=is_constrained)
+    prompts = _prompts(request, context)
+    prompt_entries = _prompt_entries(request, prompts)
+    open_ended = _is_open_ended(request, context, max(len(prompt.ids) for prompt in prompts))
+    # A turn of forced calls has no content to constrain.
+    constraints = settle_constraints(None if forces_calls else request.constraint, _constrained_tools(toolset), context)
+
+    text = prompts[0].text
+    may_think = chat is not None and _may_think(model, text, is_constrained=is_constrained)
+    thinking = may_think and model.format.reasoning.opened_by(text)
+    # Where the template opens a block whatever it is told, closing that at once is the only way to turn thinking off.
+    must_close_block = thinking and chat is not None and chat.reasoning_effort == "none"
+    starts_a_turn = chat is not None and not chat.continue_final_message
+    opens_answer = is_constrained and starts_a_turn and bool(model.format.lead_to_answer(text, thought=False))
+
+    return ValidRequest(
+        prompts=prompts,
+        prompt_entries=prompt_entries,
+        is_chat=chat is not None,
+        sampling=settle(request, model.defaults),
+        field_names=_with_images(request.field_names) if prompts[0].images else request.field_names,
+        stop_ids=stop_ids,
+        stop_strings=[] if is_constrained else [stop for stop in request.stop if stop],
+        open_ended=open_ended,
+        min_tokens=request.min_tokens,
+        every_entry=model.settings.rollouts and request.token_ids,
+        keeps_stop_string=request.keeps_stop_string,
+        hides_control_tokens=request.hides_control_tokens,
+        content_constraint=constraints.content,
+        tool_constraints=constraints.arguments,
+        barred_backends=constraints.barred_backends,
+        toolset=toolset,
+        earlier_calls=sum(len(message.tool_calls) for message in chat.messages) if chat and toolset else 0,
+        may_think=may_think,
+        thinking=thinking,
+        opens_answer=opens_answer,
+        reasoning_budget=0 if must_close_block else request.reasoning_budget,
+    )
+
+
+def _may_think(model: ServedModel, prompt: str, *, is_constrained: bool) -> bool:
+    """Whether to look for a block. Ahead of a constraint that costs a round trip, so one has to be likely."""
+    return model.settings.reasoning and (not is_constrained or model.format.expects_reasoning(prompt))
+
+
+def _with_images(names: Mapping[str, str]) -> Mapping[str, str]:
+    """Has an engine's refusal of an image, which does not say which, name the messages."""
+    return {**names, "images": names.get("messages", "messages")}
+
+
+def _stop_ids(request: Request, model: ServedModel, *, is_constrained: bool) -> frozenset[int]:
+    """The ids that end an answer. A constraint decides where that is, so the client's own do not count under one."""
+    if isinstance(request.input, Chat):
+        end_ids = model.format.end_ids
+    elif request.suffix:
+        end_ids = infilling_end_ids(model.tokenizer)
+    else:
+        end_ids = model.tokenizer.end_ids
+    if not is_constrained:
+        return frozenset(request.stop_token_ids).union(() if request.ignore_eos else end_ids)
+    for field in ("ignore_eos", "min_tokens"):
+        if getattr(request, field):
+            raise bad_field(field, "cannot be combined with a constraint or a forced call, which decides the end")
+    return end_ids
+
+
+def _prompts(request: Request, context: Context) -> list[Prompt]:
+    model = context.model
+    last = _prompt_limit(request, model)
+    if isinstance(request.input, Chat):
+        chat = request.input
+        if not chat.is_all_text:
+            _check_fits_images(request)
+        history = History(context, chat, request.stop) if model.settings.rollouts else None
+        return [make_prompt(context, chat, history=history, echo=request.echo, last=last)]
+
+    choices = len(request.input) * request.n
+    if choices > MAX_PROMPTS:
+        raise bad_field("n", f"{choices} choices over all the prompts, and the most is {MAX_PROMPTS}")
+    inputs: Iterable[Input] = request.input
+    if suffix := request.suffix:
+        inputs = (with_suffix(model, each, suffix) for each in request.input)
+    prompts = (
+        make_prompt(context, each, add_special_tokens=request.add_special_tokens, echo=request.echo, last=last)
+        for each in inputs
+    )
+    return make_batch(prompts, "prompt")
+
+
+def _prompt_limit(request: Request, model: ServedModel) -> int | None:
+    """How many tokens of a prompt to keep, if the client has asked to have it cut."""
+    if request.prompt_limit != -1:
+        return request.prompt_limit
+    context_length = model.fleet.context_length
+    return max(1, context_length - (request.max_tokens or 1)) if context_length else None
+
+
+def _check_fits_images(request: Request) -> None:
+    if request.echo or request.prompt_logprobs is not None:
+        raise bad_field("prompt_logprobs", "cannot be combined with images: use /v1/likelihoods", code="unsupported")
+    if request.prompt_limit:
+        raise bad_field("prompt_limit", "cannot be combined with images", code="unsupported")
+
+
+def _prompt_entries(request: Request, prompts: Sequence[Prompt]) -> int:
+    if not request.echo and request.prompt_logprobs is None:
+        return 0
+    alternatives = max(request.top_logprobs or 0, request.prompt_logprobs or 0)
+    entries = sum(len(prompt.ids) for prompt in prompts) * request.n * (1 + alternatives)
+    check_entries(entries, "prompt_logprobs", "ask for fewer prompts, choices or alternatives")
+    return entries
+
+
+def _is_open_ended(request: Request, context: Context, prompt_tokens: int) -> bool:
+    """Whether the answer's length is to be clipped to the context. Raises if it must not be, and does not fit."""
+    model = context.model
+    if request.max_tokens is not None and request.min_tokens > request.max_tokens:
+        raise bad_field("min_tokens", f"is above the token limit of {request.max_tokens}")
+    if request.max_tokens is None or request.clips_max_tokens:
+        check_room(model, prompt_tokens, max(1, request.min_tokens), "messages")
+        return True
+    room = (model.fleet.context_length or 0) - prompt_tokens
+    if request.max_tokens > room >= max(LEAST_ROOM, request.min_tokens):
+        context.adjustments.add("max_tokens", "max_tokens", f"is above the {room} tokens that the context has room for")
+        return True
+    check_room(model, prompt_tokens, request.max_tokens, "max_tokens")
+    return False
+
+
+def _constrained_tools(toolset: Toolset | None) -> list[Tool]:
+    """The tools whose calls have to fit their schemas: those that may be forced, or else the strict ones."""
+    if toolset is None or toolset.mode == "none":
+        return []
+    if toolset.mode == "required":
+        return [tool for tool in toolset.tools if toolset.only in (None, tool.name)]
+    return [tool for tool in toolset.tools if tool.strict]
+
+
+def _usable_tools(toolset: Toolset | None) -> Toolset | None:
+    """Checks the tools and the choice among them. Gives None if the model may call nothing."""
+    if toolset is None:
+        return None
+    names = {tool.name for tool in toolset.tools}
+    if len(names) < len(toolset.tools):
+        raise bad_field("tools", "two tools have the same name")
+    if toolset.only is not None and toolset.only not in names:
+        raise bad_field("tool_choice", f"there is no function named {toolset.only!r:.100} in `tools`")
+    if toolset.mode == "required" and not names:
+        raise bad_field("tool_choice", "a call is required, and there are no `tools`")
+    return toolset if names and toolset.mode != "none" else None

@@ -1,0 +1,1 @@
+"""The models on offer: their settings, and what is loaded for each."""

@@ -1,0 +1,161 @@
+"""A model as the gateway serves it: its tokenizer, its format and its fleet."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenway.backends import EngineSpec, SetupError, Task
+from tokenway.gateway.core.models.answer_memory import AnswerMemory
+from tokenway.gateway.core.models.fingerprint import fingerprint
+from tokenway.gateway.core.models.settings import Defaults, ModelSettings
+from tokenway.gateway.errors import ConfigError
+from tokenway.gateway.fleet import Fleet, Observer, ReplicaSettings
+from tokenway.gateway.text.formats.model_format import ModelFormat
+from tokenway.gateway.text.loading.gguf import find_gguf, names_gguf
+from tokenway.gateway.text.loading.model_files import ModelFiles, read_purpose
+from tokenway.gateway.text.loading.purpose import ACTIVATIONS, Purpose
+
+_ROUTES_OF_TASKS = {"embed": "it embeds, at /v1/embeddings", "rerank": "it reranks, at /v1/rerank"}
+
+
+class ServedModel:
+    """One model under one version of its settings.
+
+    Making one reads files and may download, so that belongs on a worker thread. No engine is asked before `start`.
+    """
+
+    files: ModelFiles
+    purpose: Purpose
+    fleet: Fleet
+    answers: AnswerMemory
+    _replicas: Sequence[ReplicaSettings]
+
+    def __init__(self, settings: ModelSettings, observer: Observer, previous: "ServedModel | None" = None) -> None:
+        """It takes over the tokenizer and the engines of a `previous` version, if that has the same files."""
+        self.name = settings.name
+        self.settings = settings
+        if previous and _has_same_files(previous.settings, settings):
+            self._take_over(previous)
+        else:
+            self._load(observer)
+        self.tokenizer = self.files.tokenizer
+        templates = self.files.templates(settings.template)
+        self.format = ModelFormat(
+            self.tokenizer,
+            templates,
+            tool_format=settings.tool_format,
+            reasoning_format=settings.reasoning_format,
+            parse_control_tokens=settings.parse_control_tokens,
+        )
+        self.defaults = self._own_defaults() if settings.defaults == "model" else settings.defaults
+        self.fingerprint = fingerprint(settings, templates, self.defaults)
+
+    @property
+    def task(self) -> Task:
+        return self.purpose.task
+
+    @property
+    def max_images(self) -> int:
+        """How many one prompt may have. It takes both a template and an engine that see."""
+        if not self.format.image:
+            return 0
+        return max((capabilities.max_images for capabilities in self.fleet.capabilities), default=0)
+
+    async def start(self) -> None:
+        """Starts its replicas, or brings those that it has taken over up to date. Raises ConfigError."""
+        try:
+            await self.fleet.configure(self._replicas, self.settings.fleet)
+        except SetupError as error:
+            raise ConfigError(f"{self.name}: {error}") from None
+
+    def remarks(self) -> Iterator[tuple[int, str]]:
+        """Yields what the operator should know of it, each with a log level."""
+        if self.task != "generate":
+            yield logging.INFO, _ROUTES_OF_TASKS[self.task]
+            return
+        if self.format.template:
+            yield logging.INFO, self.format.summary()
+        if self.format.template and not self.format.call_name:
+            remedy = "If the model has a format of its own, name it with `tool_format`"
+            yield logging.WARNING, f"its template shows no format for tool calls, so Hermes' is used. {remedy}"
+        if self.files.sampling_defaults and self.settings.defaults != "model":
+            stated = ", ".join(f"{name} {value:g}" for name, value in self.files.sampling_defaults.items())
+            yield logging.INFO, f"its files suggest {stated}. `--defaults model`, or `defaults: model`, applies that"
+
+    def _load(self, observer: Observer) -> None:
+        settings = self.settings
+        source = settings.source or settings.name
+        self.files = ModelFiles(settings.tokenizer or source)
+        self.answers = AnswerMemory()
+        self._replicas = _replicas_of(settings)
+        self.purpose = self._find_purpose(source)
+        spec = EngineSpec(
+            model=_weights(source),
+            vocabulary=self.files.tokenizer,
+            embeddings=self.task == "embed",
+            rerank=self.task == "rerank",
+        )
+        self.fleet = Fleet(self.name, spec, observer)
+
+    def _take_over(self, previous: "ServedModel") -> None:
+        self.files = previous.files
+        self.answers = previous.answers
+        self.purpose = previous.purpose
+        self.fleet = previous.fleet
+        has_same_replicas = previous.settings.replicas == self.settings.replicas
+        self._replicas = previous._replicas if has_same_replicas else _replicas_of(self.settings)
+
+    def _find_purpose(self, source: str) -> Purpose:
+        """Settles what the model is for: as its settings say, or else as its files do."""
+        if self.settings.embeddings:
+            return Purpose("embed")
+        purpose = self.files.purpose
+        # With a tokenizer from elsewhere, `files` are not those of the weights.
+        if self.settings.tokenizer and self._is_at_hand(source):
+            with suppress(ConfigError):  # an engine that needs those files says what is wrong with them
+                purpose = read_purpose(source)
+        if purpose.task == "embed" and self.settings.embeddings is False:
+            return Purpose("generate")
+        if purpose.task == "rerank" and self.files.templates(None):
+            cause = "it scores text that a chat template has written, which tokenway does not do"
+            raise ConfigError(f"{self.name}: {cause}: to rerank, name a cross-encoder that has no template")
+        if purpose.activation not in ACTIVATIONS:
+            cause = f"its scores go through {purpose.activation}, which tokenway does not compute"
+            remedy = f"set its activation_fn to one of torch.nn's {', '.join(ACTIVATIONS)}"
+            raise ConfigError(f"{self.name}: {cause}: {remedy}")
+        return purpose
+
+    def _is_at_hand(self, source: str) -> bool:
+        """Whether `source` names real files. Where all engines are remote it may be only a name, unknown to the Hub."""
+        has_local_engine = not all(replica.url for replica in self._replicas)
+        return has_local_engine or names_gguf(source) or Path(source).expanduser().is_dir()
+
+    def _own_defaults(self) -> Defaults:
+        try:
+            return msgspec.convert(self.files.sampling_defaults, Defaults)
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"{self.name}: its own sampling defaults cannot be used ({error}): list them") from None
+
+
+def embedded_backend(source: str) -> str:
+    return "llama-cpp" if names_gguf(source) else "transformers"
+
+
+def _replicas_of(settings: ModelSettings) -> list[ReplicaSettings]:
+    """The model's replicas: those in its settings, or else one embedded engine."""
+    replicas = settings.replicas or [ReplicaSettings(backend=embedded_backend(settings.source or settings.name))]
+    return [replace(each, source=_weights(each.source)) if each.source else each for each in replicas]
+
+
+def _weights(source: str) -> str:
+    """Gives `source` as an engine needs it. A GGUF on the Hub is downloaded, and becomes a local file."""
+    return str(find_gguf(source) or source)
+
+
+def _has_same_files(old: ModelSettings, new: ModelSettings) -> bool:
+    """Whether both name the same files, for the same task."""
+    return (old.source, old.tokenizer, old.embeddings) == (new.source, new.tokenizer, new.embeddings)

@@ -1,0 +1,1 @@
+"""From what a client sent to the token ids that a model is given."""

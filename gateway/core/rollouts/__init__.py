@@ -1,1 +1,0 @@
-"""Conversations in which each prompt extends the last, token for token."""

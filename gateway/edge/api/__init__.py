@@ -1,0 +1,1 @@
+"""The API over HTTP: its routes, and the way of one request from its key to its reply."""

@@ -1,0 +1,101 @@
+"""The API, as one table."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, ClassVar
+
+from msgspec import Struct
+
+from tokenway.gateway import operations
+from tokenway.gateway.core import Context
+from tokenway.gateway.dialects.anthropic import (
+    CountTokensBody,
+    MessageReply,
+    MessagesBody,
+    TokenCountReply,
+    anthropic_error,
+)
+from tokenway.gateway.dialects.chat import ChatBody, ChatReply
+from tokenway.gateway.dialects.completions import CompletionBody, CompletionReply
+from tokenway.gateway.dialects.embeddings import EmbeddingsBody, EmbeddingsReply
+from tokenway.gateway.dialects.likelihoods import LikelihoodsBody, LikelihoodsReply
+from tokenway.gateway.dialects.models import ModelCard, ModelList
+from tokenway.gateway.dialects.rerank import RerankBody, RerankReply
+from tokenway.gateway.dialects.responses import DeletedResponse, ResponseReply, ResponsesBody, overflow_stream
+from tokenway.gateway.dialects.shared.errors import openai_error
+from tokenway.gateway.dialects.tokens import DetokenizeBody, DetokenizeReply, TokenizeBody, TokenizeReply, TokenizerInfo
+from tokenway.gateway.edge.api import listings
+from tokenway.gateway.edge.api.status import show_status
+from tokenway.gateway.edge.api.status_reply import StatusReply
+from tokenway.gateway.http_errors import HttpError
+from tokenway.gateway.storage import ResponseStore
+
+ErrorShape = Callable[[HttpError], object]
+# From a body, the client's name, the model's and an error: a stream that tells of it, or None for the usual reply.
+ErrorStream = Callable[[Any, str, str, HttpError], bytes | None]
+
+
+class ApiRoute(Struct, frozen=True):
+    """One row of the table."""
+
+    path: str  # as Starlette's router takes it
+    reply: type
+
+    @property
+    def name(self) -> str:
+        """Its path as logs, metrics and /openapi.json show it."""
+        return self.path.replace(":path", "")
+
+
+class GetRoute(ApiRoute, frozen=True):
+    """A route that has no body, and asks no engine."""
+
+    listing: listings.Listing
+    error: ErrorShape = openai_error
+    query: tuple[str, ...] = ()  # the optional parameters that it reads
+    polled: bool = False  # watchers ask all day, so a success is neither logged nor counted
+    metered: bool = False  # it counts against the key's limits
+    body: ClassVar = None
+    method: ClassVar = "GET"
+
+
+class DeleteRoute(GetRoute, frozen=True):
+    method: ClassVar = "DELETE"
+
+
+class PostRoute(ApiRoute, frozen=True):
+    """A route that runs an operation on a body."""
+
+    body: type[Any]  # it has a `model`
+    operation: Callable[..., Awaitable[operations.Prepared]]
+    error: ErrorShape = openai_error
+    stores: bool = False  # the operation also takes the caller's stored responses
+    error_stream: ErrorStream | None = None
+    method: ClassVar = "POST"
+
+    async def prepare(self, body: object, context: Context, responses: ResponseStore) -> operations.Prepared:
+        if self.stores:
+            return await self.operation(body, context, responses)
+        return await self.operation(body, context)
+
+
+API: list[GetRoute | PostRoute] = [
+    PostRoute("/v1/chat/completions", ChatReply, ChatBody, operations.generate),
+    PostRoute("/v1/completions", CompletionReply, CompletionBody, operations.generate),
+    PostRoute(
+        "/v1/responses", ResponseReply, ResponsesBody, operations.respond, stores=True, error_stream=overflow_stream
+    ),
+    GetRoute("/v1/responses/{response_id}", ResponseReply, listings.show_response, metered=True),
+    DeleteRoute("/v1/responses/{response_id}", DeletedResponse, listings.delete_response, metered=True),
+    PostRoute("/v1/messages", MessageReply, MessagesBody, operations.generate, anthropic_error),
+    PostRoute("/v1/messages/count_tokens", TokenCountReply, CountTokensBody, operations.count_tokens, anthropic_error),
+    PostRoute("/v1/likelihoods", LikelihoodsReply, LikelihoodsBody, operations.likelihoods),
+    PostRoute("/v1/embeddings", EmbeddingsReply, EmbeddingsBody, operations.embeddings),
+    PostRoute("/v1/rerank", RerankReply, RerankBody, operations.rerank),
+    PostRoute("/v2/rerank", RerankReply, RerankBody, operations.rerank),  # where Cohere's clients send it
+    GetRoute("/v1/models", ModelList, listings.list_models),
+    GetRoute("/v1/models/{model:path}", ModelCard, listings.show_model),
+    PostRoute("/tokenize", TokenizeReply, TokenizeBody, operations.tokenize),
+    PostRoute("/detokenize", DetokenizeReply, DetokenizeBody, operations.detokenize),
+    GetRoute("/tokenizer_info", TokenizerInfo, listings.show_tokenizer, query=("model",)),
+    GetRoute("/status", StatusReply, show_status, polled=True),
+]

@@ -1,0 +1,1 @@
+"""HTTP/1.1, on uvicorn. No other package knows uvicorn, whose insides this one extends."""
