@@ -1,11 +1,14 @@
 """What is honoured exactly, and what is adjusted and said so, through a real server."""
 
 import json
+from itertools import permutations
 
 import pytest
 
 from tests.support.gateway import gateway, model_on, wait_for
-from tokenway.gateway.adjustments import MAX_REPORTED, Adjustment, summarize
+from tokenway.gateway.adjustments import MAX_REPORTED, Adjustment, Adjustments, summarize
+from tokenway.gateway.dialects.chat import ChatBody
+from tokenway.gateway.dialects.shared.decoding import decode
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 HEADER = "x-tokenway-adjusted"
@@ -177,6 +180,24 @@ def test_another_spelling_is_honoured_even_under_strict(strict, path, fields, tw
 )
 def test_an_image_that_the_user_has_just_sent_is_refused(relay, path, fields):
     assert "text only" in post(relay, path, fields).json()["error"]["message"]
+
+
+@pytest.mark.parametrize("fields", [*permutations([("max_tokens", 40.0), ("stream", "true"), ("top_k", 3.0)])])
+def test_a_whole_float_excuses_no_other_field_whatever_their_order(relay, fields):
+    reply = relay.http.post(CHAT, json={"messages": [HI], **dict(fields)})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "stream")
+
+
+@pytest.mark.parametrize("value", [40.5, 1e300, "40"])
+def test_only_a_whole_float_stands_for_an_integer(relay, value):
+    reply = relay.http.post(CHAT, json={"messages": [HI], "top_k": 3.0, "max_tokens": value})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "max_tokens")
+
+
+def test_a_whole_float_in_free_form_json_stays_a_float():
+    raw = json.dumps({"messages": [HI], "max_tokens": 40.0, "chat_template_kwargs": {"scale": 1.0}}).encode()
+    body = decode(raw, ChatBody, Adjustments())
+    assert (repr(body.max_tokens), repr(body.chat_template_kwargs["scale"])) == ("40", "1.0")
 
 
 def test_many_alike_are_one_in_the_header_the_log_and_the_metric(relay):

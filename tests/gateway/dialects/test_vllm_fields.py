@@ -51,7 +51,7 @@ def test_tokens_can_be_named_by_their_ids(relay):
 def test_the_other_fields_reach_the_request():
     fields = {"min_tokens": 2, "include_stop_str_in_output": True, "skip_special_tokens": True, "suffix": "end"}
     asked = decode(
-        json.dumps({"prompt": "a", "truncate_prompt_tokens": -1, **fields}).encode(), CompletionBody
+        json.dumps({"prompt": "a", "truncate_prompt_tokens": -1, **fields}).encode(), CompletionBody, Adjustments()
     ).request(Adjustments())
     assert (asked.min_tokens, asked.keeps_stop_string, asked.hides_control_tokens) == (2, True, True)
     assert (asked.prompt_limit, asked.suffix) == (-1, "end")

@@ -14,9 +14,9 @@ from tokenway.gateway.edge.protocol.connection import MAX_HEAD_BYTES, MAX_HEADER
 
 HEALTH = b"GET /health HTTP/1.1\r\nhost: localhost\r\n"
 CHUNKED = b"POST /v1/completions HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n1\r\n{\r\n0\r\n"
-IMPATIENT = """from tokenway.gateway.edge import connections
+IMPATIENT = """from tokenway.gateway.edge.protocol import connection
 from tokenway.gateway.commands.main import main
-connections.HEAD_SECONDS = 0.3
+connection.HEAD_SECONDS = 0.3
 main()"""
 
 

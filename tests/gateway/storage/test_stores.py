@@ -10,6 +10,7 @@ from redis import Redis
 
 from tests.gateway.access.valkey_server import valkey_server
 from tests.gateway.core.lab import caller_of
+from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.dialects.responses import ResponsesBody
 from tokenway.gateway.dialects.responses.items import InputItem, read_items
 from tokenway.gateway.errors import InvalidRequestError, NotFoundError, UnavailableError
@@ -151,7 +152,7 @@ async def test_version_1_is_read_and_an_unknown_version_is_absent(store):
     await store.put("me", response_id(2), b'{"version": 2, "input": 7}')
     mine = ResponseStore(store, caller_of("me"))
     conversation = await mine.recall(response_id(1), [InputItem(id="msg_0000000000000000000000011")])
-    assert read_items(conversation.earlier, conversation.items)[0] == [
+    assert read_items(conversation.earlier, conversation.items, Adjustments())[0] == [
         Message("user", "Weather?\n[image omitted: this model reads only text]"),
         Message("assistant", reasoning="Hm."),
         Message("assistant", "On it."),

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from tests.gateway.edge.telemetry.watching import ask, config, engine
+from tests.gateway.edge.telemetry.watching import ask, config, engine, hanging_then_well
 from tests.support.gateway import gateway, wait_for
 
 pytestmark = pytest.mark.slow
@@ -56,3 +56,39 @@ def test_no_key_prompt_or_address_is_logged_even_when_things_fail(server, fake):
     assert [lines_about(server, reply)[0]["outcome"] for reply in replies] == ["ok", "refused", "refused", "error"]
     for secret in ("private", "secret-of", f"127.0.0.1:{fake.port}", f", {fake.port})"):
         assert secret not in server.output
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2, "user": "ann"}),
+        ("/v1/completions", {"prompt": "a", "max_tokens": 2, "user": "ann"}),
+        ("/v1/responses", {"input": "a", "max_output_tokens": 2, "user": "ann"}),
+        (
+            "/v1/messages",
+            {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2, "metadata": {"user_id": "ann"}},
+        ),
+    ],
+)
+def test_the_line_is_found_from_the_id_in_the_body_and_names_the_user_and_the_trace(server, path, fields):
+    headers = {"x-api-key": "secret-of-bob", "traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}
+    reply = server.http.post(path, json=fields, headers=headers)
+    [line] = lines_about(server, reply)
+    expected = {"reply_id": reply.json()["id"], "user": "ann", "trace_id": "ab" * 16, "finish_reasons": ["length"]}
+    assert expected.items() <= line.items()
+
+
+@pytest.mark.parametrize(("user", "logged"), [('a"\n{}', 'a"\n{}'), ("a" * 999, "a" * 256), (7, "7"), ({}, None)])
+def test_a_user_is_logged_as_short_text(server, user, logged):
+    [line] = lines_about(server, ask(server, user=user))
+    assert line["user"] == logged
+
+
+def test_each_attempt_is_told_with_its_replica_its_time_and_its_cause():
+    with hanging_then_well() as settings, gateway(config=settings) as server:
+        [line] = lines_about(server, ask(server))
+    hung, finished = line["attempts"]
+    assert (hung["replica"], hung["cause"]) == ("b", "timed out: the engine went silent")
+    assert (finished["replica"], finished["cause"]) == ("a", None)
+    assert hung["duration_ms"] >= 300
+    assert hung["start_ms"] + hung["duration_ms"] <= finished["start_ms"] + 0.2  # each is rounded

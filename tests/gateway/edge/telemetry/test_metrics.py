@@ -17,7 +17,9 @@ from tokenway.gateway.core import Catalog
 from tokenway.gateway.edge.telemetry.instruments import Instruments
 from tokenway.gateway.edge.telemetry.metrics import Metrics
 from tokenway.gateway.edge.telemetry.record import Record
+from tokenway.gateway.errors import UnenforceableError
 from tokenway.gateway.fleet import Observer, Placement
+from tokenway.gateway.http_errors import as_http
 from tokenway.gateway.schema import Usage
 
 LONG = "Tell me about the sea. " * 20
@@ -226,3 +228,11 @@ def test_the_metrics_port_must_differ_from_the_apis():
     done = subprocess.run([TOKENWAY, "serve", "m", "--port", port, "--metrics-port", port], capture_output=True)
     assert done.returncode
     assert b"give it a port of its own" in done.stderr
+
+
+def test_an_answer_that_no_engine_could_keep_to_its_schema_is_a_refusal_and_no_error():
+    metrics = Metrics(lambda: Catalog(Observer()))
+    metrics.finished(record(status=as_http(UnenforceableError("")).status, code="constraint_not_enforced"))
+    value = metrics.registry.get_sample_value
+    assert value("tokenway_requests_total", {"model": "m", "route": "/r", "outcome": "error"}) == 0
+    assert value("tokenway_refusals_total", {"model": "m", "reason": "constraint_not_enforced"}) == 1

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -9,8 +10,8 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
-from tests.gateway.edge.telemetry.watching import ask, config, engine
-from tests.support.gateway import gateway
+from tests.gateway.edge.telemetry.watching import ask, config, engine, hanging_then_well
+from tests.support.gateway import gateway, wait_for
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 SAMPLED = {"traceparent": f"00-{TRACE}-{PARENT}-01"}
@@ -38,6 +39,11 @@ def otlp_receiver():
             receiver.shutdown()
 
 
+def spans_of(batches):
+    spans = [span for batch in batches for scope in batch.scope_spans for span in scope.spans]
+    return sorted(spans, key=lambda span: span.start_time_unix_nano)
+
+
 def attributes(owner):
     return {it.key: getattr(it.value, it.value.WhichOneof("value")) for it in owner.attributes}
 
@@ -55,8 +61,8 @@ def test_spans_join_the_clients_trace_and_the_engine_joins_ours():
             fake.fail_with = 500
             error = ask(server).json()["error"]
 
-    spans = [span for batch in batches for scope in batch.scope_spans for span in scope.spans]
-    exchange, work, refused, failed, failed_work = sorted(spans, key=lambda span: span.start_time_unix_nano)
+    spans = [span for span in spans_of(batches) if not span.name.startswith("attempt")]
+    exchange, work, refused, failed, failed_work = spans
     assert attributes(batches[0].resource)["service.name"] == "edge"
     assert (exchange.name, exchange.kind) == ("POST /v1/chat/completions", Span.SPAN_KIND_SERVER)
     assert (exchange.trace_id.hex(), exchange.parent_span_id.hex()) == (TRACE, PARENT)
@@ -76,6 +82,27 @@ def test_spans_join_the_clients_trace_and_the_engine_joins_ours():
     assert attributes(failed)["error.type"] == error["code"]
     assert "private" not in f"{batches}{passed_on}"
     assert "secret-of" not in str(batches)
+
+
+@pytest.mark.slow
+def test_each_attempt_has_a_span_and_the_log_leads_to_the_trace():
+    with otlp_receiver() as (url, batches), hanging_then_well() as settings:
+        env = UNTRACED | {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "NO_PROXY": "127.0.0.1"}
+        with gateway(config=settings, env=env) as server:
+            reply_id = ask(server, user="ann").json()["id"]
+            wait_for(lambda: reply_id in server.output, "the log line")
+            [line] = [json.loads(line) for line in server.output.splitlines() if reply_id in line]
+
+    exchange, work, hung, finished = spans_of(batches)
+    assert line["trace_id"] == exchange.trace_id.hex()
+    assert attributes(exchange)["user.id"] == "ann"
+    assert attributes(work)["gen_ai.response.id"] == reply_id
+    assert hung.parent_span_id == finished.parent_span_id == work.span_id
+    cause = "timed out: the engine went silent"
+    assert attributes(hung) == {"tokenway.replica": "b", "tokenway.choice": 0, "tokenway.cause": cause}
+    assert attributes(finished) == {"tokenway.replica": "a", "tokenway.choice": 0}
+    assert (hung.status.code, finished.status.code) == (Status.STATUS_CODE_ERROR, Status.STATUS_CODE_UNSET)
+    assert hung.end_time_unix_nano - hung.start_time_unix_nano >= 0.3e9
 
 
 @pytest.mark.slow

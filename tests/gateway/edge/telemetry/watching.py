@@ -66,6 +66,18 @@ def config(engines, *, max_concurrency=None, checkpoint=None, **sections):
     return {"models": [model], "keys": KEYS, **sections}
 
 
+@contextmanager
+def hanging_then_well():
+    """Yields a config whose first choice is `b`, which passes its checks and hangs on any request, and then `a`."""
+    with engine() as a, engine() as b:
+        start = b.start
+        b.start = lambda *request, counted: None if counted else start(*request, counted=False)
+        settings = config({"a": a, "b": b})
+        settings["models"][0]["replicas"][0]["tier"] = 1
+        settings["models"][0]["fleet"] = FLEET | {"timeouts": {"first_token": 0.5, "prefill_rate": 1e6}}
+        yield settings
+
+
 def _request(text, key, headers, fields):
     body = {"model": "chat", "messages": [{"role": "user", "content": text}], "max_tokens": 8, **fields}
     return {"json": body, "headers": {"authorization": f"Bearer secret-of-{key}", **(headers or {})}, "timeout": 120}
