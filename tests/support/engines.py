@@ -21,7 +21,7 @@ from typing import Literal
 import pytest
 
 from tests.support.tools import cached, conda_bin, python_env, run
-from tokenway.backends.remote.vllm_process import ENTRY_POINT
+from tokenway.backends.remote.vllm.process import ENTRY_POINT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"

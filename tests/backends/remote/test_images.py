@@ -19,7 +19,7 @@ from tests.support.vision_gguf import vision_gguf
 from tokenway.backends import Constraint, EngineError, EngineSpec, RequestError
 from tokenway.backends.contract import GREEDY, ask
 from tokenway.backends.registry import create_backend
-from tokenway.backends.remote.vllm_wire import GENERATE
+from tokenway.backends.remote.vllm.wire import GENERATE
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 engine_fixture = pytest_asyncio.fixture(scope="module", loop_scope="module")

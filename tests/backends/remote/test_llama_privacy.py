@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from tests.support.vision import image_at
 from tokenway.backends import TokenRequest
-from tokenway.backends.remote import llama_privacy
-from tokenway.backends.remote.llama_privacy import OwnPrefixes
-from tokenway.backends.remote.llama_wire import Timings
+from tokenway.backends.remote.llama_server import privacy
+from tokenway.backends.remote.llama_server.privacy import OwnPrefixes
+from tokenway.backends.remote.llama_server.wire import Timings
 
 MINE = TokenRequest(prompt=[1], max_tokens=1, cache_salt="a1")
 
@@ -32,7 +32,7 @@ async def test_the_time_that_others_prompts_saved_is_waited_out(monkeypatch):
         waits.append(seconds)
 
     prefixes, waits = OwnPrefixes(), []
-    monkeypatch.setattr(llama_privacy.asyncio, "sleep", sleep)
+    monkeypatch.setattr(privacy.asyncio, "sleep", sleep)
     await prefixes.even_out(Timings(cache_n=100, prompt_n=50, prompt_ms=500), own_tokens=100)
     await prefixes.even_out(Timings(cache_n=130, prompt_n=20, prompt_ms=200), own_tokens=100)
     assert waits == [pytest.approx(0.3)]

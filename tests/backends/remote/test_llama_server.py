@@ -10,9 +10,9 @@ from tests.support.engines import llama_server
 from tests.support.vision import image_at
 from tokenway.backends.contract import ask
 from tokenway.backends.interface import Constraint, RequestError, Sampling
-from tokenway.backends.remote.hidden_tokens import HiddenTokens, ends_inside_character
-from tokenway.backends.remote.llama_prompt import PromptSpeller
 from tokenway.backends.remote.llama_server import create
+from tokenway.backends.remote.llama_server.hidden_tokens import HiddenTokens, ends_inside_character
+from tokenway.backends.remote.llama_server.prompt import PromptSpeller
 
 pytestmark = pytest.mark.usefixtures("closing_clients")
 

@@ -13,7 +13,7 @@ from tests.support import engines
 from tokenway.backends import Constraint, EngineError, OverloadedError, RequestError, Sampling, SetupError, TokenRequest
 from tokenway.backends.contract import ask
 from tokenway.backends.remote import llama_server, vllm
-from tokenway.backends.remote.vllm_sampling import runs_on_gpu
+from tokenway.backends.remote.vllm.sampling import runs_on_gpu
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("closing_clients")]
 
@@ -69,7 +69,7 @@ def tuned_url():
 @pytest.fixture(params=["token route", "older routes"])
 async def tuned(request, tuned_url, monkeypatch):
     if request.param == "older routes":
-        monkeypatch.setattr(vllm, "GENERATE", "/no/token/route")
+        monkeypatch.setattr(vllm.backend, "GENERATE", "/no/token/route")
     backend = await connected(vllm, tuned_url)
     assert bool((await ask(backend, [5], 1)).weight_versions) == (request.param == "token route")
     return backend

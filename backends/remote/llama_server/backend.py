@@ -8,13 +8,13 @@ from contextlib import aclosing
 from typing import Any
 
 from tokenway.backends import Capabilities, EngineError, EngineSpec, RequestError, Score, SetupError, Step, TokenRequest
-from tokenway.backends.remote import llama_wire as wire
 from tokenway.backends.remote.engine import RemoteEngine, resumed_seed
 from tokenway.backends.remote.errors import unenforceable, unsupported
-from tokenway.backends.remote.hidden_tokens import HiddenTokens, ends_inside_character
 from tokenway.backends.remote.images import MANY_IMAGES
-from tokenway.backends.remote.llama_privacy import WHAT_IS_LEFT, WORTH_CACHING, OwnPrefixes, with_images
-from tokenway.backends.remote.llama_prompt import SAMPLE, PromptSpeller
+from tokenway.backends.remote.llama_server import wire
+from tokenway.backends.remote.llama_server.hidden_tokens import HiddenTokens, ends_inside_character
+from tokenway.backends.remote.llama_server.privacy import WHAT_IS_LEFT, WORTH_CACHING, OwnPrefixes, with_images
+from tokenway.backends.remote.llama_server.prompt import SAMPLE, PromptSpeller
 
 log = logging.getLogger(__name__)
 

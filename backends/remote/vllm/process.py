@@ -18,13 +18,13 @@ from msgspec import Struct
 
 from tokenway.backends.interface import EngineError, EngineSpec, OverloadedError, SetupError
 from tokenway.backends.overload import lag_free_timeout
-from tokenway.backends.remote import lifeline
-from tokenway.backends.remote.vllm_tokens import logprobs_for
-from tokenway.backends.remote.vllm_wire import MAX_TOP_LOGPROBS
+from tokenway.backends.remote.vllm import lifeline
+from tokenway.backends.remote.vllm.token_route import logprobs_for
+from tokenway.backends.remote.vllm.wire import MAX_TOP_LOGPROBS
 
 HUNG_SECONDS = 30.0
 ENTRY_POINT = "vllm.entrypoints.launchers.api_server.entry"  # the server behind `vllm serve`
-MIDDLEWARE_FOLDER = Path(__file__).with_name("vllm_middleware")
+MIDDLEWARE_FOLDER = Path(__file__).with_name("middleware")
 TOKEN_ROUTE_FLAGS = ["--enable-scale-out", f"--max-logprobs={logprobs_for(MAX_TOP_LOGPROBS)}"]
 STDERR = 2  # the gateway's standard output is kept for its own log
 

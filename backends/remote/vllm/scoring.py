@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 from tokenway.backends.interface import EngineError, RequestError, Score, TokenRequest
-from tokenway.backends.remote import vllm_tokens as tokens
-from tokenway.backends.remote import vllm_wire as wire
 from tokenway.backends.remote.engine import RemoteEngine
-from tokenway.backends.remote.packed_scores import PackedScores
+from tokenway.backends.remote.vllm import token_route as tokens
+from tokenway.backends.remote.vllm import wire
+from tokenway.backends.remote.vllm.packed_scores import PackedScores
 
 T = TypeVar("T")
 

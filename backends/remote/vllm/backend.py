@@ -25,15 +25,15 @@ from tokenway.backends.interface import (
     Step,
     TokenRequest,
 )
-from tokenway.backends.remote import vllm_tokens as tokens
-from tokenway.backends.remote import vllm_wire as wire
 from tokenway.backends.remote.client import EventSplitter, read_whole
 from tokenway.backends.remote.engine import RemoteEngine, resumed_seed
 from tokenway.backends.remote.images import MANY_IMAGES
-from tokenway.backends.remote.vllm_process import VllmProcess
-from tokenway.backends.remote.vllm_sampling import check_sampling, runs_on_gpu, speculative_fields
-from tokenway.backends.remote.vllm_scoring import echoed_scores, one_token, resending_images, token_route_scores
-from tokenway.backends.remote.vllm_wire import CHAT, COMPLETIONS, GENERATE, MAX_TOP_LOGPROBS
+from tokenway.backends.remote.vllm import token_route as tokens
+from tokenway.backends.remote.vllm import wire
+from tokenway.backends.remote.vllm.process import VllmProcess
+from tokenway.backends.remote.vllm.sampling import check_sampling, runs_on_gpu, speculative_fields
+from tokenway.backends.remote.vllm.scoring import echoed_scores, one_token, resending_images, token_route_scores
+from tokenway.backends.remote.vllm.wire import CHAT, COMPLETIONS, GENERATE, MAX_TOP_LOGPROBS
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from tokenway.backends.interface import Image, Score, TokenRequest
-from tokenway.backends.remote import vllm_wire as wire
+from tokenway.backends.remote.vllm import wire
 
 MAX_BIAS = 100.0  # /v1/completions clamps to this, and this route would not
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from cachetools import LRUCache
 
 from tokenway.backends.interface import TokenRequest
-from tokenway.backends.remote.llama_wire import Timings
+from tokenway.backends.remote.llama_server.wire import Timings
 
 WHAT_IS_LEFT = (
     "llama-server has one prefix cache for all keys. The gateway hides its counts and evens out its timing, "

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from tokenway.backends.interface import Image, Vocabulary
-from tokenway.backends.remote.hidden_tokens import ends_inside_character
+from tokenway.backends.remote.llama_server.hidden_tokens import ends_inside_character
 
 ZERO_WIDTH_SPACE = "\u200b"
 SAMPLE = "a"
