@@ -10,6 +10,8 @@ _LONGEST_CHARACTER = 4  # bytes
 
 
 class Alphabet:
+    """The tokens of one vocabulary that are short enough to be a character, or part of one."""
+
     def __init__(self, vocabulary: Vocabulary | None = None) -> None:
         """With no vocabulary, every byte is taken to have a token."""
         if vocabulary is None:
@@ -20,10 +22,18 @@ class Alphabet:
         self._pieces.discard(b"\0")  # the engines' grammars take it for the end of the text
 
     def __contains__(self, character: str) -> bool:
-        spelled = character.encode(errors="ignore")  # empty for half of a surrogate pair
-        return bool(spelled) and (spelled in self._pieces or all(bytes([byte]) in self._pieces for byte in spelled))
+        encoded = character.encode(errors="ignore")
+        if not encoded:  # half of a surrogate pair
+            return False
+        return encoded in self._pieces or all(bytes([byte]) in self._pieces for byte in encoded)
 
-    def require(self, text: str) -> None:
+    def fault(self, text: str) -> str | None:
+        """Why a constraint that demands `text` cannot be enforced, if it cannot."""
         for character in set(text):
             if character not in self:
-                raise unenforceable(f"a constraint with the character U+{ord(character):04X}: no token writes it")
+                return f"a constraint with the character U+{ord(character):04X}: no token writes it"
+        return None
+
+    def require(self, text: str) -> None:
+        if fault := self.fault(text):
+            raise unenforceable(fault)

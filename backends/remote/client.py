@@ -4,15 +4,18 @@ Every token is read through this, at about 0.7 of aiohttp's CPU and an eighth of
 """
 
 import asyncio
+import socket
 import ssl
 from collections import deque
 from collections.abc import Mapping
 from functools import cached_property
+from ipaddress import ip_address
 from time import monotonic
 from urllib.parse import quote, urlsplit
 
 import msgspec
 
+from tokenway.backends.causes import Cause
 from tokenway.backends.interface import EngineError, EngineSpec, OverloadedError, SetupError, UnreachableError
 from tokenway.backends.overload import is_overload, lacks_descriptors, lag_free_timeout
 from tokenway.backends.remote.connection import Connection
@@ -24,6 +27,8 @@ MAX_EVENT_BYTES = 32 << 20
 
 
 class Client:
+    """Sends requests to one engine, and keeps its idle connections for the next."""
+
     def __init__(self, spec: EngineSpec) -> None:
         try:
             url = urlsplit(spec.url or "")
@@ -34,7 +39,7 @@ class Client:
         if url.scheme not in ("http", "https") or not url.hostname or url.query or " " in host:
             raise SetupError("the engine's URL must have the form http://HOST:PORT or https://HOST:PORT/PATH")
         if "@" in host:
-            raise SetupError("the engine's URL holds a user name: give its key as api_key")
+            raise SetupError("the engine's URL has a user name: give its key as api_key")
         self._host = url.hostname
         self._address = spec.address or url.hostname
         self._connect_timeout = spec.connect_timeout
@@ -66,7 +71,8 @@ class Client:
         try:
             return await (await self._connect()).send(request)
         except UnreachableError as error:
-            raise EngineError(str(error)) from None  # the first try may have reached it, and killed it
+            # No longer an UnreachableError: the first try may have reached the engine, and killed it.
+            raise EngineError(str(error), cause=error.cause) from None
 
     def close(self) -> None:
         while self._idle:
@@ -90,27 +96,78 @@ class Client:
                 return connection
         return None
 
+    def _keep_idle(self, connection: Connection) -> None:
+        self._idle.append((monotonic(), connection))
+
     async def _connect(self) -> Connection:
         made_before = self._connections_made
         try:
             async with lag_free_timeout(self._connect_timeout):
+                connection = await self._connect_to_any(await _look_up(self._address))
+        except ssl.SSLCertVerificationError as error:
+            remedy = f"the engine's certificate is not trusted ({error.verify_message}): set ca_file"
+            raise SetupError(remedy, cause=Cause.UNTRUSTED_CERTIFICATE) from None
+        except OSError as error:
+            raise self._failure_to_connect(error, took_others=self._connections_made > made_before) from None
+        self._connections_made += 1
+        return connection
+
+    async def _connect_to_any(self, addresses: list[str]) -> Connection:
+        """Tries the addresses in turn. The event loop would too, but it merges their errors into one with no errno."""
+        failures = []
+        for address in addresses:
+            try:
                 _, connection = await asyncio.get_running_loop().create_connection(
-                    lambda: Connection(lambda idle: self._idle.append((monotonic(), idle))),
-                    self._address,
+                    lambda: Connection(self._keep_idle),
+                    address,
                     self._port,
                     ssl=self._tls,
                     server_hostname=self._host if self._tls else None,
                 )
-        except ssl.SSLCertVerificationError as error:
-            raise SetupError(f"the engine's certificate is not trusted ({error.verify_message}): set ca_file") from None
-        except OSError as error:
-            cause = str(error) or f"no answer in {self._connect_timeout:g} s"
-            # An engine that took other connections meanwhile is alive, and a burst has filled its listen backlog.
-            is_crowded = isinstance(error, TimeoutError) and self._connections_made > made_before
-            kind = OverloadedError if is_crowded or is_overload(error) or lacks_descriptors() else UnreachableError
-            raise kind(f"cannot connect to {self._address}:{self._port}: {cause}") from None
-        self._connections_made += 1
-        return connection
+            except ssl.SSLError:
+                raise
+            except OSError as error:
+                failures.append(error)
+            else:
+                return connection
+        # On a machine without IPv6, such an address fails as if no port were free. Any other failure says more.
+        telling = [error for error in failures if not is_overload(error)] or failures
+        refusals = [error for error in telling if isinstance(error, ConnectionRefusedError)]
+        raise (refusals or telling)[0]
+
+    def _failure_to_connect(self, error: OSError, took_others: bool) -> EngineError:
+        """The error to raise. `took_others` says whether the engine accepted other connections meanwhile."""
+        timed_out = isinstance(error, TimeoutError)
+        detail = str(error) or type(error).__name__
+        if timed_out:
+            detail = f"no answer in {self._connect_timeout:g} s"
+        message = f"cannot connect to {self._address}:{self._port}: {detail}"
+        is_crowded = timed_out and took_others  # it is alive, and a burst has filled its listen backlog
+        if is_crowded or is_overload(error) or lacks_descriptors():
+            return OverloadedError(message)
+        return UnreachableError(message, cause=self._cause_of(error))
+
+    def _cause_of(self, error: OSError) -> Cause:
+        if isinstance(error, ConnectionRefusedError):
+            return Cause.CONNECTION_REFUSED
+        if isinstance(error, socket.gaierror):
+            return Cause.UNKNOWN_HOST
+        if isinstance(error, TimeoutError):
+            return Cause.TIMED_OUT
+        hung_up_on_handshake = self._is_secure and isinstance(error, ConnectionResetError)
+        if isinstance(error, ssl.SSLError) or hung_up_on_handshake:
+            return Cause.TLS_FAILED
+        return Cause.UNREACHABLE
+
+
+async def _look_up(host: str) -> list[str]:
+    """The IP addresses of `host`, which may be one itself."""
+    try:
+        ip_address(host)
+    except ValueError:
+        found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        return [str(address[0]) for *_, address in found]
+    return [host]
 
 
 def _is_header_text(text: str) -> bool:

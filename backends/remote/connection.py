@@ -6,6 +6,7 @@ from typing import Self, cast
 
 import httptools
 
+from tokenway.backends.causes import Cause
 from tokenway.backends.interface import EngineError
 
 MAX_HEAD_BYTES = 64 << 10
@@ -26,6 +27,7 @@ class Connection(asyncio.Protocol):
         self._reader: asyncio.Future[bytes] | None = None
         self._head_bytes = self._waiting_bytes = 0
         self._failure: str | None = None
+        self._cause: Cause | None = None  # of the failure
         self._complete = True
         self._has_length = self._reusable = False
         self.status = 0
@@ -87,11 +89,12 @@ class Connection(asyncio.Protocol):
         if self._unread or self._complete:
             reader.set_result(self.take())
         else:
-            reader.set_exception(EngineError(self._failure))
+            reader.set_exception(EngineError(self._failure, cause=self._cause))
 
-    def _fail(self, reason: str) -> None:
+    def _fail(self, reason: str, cause: Cause | None = None) -> None:
         if self.is_open:
             self._failure = reason
+            self._cause = cause
             self._transport.abort()
             self._deliver()
 
@@ -104,9 +107,9 @@ class Connection(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._fail("the reply is not HTTP/1.1")
+            self._fail("the reply is not HTTP/1.1", Cause.WRONG_ENGINE)
         if not self.status and self._head_bytes > MAX_HEAD_BYTES:
-            self._fail("the reply's headers are too long")
+            self._fail("the reply's headers are too long", Cause.WRONG_ENGINE)
         if self._unread or self._complete:  # a head alone is nothing to act on
             self._deliver()
         if self._unread and self.is_open:
@@ -117,7 +120,8 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if self.is_open and self.status and not self._has_length and exc is None:
             self._complete = True
-        self._fail(f"the engine closed the connection{f': {exc}' if exc else ''}")
+        detail = f": {exc}" if exc else ""
+        self._fail(f"the engine closed the connection{detail}", Cause.BROKE_OFF)
 
     def on_message_begin(self) -> None:
         if self._complete:

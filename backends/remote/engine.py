@@ -11,6 +11,7 @@ from msgspec import Struct
 from tokenway.backends import (
     Backend,
     Capabilities,
+    Cause,
     Constraint,
     EngineError,
     EngineSpec,
@@ -22,7 +23,14 @@ from tokenway.backends.overload import lag_free_timeout
 from tokenway.backends.remote.alphabet import Alphabet
 from tokenway.backends.remote.client import Client, read_whole
 from tokenway.backends.remote.connection import Connection
-from tokenway.backends.remote.errors import ErrorFormat, overflow, unenforceable
+from tokenway.backends.remote.errors import (
+    KEY_STATUSES,
+    ErrorFormat,
+    RefusalError,
+    cause_of_status,
+    overflow,
+    unenforceable,
+)
 from tokenway.backends.remote.images import check_images
 
 T = TypeVar("T")
@@ -42,6 +50,8 @@ class _Embeddings(Struct):
 
 
 class RemoteEngine(Backend):
+    """An engine behind HTTP: the client that reaches it, and the limits that it had when it was last connected."""
+
     errors: ErrorFormat
 
     def __init__(self, spec: EngineSpec) -> None:
@@ -50,8 +60,9 @@ class RemoteEngine(Backend):
         self.spec = spec
         self.client = Client(spec)
         self.served_name = spec.served_name
-        self.context_length = self.max_images = 0
-        self._alphabet = Alphabet()
+        self.context_length = 0
+        self.max_images = 0
+        self.alphabet = Alphabet()
 
     @abstractmethod
     async def inspect(self) -> Capabilities:
@@ -62,19 +73,28 @@ class RemoteEngine(Backend):
             async with lag_free_timeout(CHECK_SECONDS):
                 capabilities = await self.inspect()
         except TimeoutError:
-            raise EngineError(f"the engine did not answer in {CHECK_SECONDS:g} s") from None
+            raise EngineError(f"the engine did not answer in {CHECK_SECONDS:g} s", cause=Cause.TIMED_OUT) from None
+        except RefusalError as refusal:
+            reply = refusal.reply
+            raise SetupError(f"the engine refused the gateway's check: {reply}", status=reply.status) from None
         except RequestError as error:
-            raise SetupError(f"the engine refused the gateway's check: {error.__cause__}") from None
-        self.context_length, self.max_images = capabilities.context_length, capabilities.max_images
+            raise SetupError(f"the gateway's check cannot be sent to the engine: {error}") from None
+        self.context_length = capabilities.context_length
+        self.max_images = capabilities.max_images
         if capabilities.constraints:
-            self._alphabet = await asyncio.to_thread(Alphabet, self.spec.vocabulary)
+            self.alphabet = await asyncio.to_thread(Alphabet, self.spec.vocabulary)
         return capabilities
 
     async def probe(self) -> None:
+        await self.check_health()
+
+    async def check_health(self) -> None:
+        """Raises EngineError unless /health passes."""
         response = await self.client.send("/health")
         await read_whole(response)
-        if response.status != 200:
-            raise EngineError(f"/health answered {response.status}")
+        status = response.status
+        if status != 200:
+            raise EngineError(f"/health answered {status}", cause=cause_of_status(status), status=status)
 
     async def close(self) -> None:
         self.client.close()
@@ -93,23 +113,27 @@ class RemoteEngine(Backend):
         return {}
 
     async def open(self, path: str, body: Mapping[str, Any] | None, headers: Mapping[str, str] = {}) -> Connection:
-        """A response whose status is 200."""
+        """Sends a request, and gives its response if the status is 200. The caller releases it."""
         response = await self.client.send(path, body, headers)
-        if response.status == 200:
+        status = response.status
+        if status == 200:
             return response
         report = (await read_whole(response)).decode(errors="replace")
-        if response.status in (401, 403):
-            raise EngineError(f"{path} answered {response.status}: check the replica's api_key")
-        raise self.errors.classify(response.status, report, body or {})
+        if status in KEY_STATUSES:
+            remedy = f"{path} answered {status}: check the replica's api_key"
+            raise EngineError(remedy, cause=Cause.KEY_REFUSED, status=status)
+        raise self.errors.classify(status, report, body or {})
 
     async def call(
         self, path: str, body: Mapping[str, Any] | None, shape: type[T], headers: Mapping[str, str] = {}
     ) -> T:
+        """Sends a request, and reads its whole reply as a `shape`."""
         reply = await read_whole(await self.open(path, body, headers))
         try:
             return msgspec.json.decode(reply, type=shape)
         except ValueError as error:
-            raise EngineError(f"{path} gave an unexpected reply: is this the right kind of engine? {error}") from None
+            message = f"{path} gave an unexpected reply: is this the right kind of engine? {error}"
+            raise EngineError(message, cause=Cause.WRONG_ENGINE) from None
 
     def room(self, request: TokenRequest) -> int:
         """How many tokens to ask for. The answer is cut where the context ends. Images may take more of it."""
@@ -123,10 +147,10 @@ class RemoteEngine(Backend):
         return min(request.max_tokens, self.context_length - length)
 
     async def translate(self, constraint: Constraint, write: Callable[[Constraint, Alphabet], T]) -> T:
-        """The constraint in the engine's terms, as `write` checks and spells it."""
+        """The constraint in the engine's terms, as `write` checks and rewrites it."""
         if len(constraint.source) > LONG_CONSTRAINT:
-            return await asyncio.to_thread(write, constraint, self._alphabet)
-        return write(constraint, self._alphabet)
+            return await asyncio.to_thread(write, constraint, self.alphabet)
+        return write(constraint, self.alphabet)
 
     async def check_vocabulary(self, reply_field: str, engine_size: int | None = None) -> None:
         """Have the engine spell words from all over the vocabulary, and the ids that end a turn."""
@@ -141,10 +165,11 @@ class RemoteEngine(Backend):
             if theirs.translate(None, b" #") == ours.translate(None, b" #"):  # detokenizers mark words differently
                 return
         raise SetupError(
-            f"the engine's vocabulary is not that of {self.spec.model}: name the model that it runs, or its tokenizer"
+            f"the engine's vocabulary is not that of {self.spec.model}: name the model that it runs, or its tokenizer",
+            cause=Cause.WRONG_VOCABULARY,
         )
 
 
 def resumed_seed(seed: int, produced: int) -> int:
-    """An engine starts its random numbers afresh, and would otherwise draw the answer's first ones again."""
+    """The seed with which to go on after `produced` tokens. With the same, an engine would repeat its first draws."""
     return (seed + produced * 0x9E3779B97F4A7C15) % 2**63

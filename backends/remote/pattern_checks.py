@@ -1,52 +1,59 @@
-"""Refuses the regular expressions on which a remote engine's grammar compiler crashes or hangs."""
+"""Finds the regular expressions on which both engines' grammar compilers crash, hang or go wrong.
+
+A fault is a phrase that completes "this model's engine cannot enforce".
+"""
 
 import re
 import sys
 from string import printable
 
-from tokenway.backends.interface import RequestError
 from tokenway.backends.patterns import ESCAPE, MAX_SHORTEST_MATCH, measure, pieces
 from tokenway.backends.remote.alphabet import Alphabet
-from tokenway.backends.remote.errors import unenforceable
 
 MAX_DEPTH = 32  # both compilers recurse into a group, and overflow their stack
-# All of llama-server's slots wait while it tries each way through a pattern against every token.
-MAX_LLAMA_SERVER_LENGTH = 4_096
-MAX_LLAMA_SERVER_OPTIONAL_PARTS = 64
 _MEMBER = re.compile(rf"({ESCAPE}|.)(?:-({ESCAPE}|.))?", re.DOTALL)
 _CODE_POINT = re.compile(r"\\[xuU]\{?([0-9a-fA-F]+)\}?")
 _CONTROLS = {r"\0": "\0", r"\t": "\t", r"\n": "\n", r"\v": "\v", r"\f": "\f", r"\r": "\r"}
 _SAMPLES = printable + "é世🦙"  # some character of each length in UTF-8
 
 
-def check_pattern(pattern: str, alphabet: Alphabet) -> None:
+def pattern_fault(pattern: str, alphabet: Alphabet) -> str | None:
+    """Why no engine may be sent this regular expression, if there is a reason."""
     shape = measure(pattern)
     if shape.is_malformed:
-        raise _refusal("has a misplaced bracket or repeat")
+        return "a pattern that has a misplaced bracket or repeat"
     if shape.depth > MAX_DEPTH:
-        raise _refusal(f"nests more than {MAX_DEPTH} groups")
+        return f"a pattern that nests more than {MAX_DEPTH} groups"
     if shape.shortest > MAX_SHORTEST_MATCH:
-        raise _refusal(f"matches nothing shorter than {MAX_SHORTEST_MATCH:,} characters")
+        return f"a pattern that matches nothing shorter than {MAX_SHORTEST_MATCH:,} characters"
     if shape.repeats_empty:
-        raise _refusal("repeats a part that may be empty, as (a?)+ does")
-    for kind, text in {(piece.lastgroup, piece[0]) for piece in pieces(pattern)}:
-        if kind == "character":
-            alphabet.require(_character(text) or "")
-        elif kind == "set" and not _is_writable(text[1:-1], alphabet):
-            raise _refusal("has a character class that no token matches")
+        return "a pattern that repeats a part that may be empty, as (a?)+ does"
+    for members in texts_of(pattern, "set"):
+        if not _is_writable(members[1:-1], alphabet):
+            return "a pattern that has a character class that no token matches"
+    return alphabet.fault(_literals(pattern))
 
 
-def check_llama_server_pattern(pattern: str, alphabet: Alphabet) -> None:
-    if len(pattern) > MAX_LLAMA_SERVER_LENGTH:
-        raise _refusal(f"is longer than {MAX_LLAMA_SERVER_LENGTH:,} characters")
-    check_pattern(pattern, alphabet)
-    if measure(pattern).optional_parts > MAX_LLAMA_SERVER_OPTIONAL_PARTS:
-        raise _refusal(f"has more than {MAX_LLAMA_SERVER_OPTIONAL_PARTS} optional parts")
-    for piece in pieces(pattern):
-        if piece[0] in ("]", "{", "}"):  # its parser never gets past one
-            raise _refusal(f"has a {piece[0]} without a backslash")
-        if piece.lastgroup == "open" and piece[0] != "(":
-            raise _refusal("has a look-around, a flag or a named group")
+def json_string_fault(pattern: str) -> str | None:
+    """Why the pattern cannot describe a JSON string. The engines write its characters as they are, unescaped."""
+    for character in _literals(pattern):
+        if character in '"\\' or character < " ":
+            return "a pattern that has a quote, a backslash or a control character, which JSON must escape"
+    return None
+
+
+def texts_of(pattern: str, kind: str) -> set[str]:
+    """The different pieces of one kind in the pattern."""
+    return {piece[0] for piece in pieces(pattern) if piece.lastgroup == kind}
+
+
+def escapes_in(text: str) -> list[str]:
+    return re.findall(ESCAPE, text, re.DOTALL)
+
+
+def _literals(pattern: str) -> str:
+    """The characters that the pattern names outside its classes."""
+    return "".join(_character(text) or "" for text in texts_of(pattern, "character"))
 
 
 def _is_writable(members: str, alphabet: Alphabet) -> bool:
@@ -73,7 +80,3 @@ def _character(text: str) -> str | None:
     if len(text) == 1 or not text[1].isalnum():
         return text[-1]
     return _CONTROLS.get(text)
-
-
-def _refusal(cause: str) -> RequestError:
-    return unenforceable(f"a pattern that {cause}")

@@ -31,15 +31,19 @@ class OwnPrefixes:
 
     def __init__(self) -> None:
         self._sent: LRUCache[str, list[bytes]] = LRUCache(REMEMBERED_BYTES, _size)  # the newest last
-        self._read_tokens = self._read_seconds = 0.0
+        self._read_tokens = 0.0
+        self._read_seconds = 0.0
 
     def length(self, ids: Sequence[int], request: TokenRequest) -> int:
         """How many of `ids` the salt's earlier requests account for. The server always reads the last one."""
         wanted = _packed(ids[:-1], request)
-        return max((_common_length(wanted, sent) for sent in self._sent.get(request.cache_salt, ())), default=0)
+        earlier = self._sent.get(request.cache_salt, [])
+        return max((_common_length(wanted, sent) for sent in earlier), default=0)
 
     def remember(self, ids: Sequence[int], request: TokenRequest) -> None:
-        packed, earlier = _packed(ids, request), self._sent.get(request.cache_salt, [])
+        """Adds `ids` to what the salt has sent, in place of any sequence that they begin with."""
+        packed = _packed(ids, request)
+        earlier = self._sent.get(request.cache_salt, [])
         if any(sent.startswith(packed) for sent in earlier):
             return
         others = [sent for sent in earlier if not packed.startswith(sent)]
@@ -61,7 +65,7 @@ def with_images(own_length: int, request: TokenRequest, growth: int) -> int:
 
 
 def _packed(ids: Sequence[int], request: TokenRequest) -> bytes:
-    """Two images have the same placeholder, so a number from each one's digest takes its place."""
+    """The ids as bytes. All images have the same placeholder, so a number from each one's digest takes its place."""
     numbers = array("q", ids)
     for image in request.images:
         if image.start < len(numbers):
@@ -70,8 +74,13 @@ def _packed(ids: Sequence[int], request: TokenRequest) -> bytes:
 
 
 def _common_length(one: bytes, other: bytes) -> int:
+    """How many ids two packed sequences begin with in common."""
+
+    def differs_within(length: int) -> bool:
+        return not other.startswith(memoryview(one)[: length * _ID_BYTES])
+
     lengths = range(1, len(one) // _ID_BYTES + 1)
-    return bisect_left(lengths, True, key=lambda length: not other.startswith(memoryview(one)[: length * _ID_BYTES]))
+    return bisect_left(lengths, True, key=differs_within)
 
 
 def _size(sequences: list[bytes]) -> int:

@@ -13,36 +13,47 @@ SAMPLE = "a"
 
 
 class PromptSpeller:
+    """Spells prompts for one server, leaving out the BOS and the space that it adds by itself."""
+
     def __init__(self, vocabulary: Vocabulary, sample_ids: Sequence[int]) -> None:
         """`sample_ids` are the server's for SAMPLE as a whole prompt. They show what it adds by itself."""
         self._vocabulary = vocabulary
         self._controls = {self._text([token]) for token in vocabulary.control_ids} - {""}
         self._bos = [token for token in sample_ids[:1] if token in vocabulary.control_ids]
-        self._space = " " if self._text(sample_ids[len(self._bos) :]).startswith(" ") else ""
+        sample = self._text(sample_ids[len(self._bos) :])
+        self._space = " " if sample.startswith(" ") else ""
 
     def prompt(self, ids: Sequence[int], images: Sequence[Image], marker: str) -> dict[str, Any]:
-        """The server writes its own tokens for an image, so its marker stands for all that the template wrote."""
+        """The ids as a string, beside their images. The marker stands for all that the template wrote for one."""
         first = len(self._bos) if list(ids[:1]) == self._bos else 0
-        starts, ends = [first, *(image.end for image in images)], [*(image.start for image in images), len(ids)]
+        starts = [first, *(image.end for image in images)]
+        ends = [*(image.start for image in images), len(ids)]
         reserved = self._controls | {marker}
         stretches = [self._spell(ids[start:end], reserved) for start, end in zip(starts, ends, strict=True)]
         return {"prompt_string": marker.join(stretches), "multimodal_data": [image.data for image in images]}
 
     def whole_length(self, ids: Sequence[int]) -> int:
-        """How many of the ids a string can hold: all but those at the end that leave a character unfinished."""
+        """How many of the ids a string can carry: all but those at the end that leave a character unfinished."""
         length = len(ids)
-        while ends_inside_character(b"".join(map(self._vocabulary.token_bytes, ids[max(0, length - 3) : length]))):
+        while ends_inside_character(self._bytes(ids[max(0, length - 3) : length])):
             length -= 1
         return length
 
     def _spell(self, ids: Sequence[int], reserved: Collection[str]) -> str:
-        return "".join(
-            self._text([*run]) if is_control else _break_up(self._text([*run]).removeprefix(self._space), reserved)
-            for is_control, run in groupby(ids, self._vocabulary.control_ids.__contains__)
-        )
+        """The text of ids that have no image among them. Only control tokens may be read back as reserved words."""
+        parts = []
+        for is_control, run in groupby(ids, lambda token: token in self._vocabulary.control_ids):
+            text = self._text(list(run))
+            if not is_control:
+                text = _break_up(text.removeprefix(self._space), reserved)
+            parts.append(text)
+        return "".join(parts)
 
     def _text(self, ids: Sequence[int]) -> str:
-        return b"".join(map(self._vocabulary.token_bytes, ids)).decode(errors="replace")
+        return self._bytes(ids).decode(errors="replace")
+
+    def _bytes(self, ids: Sequence[int]) -> bytes:
+        return b"".join(map(self._vocabulary.token_bytes, ids))
 
 
 def _break_up(text: str, reserved: Collection[str]) -> str:
@@ -53,4 +64,5 @@ def _break_up(text: str, reserved: Collection[str]) -> str:
         is_reserved = any(text[initial.start() : initial.start() + length] in reserved for length in lengths)
         return initial[0] + ZERO_WIDTH_SPACE if is_reserved else initial[0]
 
-    return re.sub("|".join(map(re.escape, {word[0] for word in reserved})), guarded, text)
+    initials = {word[0] for word in reserved}
+    return re.sub("|".join(map(re.escape, initials)), guarded, text)

@@ -12,13 +12,17 @@ _SCORES_AT_ONCE = 128  # about a millisecond, with 20 alternatives each
 
 
 class PackedScores(Sequence[Score]):
+    """A list of scores that can only grow. Each is made an object when it is read."""
+
     def __init__(self) -> None:
-        self._top_starts = array("q", [0])
-        self._logprobs, self._top_ids, self._top_logprobs = array("d"), array("i"), array("d")
+        self._top_starts = array("q", [0])  # where each score's alternatives begin, and where the last one's end
+        self._logprobs = array("d")
+        self._top_ids = array("i")
+        self._top_logprobs = array("d")
 
     @classmethod
     async def read(cls, unread: Iterator[Score]) -> Self:
-        """In pieces, since reading a long prompt's in one go would hold up every stream."""
+        """Packs `unread` in pieces, since a long prompt's in one go would delay every stream."""
         scores = cls()
         while piece := list(islice(unread, _SCORES_AT_ONCE)):
             for score in piece:
@@ -42,7 +46,8 @@ class PackedScores(Sequence[Score]):
     def __getitem__(self, index: slice) -> list[Score]: ...
 
     def __getitem__(self, index: int | slice) -> Score | list[Score]:
-        if isinstance(at := range(len(self))[index], range):
+        at = range(len(self))[index]
+        if isinstance(at, range):
             return [self[each] for each in at]
         top = slice(self._top_starts[at], self._top_starts[at + 1])
         return Score(self._logprobs[at], list(zip(self._top_ids[top], self._top_logprobs[top], strict=True)))

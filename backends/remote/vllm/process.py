@@ -37,33 +37,30 @@ class Options(Struct, forbid_unknown_fields=True):
 
 
 class VllmProcess:
+    """The child process, with the port and the key that it keeps over restarts. `spec` says how to reach it."""
+
     def __init__(self, spec: EngineSpec, probe: Callable[[], Awaitable[None]]) -> None:
         try:
             options = msgspec.convert(dict(spec.options), Options, strict=False)
-            args = shlex.split(options.args) if isinstance(options.args, str) else options.args
+            more_flags = shlex.split(options.args) if isinstance(options.args, str) else options.args
         except ValueError as error:
             raise SetupError(f"vllm takes the options {', '.join(Options.__struct_fields__)}: {error}") from None
         if options.python == sys.executable and find_spec("vllm") is None:
             raise _not_installed(options.python) from ModuleNotFoundError(name="vllm")
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            port = listener.getsockname()[1]
+        port = _free_port()
         # Loopback is open to every user of the machine, so the engine gets a key that only the gateway has.
         key = secrets.token_urlsafe()
         self.spec = msgspec.structs.replace(spec, url=f"http://127.0.0.1:{port}", api_key=key, options={})
         self._probe = probe
-        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), os.fspath(MIDDLEWARE_FOLDER)]))
-        self._environment = {**os.environ, "VLLM_API_KEY": key, "PYTHONPATH": path}
         self._python = os.fspath(Path(options.python).expanduser())
-        self._args = ["--model", spec.model, "--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
-        self._args += ["--runner", "pooling"] if spec.embeddings or spec.rerank else TOKEN_ROUTE_FLAGS
-        self._args += ["--dtype", options.dtype] if options.dtype else []
-        self._args += ["--max-model-len", str(options.context_length)] if options.context_length else []
-        self._args += [*args, "--middleware", "tokenway_key_check.KeyCheck", "--host", "127.0.0.1", "--port", str(port)]
+        self._args = [*_model_flags(spec, options), *more_flags, *_access_flags(port)]
+        self._environment = _environment(key)
         self._process: Process | None = None
-        self._is_starting, self._has_served = True, False
+        self._is_starting = True
+        self._has_served = False
 
     async def start(self) -> None:
-        """Starts vLLM if it is not running, and again if it has died or hung."""
+        """Starts vLLM if it is not running, and again if it has died or hung. Returns when it is well."""
         has_failed = not self._is_starting and not await self._is_well()
         if self._process is None or self._process.returncode is not None or has_failed:
             await self.stop()
@@ -74,7 +71,8 @@ class VllmProcess:
                 kind = EngineError if self._has_served else SetupError
                 raise kind("vLLM exited while starting: its own message is above")
             await asyncio.sleep(0.2)
-        self._is_starting, self._has_served = False, True
+        self._is_starting = False
+        self._has_served = True
 
     async def _is_well(self) -> bool:
         try:
@@ -113,6 +111,31 @@ class VllmProcess:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # in case the lifeline itself was killed
             self._process = None
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def _model_flags(spec: EngineSpec, options: Options) -> list[str]:
+    flags = ["--model", spec.model, "--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
+    flags += TOKEN_ROUTE_FLAGS if spec.task == "generate" else ["--runner", "pooling"]
+    if options.dtype:
+        flags += ["--dtype", options.dtype]
+    if options.context_length:
+        flags += ["--max-model-len", str(options.context_length)]
+    return flags
+
+
+def _access_flags(port: int) -> list[str]:
+    """The flags that say who can reach vLLM. They come last, so that the operator's do not override them."""
+    return ["--middleware", "tokenway_key_check.KeyCheck", "--host", "127.0.0.1", "--port", str(port)]
+
+
+def _environment(key: str) -> dict[str, str]:
+    folders = [os.environ.get("PYTHONPATH"), os.fspath(MIDDLEWARE_FOLDER)]
+    return {**os.environ, "VLLM_API_KEY": key, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 
 def _not_installed(python: str) -> SetupError:

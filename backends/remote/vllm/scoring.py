@@ -1,72 +1,98 @@
 """Has vLLM score ids that are already known: a prompt, or an answer whose stream had no raw logprobs."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-from tokenway.backends.interface import EngineError, RequestError, Score, TokenRequest
+from msgspec import Struct
+
+from tokenway.backends.interface import EngineError, Score, TokenRequest
 from tokenway.backends.remote.engine import RemoteEngine
-from tokenway.backends.remote.vllm import token_route as tokens
-from tokenway.backends.remote.vllm import wire
+from tokenway.backends.remote.vllm import token_route, wire
+from tokenway.backends.remote.vllm.features import Features
 from tokenway.backends.remote.vllm.packed_scores import PackedScores
-
-T = TypeVar("T")
-
-RESENDS = 2
+from tokenway.backends.remote.vllm.resending import resending_images
 
 
-async def resending_images(request: TokenRequest, send: Callable[[], Awaitable[T]]) -> T:
-    """vLLM's front end takes an image for cached even if it refused its request, so that the engine never got it.
+class Scored(Struct, frozen=True):
+    scores: Sequence[Score]
+    expanded_length: int | None = None  # with images: of all the ids, as vLLM counts them
 
-    The next request with that image fails, which puts the cache right.
-    """
-    for _ in range(RESENDS if request.images else 0):
-        try:
-            return await send()
-        except (EngineError, RequestError) as error:
-            if wire.REQUEST_FAILED not in str(error.__cause__ or error):
-                raise
-    return await send()
+
+async def score_ids(
+    engine: RemoteEngine, features: Features, ids: Sequence[int], start: int, request: TokenRequest
+) -> Scored:
+    """Scores ids[start:]. The last id is forced rather than read, so that ids which fill the context can be scored."""
+    count = request.top_logprobs or 0
+    wanted = len(ids) - start
+    if wanted <= 0:
+        return Scored([])
+    if request.images or features.fits_token_route(count):
+        return await _score_on_token_route(engine, ids, wanted, request, features.max_logprobs)
+    body = wire.scoring_body(engine.served_name, ids, request.cache_salt, count, echo=wanted > 1)
+    return Scored(await echoed_scores(engine, body, wanted, request.headers))
 
 
 async def echoed_scores(
     engine: RemoteEngine, body: dict[str, Any], wanted: int, headers: Mapping[str, str]
 ) -> Sequence[Score]:
     """The scores of the last `wanted` tokens of a whole completion."""
-    logprobs = (await engine.call(wire.COMPLETIONS, body, wire.Echo, headers)).choices[0].logprobs
-    pairs = zip(logprobs.token_logprobs[-wanted:], logprobs.top_logprobs[-wanted:], strict=False)
+    reply = await engine.call(wire.COMPLETIONS, body, wire.Echo, headers)
+    logprobs = reply.choices[0].logprobs
+    positions = zip(logprobs.token_logprobs[-wanted:], logprobs.top_logprobs[-wanted:], strict=False)
     count = body["logprobs"]
     scores = await PackedScores.read(
-        wire.score(value, wire.decode_top(top), count) for value, top in pairs if value is not None
+        wire.score(logprob, wire.decode_top(top), count) for logprob, top in positions if logprob is not None
     )
     if len(scores) != wanted:
         raise EngineError(f"the engine scored {len(scores)} tokens of {wanted}")
     return scores
 
 
-async def token_route_scores(
+async def _score_on_token_route(
     engine: RemoteEngine, ids: Sequence[int], wanted: int, request: TokenRequest, max_logprobs: int
-) -> tuple[Sequence[Score], int]:
-    """The scores of the last `wanted` ids, and the length of all the ids once their images are expanded."""
+) -> Scored:
+    """Scores the last `wanted` ids."""
     count = request.top_logprobs or 0
-    asked = min(tokens.logprobs_for(count), max_logprobs)
-    # The last id is forced, so that ids which fill the context can be scored.
-    forcing = {"allowed_token_ids": ids[-1:], "prompt_logprobs": count if wanted > 1 else None}
-    reply = await one_token(engine, ids[:-1], request, logprobs=asked, **forcing)
-    positions = (reply.prompt_logprobs or [])[1 - wanted :] if wanted > 1 else []
+    asked = min(token_route.logprobs_for(count), max_logprobs)
+    prompt = ids[:-1]
+    forced = ids[-1]
+    prompt_logprobs = count if wanted > 1 else None
+    reply = await one_token(
+        engine, prompt, request, logprobs=asked, allowed_token_ids=[forced], prompt_logprobs=prompt_logprobs
+    )
     try:
-        pairs = zip(positions, ids[-wanted:-1], strict=True)
-        scores = await PackedScores.read(tokens.prompt_score(position, token, count) for position, token in pairs)
-        [last] = reply.choices[0].logprobs.scores(count)
-        if count and asked == count and last.top[-1][0] == ids[-1]:  # it may stand in a likelier token's place
-            [best] = (await one_token(engine, ids[:-1], request, logprobs=count)).choices[0].logprobs.scores(count)
-            last = Score(last.logprob, best.top)
+        scores = await _prompt_scores(reply, ids[-wanted:-1], count)
+        last = _only_score(reply, count)
+        is_one_short = count > 0 and asked == count
+        if is_one_short and last.top[-1][0] == forced:  # it may stand in a likelier token's place
+            unforced = await one_token(engine, prompt, request, logprobs=count)
+            last = Score(last.logprob, _only_score(unforced, count).top)
     except (ValueError, LookupError) as error:
         raise EngineError(f"the engine did not score every token: {error!r}") from None
     scores.append(last)
-    return scores, reply.usage.prompt_tokens + 1
+    expanded_length = reply.usage.prompt_tokens + 1 if request.images else None
+    return Scored(scores, expanded_length)
 
 
-async def one_token(engine: RemoteEngine, ids: Sequence[int], request: TokenRequest, **sampling: Any) -> tokens.Reply:
-    body = tokens.one_token_body(engine.served_name, ids, request, **sampling)
-    return await resending_images(request, partial(engine.call, wire.GENERATE, body, tokens.Reply, request.headers))
+async def _prompt_scores(reply: token_route.Reply, last_ids: Sequence[int], count: int) -> PackedScores:
+    """The scores of `last_ids`, with which the prompt ends."""
+    if not last_ids:
+        return PackedScores()
+    positions = (reply.prompt_logprobs or [])[-len(last_ids) :]
+    pairs = zip(positions, last_ids, strict=True)
+    return await PackedScores.read(token_route.prompt_score(position, token, count) for position, token in pairs)
+
+
+def _only_score(reply: token_route.Reply, count: int) -> Score:
+    [score] = reply.choices[0].logprobs.scores(count)
+    return score
+
+
+async def one_token(
+    engine: RemoteEngine, ids: Sequence[int], request: TokenRequest, **sampling: Any
+) -> token_route.Reply:
+    """Asks the token route for one token after `ids`."""
+    body = token_route.one_token_body(engine.served_name, ids, request, **sampling)
+    send = partial(engine.call, wire.GENERATE, body, token_route.Reply, request.headers)
+    return await resending_images(request, send)

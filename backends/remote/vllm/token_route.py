@@ -1,4 +1,4 @@
-"""vLLM's /inference/v1/generate, which takes images and detokenizes nothing. Its streams are read by `vllm_wire`."""
+"""vLLM's /inference/v1/generate, which takes images and detokenizes nothing. Its streams are read as `wire` says."""
 
 from base64 import b64encode
 from collections.abc import Sequence
@@ -36,21 +36,22 @@ _decode_position = msgspec.json.Decoder(dict[int, _PromptLogprob]).decode
 
 def logprobs_for(count: int) -> int:
     """What to ask for to get `count` alternatives. The sampled token takes one place here, whatever its rank."""
-    return count and count + 1
+    return count + 1 if count else 0
 
 
 def stream_body(
     model: str | None, ids: Sequence[int], request: TokenRequest, sampling: dict[str, Any]
 ) -> dict[str, Any]:
-    """`sampling` is as a completion takes it."""
+    """The body of a stream. `sampling` is as a completion takes it."""
     if count := sampling["logprobs"]:
         sampling = sampling | {"logprobs": logprobs_for(count)}
     if bias := sampling["logit_bias"]:
-        sampling = sampling | {"logit_bias": {token: max(-MAX_BIAS, min(it, MAX_BIAS)) for token, it in bias.items()}}
+        clamped = {token: max(-MAX_BIAS, min(value, MAX_BIAS)) for token, value in bias.items()}
+        sampling = sampling | {"logit_bias": clamped}
     return _body(model, ids, request, sampling) | {
         **wire.STREAMED,
         "return_token_ids": bool(request.images),  # the expanded prompt, in the first chunk
-        "reasoning_ended": True,  # or a reasoning parser would hold a grammar back
+        "reasoning_ended": True,  # or a reasoning parser would enforce a grammar only after thinking
     }
 
 
@@ -59,7 +60,7 @@ def one_token_body(model: str | None, ids: Sequence[int], request: TokenRequest,
 
 
 def counting_body(model: str | None, count: int) -> dict[str, Any]:
-    """Has `count` images with no data. vLLM counts them before it reads any, and its refusal names its limit."""
+    """A body with `count` images that have no data. vLLM counts them before it reads any."""
     request = TokenRequest(prompt=[0], max_tokens=1)
     return one_token_body(model, request.prompt, request) | {"content_parts": [{"type": "image_url"}] * count}
 
@@ -80,6 +81,6 @@ def _body(model: str | None, ids: Sequence[int], request: TokenRequest, sampling
 
 
 def _image_part(image: Image) -> dict[str, str]:
-    """vLLM's caches of images ignore the salt. They go by `uuid`, and the digest is salted."""
+    """An image as a part of a body. vLLM's caches of images ignore the salt and go by `uuid`, so that is salted."""
     url = f"data:{image.media_type};base64,{b64encode(image.data).decode()}"
     return {"type": "image_url", "url": url, "uuid": image.digest.hex()}

@@ -9,19 +9,20 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import astuple
 
-from tokenway.backends.interface import Constraint, Score, TokenRequest
-from tokenway.backends.remote.alphabet import Alphabet
+from tokenway.backends.interface import Score
 from tokenway.backends.remote.errors import ErrorFormat
-from tokenway.backends.remote.pattern_checks import check_pattern
-from tokenway.backends.remote.schemas import vllm_schema
+
+Grammar = dict[str, Any]  # a value of `structured_outputs`
 
 GENERATE = "/inference/v1/generate"
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
+SCORE = "/score"
+IS_SLEEPING = "/is_sleeping"
 REQUEST_FAILED = "Internal server error"  # all that it says when its engine gives up on one request
 IMPOSSIBLE = -9999.0  # stands for -inf
 MAX_TOP_LOGPROBS = 20
-MAX_WHITESPACE = 20  # characters in a row between JSON tokens; unbounded, a model can pad until max_tokens
+_ID_START = len("token_id:")  # in the name of an alternative
 _by_logprob = itemgetter(1)
 _PARAMS = ("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "stop_token_ids", "logprobs", "max_tokens")
 ERRORS = ErrorFormat(
@@ -57,11 +58,11 @@ class Logprobs(Struct, gc=False):
     top_logprobs: Sequence[dict[str, float]] = ()
 
     def scores(self, count: int) -> list[Score]:
+        """One score for each token, with `count` alternatives."""
         if self.content:
             return [best_of(at.logprob, map(astuple, at.top_logprobs), count) for at in self.content]
-        if len(self.token_logprobs) == len(self.top_logprobs) == 1:  # as in most chunks
-            return [score(self.token_logprobs[0], self.top_logprobs[0], count)]
-        return [score(*pair, count) for pair in zip(self.token_logprobs, self.top_logprobs, strict=True)]
+        positions = zip(self.token_logprobs, self.top_logprobs, strict=True)
+        return [score(logprob, alternatives, count) for logprob, alternatives in positions]
 
 
 class WeightVersion(Struct, gc=False):
@@ -140,8 +141,8 @@ decode_top = msgspec.json.Decoder(dict[str, float]).decode
 
 
 def score(logprob: float, alternatives: dict[str, float], count: int) -> Score:
-    """The sampled token comes first whatever its rank, and each key is `token_id:N`."""
-    top = [(int(key[9:]), value if value > IMPOSSIBLE else -inf) for key, value in alternatives.items()]
+    """A score with the best `count` alternatives. vLLM puts the sampled token first, whatever its rank."""
+    top = [(int(key[_ID_START:]), value if value > IMPOSSIBLE else -inf) for key, value in alternatives.items()]
     top.sort(key=_by_logprob, reverse=True)
     return Score(logprob if logprob > IMPOSSIBLE else -inf, top[:count])
 
@@ -154,37 +155,19 @@ def best_of(logprob: float, alternatives: Iterable[tuple[int, float]], count: in
     return Score(logprob if logprob > IMPOSSIBLE else -inf, top)
 
 
-def sampling_fields(request: TokenRequest, vocabulary_size: int, grammar: object) -> dict[str, Any]:
-    """All but the answer's length. A setting left out would come from the model's generation_config.json."""
-    sampling = request.sampling
-    top_k = sampling.top_k if sampling.top_k < vocabulary_size else 0
-    return {
-        "structured_outputs": grammar,
-        "logprobs": request.top_logprobs,
-        "temperature": sampling.temperature,
-        "top_p": sampling.top_p or 1.0,  # vLLM refuses 0, which keeps the best token alone
-        "top_k": top_k if sampling.top_p else 1,
-        "min_p": sampling.min_p,
-        "logit_bias": dict(sampling.logit_bias) or None,
-        "frequency_penalty": sampling.frequency_penalty,
-        "presence_penalty": sampling.presence_penalty,
-        "repetition_penalty": sampling.repetition_penalty,
-        "stop_token_ids": request.stop_ids,
-        "ignore_eos": request.constraint is None,  # a finished grammar may end on the engine's own EOS
-        **({"stream_interval": request.step_tokens} if request.step_tokens > 1 else {}),
-    }
-
-
 def stream_body(
     route: str, model: str | None, ids: Sequence[int], salt: str, sampling: dict[str, Any]
 ) -> dict[str, Any]:
-    prompt = {**AS_CHAT, "kv_transfer_params": {"prompt_token_ids": ids}} if route == CHAT else {"prompt": ids}
+    """The body of a stream on the completions route or the chat route."""
+    prompt: dict[str, Any] = {"prompt": ids}
+    if route == CHAT:
+        prompt = {**AS_CHAT, "kv_transfer_params": {"prompt_token_ids": ids}}
     as_ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
     return {"model": model, "cache_salt": salt or None, **prompt, **sampling, **as_ids, **STREAMED}
 
 
 def scoring_body(model: str | None, ids: Sequence[int], salt: str, count: int, echo: bool) -> dict[str, Any]:
-    """The last id is forced rather than echoed, so that ids which fill the context can be scored."""
+    """The body of a completion that scores the last id by forcing it, and with `echo` those before it too."""
     return {
         "model": model,
         "prompt": ids[:-1],
@@ -197,19 +180,3 @@ def scoring_body(model: str | None, ids: Sequence[int], salt: str, count: int, e
         "return_token_ids": True,
         "return_tokens_as_token_ids": True,
     }
-
-
-def structured_outputs(constraint: Constraint, alphabet: Alphabet) -> list[dict[str, Any]]:
-    """The ways to ask for a constraint, best first."""
-    if constraint.kind == "regex":
-        check_pattern(constraint.source, alphabet)
-        return [{"regex": constraint.source}]
-    if constraint.kind == "choice":
-        choices = msgspec.json.decode(constraint.source, type=list[str])
-        alphabet.require("".join(choices))
-        return [{"choice": choices}]
-    # Whitespace can be bounded only in a structural tag, which only vLLM's default grammar backend reads.
-    schema = vllm_schema(constraint.source, alphabet)
-    bounded = {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": MAX_WHITESPACE}
-    tag = msgspec.json.encode({"type": "structural_tag", "format": bounded}).decode()
-    return [{"structural_tag": tag}, {"json": constraint.source}]

@@ -13,6 +13,8 @@ Send = Callable[[Message], Awaitable[None]]
 
 
 class KeyCheck:
+    """Answers 401 to every request without the key, except for /health."""
+
     def __init__(self, app: Callable[[Message, object, Send], Awaitable[None]]) -> None:
         self._app = app
         self._expected = f"Bearer {os.environ['VLLM_API_KEY']}".encode()

@@ -1,0 +1,29 @@
+"""What one vLLM offers, which depends on its version, its flags and any proxy before it."""
+
+from msgspec import Struct
+
+from tokenway.backends.interface import TokenRequest
+from tokenway.backends.remote.vllm.token_route import logprobs_for
+from tokenway.backends.remote.vllm.wire import COMPLETIONS, GENERATE, MAX_TOP_LOGPROBS
+
+
+class Features(Struct, frozen=True, kw_only=True):
+    """What the checks found on connecting."""
+
+    max_logprobs: int = MAX_TOP_LOGPROBS
+    speculates: bool = False
+    speculates_on_cpu: bool = False  # such a build checks drafts against a `top_k` from uninitialised memory, and dies
+    has_token_route: bool = False
+    constrained_route: str = COMPLETIONS
+    max_images: int = 0
+
+    def fits_token_route(self, top_logprobs: int | None) -> bool:
+        """Whether the token route is there, and can give this many alternatives."""
+        return self.has_token_route and logprobs_for(top_logprobs or 0) <= self.max_logprobs
+
+    def route_for(self, request: TokenRequest) -> str:
+        if request.images:
+            return GENERATE
+        if request.constraint:
+            return self.constrained_route
+        return GENERATE if self.fits_token_route(request.top_logprobs) else COMPLETIONS
