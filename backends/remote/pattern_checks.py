@@ -47,6 +47,11 @@ def texts_of(pattern: str, kind: str) -> set[str]:
     return {piece[0] for piece in pieces(pattern) if piece.lastgroup == kind}
 
 
+def repeat_counts(pattern: str) -> list[int]:
+    """The larger number of each repeat that is written in braces."""
+    return [int(piece["most"] or piece["least"]) for piece in pieces(pattern) if piece["least"]]
+
+
 def escapes_in(text: str) -> list[str]:
     return re.findall(ESCAPE, text, re.DOTALL)
 

@@ -12,7 +12,9 @@ from tests.support.constraints import conforms, prepare_constraint
 from tokenway.backends import Constraint, RequestError
 from tokenway.backends.json_schema import subschemas
 from tokenway.backends.local.grammar import GrammarCompiler
-from tokenway.backends.remote.schemas import llama_server_schema, vllm_schema
+from tokenway.backends.remote.llama_server.schemas import llama_server_schema
+from tokenway.backends.remote.vllm.schemas import vllm_schema
+from tokenway.gateway.dialects.shared.errors import as_http
 from tokenway.gateway.errors import ApiError
 from tokenway.gateway.http_errors import as_http
 from tokenway.gateway.text.constraints.json_schemas import as_definition

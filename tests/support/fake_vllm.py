@@ -6,7 +6,7 @@ All streams advance together, one write for each token, as on a GPU. GET /stats 
 import argparse
 import asyncio
 import ssl
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from http import HTTPStatus
 from sys import executable
@@ -20,13 +20,19 @@ from tests.support.engines import CONTEXT_LENGTH, MODEL, Server, free_port, serv
 from tests.support.fake_model import advance, continuation, fake_model, scored_continuation
 from tests.support.fake_replies import ChatCompletion, Completion, TokenCompletion
 
-__all__ = ["FakeVllm", "continuation", "fake_vllm", "fake_vllm_process", "scored_continuation"]
+__all__ = ["FakeVllm", "continuation", "fake_vllm", "fake_vllm_process", "replying", "scored_continuation"]
 
 BLOCK = 16  # tokens in a block of the prefix cache
 STREAM_HEAD = (
     b"HTTP/1.1 200 OK\r\nserver: uvicorn\r\ncontent-type: text/event-stream; charset=utf-8\r\n"
     b"transfer-encoding: chunked\r\n\r\n"
 )
+
+Fault = Callable[["Connection"], None]  # what happens to a request in place of its answer
+
+
+def replying(payload: object, status: int = 200) -> Fault:
+    return lambda connection: connection.reply(payload, status)
 
 
 class Stats(msgspec.Struct):
@@ -62,6 +68,7 @@ class FakeVllm:
         self.stats = Stats()
         self.frozen = False  # set it to stop every answer, while /health still passes
         self.fail_with: int | None = None  # set it to give every request this status
+        self.faults: dict[str, Iterator[Fault | None]] = {}  # by path, one for each request; None lets it through
         self.last_headers: dict[str, str] = {}
         self.connections: set[Connection] = set()
         self.running: dict[Connection, Completion] = {}
@@ -99,7 +106,9 @@ class FakeVllm:
 
     def handle(self, connection: "Connection", path: str, headers: dict[str, str], body: bytes) -> None:
         self.last_headers = headers
-        if path == "/stats":
+        if path in self.faults and (fault := next(self.faults[path], None)):
+            fault(connection)
+        elif path == "/stats":
             connection.reply(self.stats)
         elif self.fail_with:
             connection.refuse(self.fail_with, "The engine was told to fail.")

@@ -4,7 +4,7 @@ import re
 
 from tokenway.backends.patterns import ESCAPE, measure, pieces
 from tokenway.backends.remote.alphabet import Alphabet
-from tokenway.backends.remote.pattern_checks import escapes_in, json_string_fault, pattern_fault
+from tokenway.backends.remote.pattern_checks import escapes_in, json_string_fault, pattern_fault, repeat_counts
 
 # All of the server's slots wait while it tries each way through a pattern against every token.
 MAX_LENGTH = 4_096
@@ -88,8 +88,7 @@ def fault_of_pattern(original: str, alphabet: Alphabet) -> str | None:
 def _too_many_ways(pattern: str) -> str | None:
     if measure(pattern).optional_parts > MAX_OPTIONAL_PARTS:
         return f"a pattern that has more than {MAX_OPTIONAL_PARTS} optional parts"
-    counts = [int(piece["most"] or piece["least"]) for piece in pieces(pattern) if piece["least"]]
-    if sum(counts) > MAX_REPEATS:
+    if sum(repeat_counts(pattern)) > MAX_REPEATS:
         return f"a pattern that counts to more than {MAX_REPEATS:,} in its repeats"
     return None
 

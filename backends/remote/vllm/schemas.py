@@ -9,8 +9,15 @@ from tokenway.backends.remote import keywords
 from tokenway.backends.remote.alphabet import Alphabet
 from tokenway.backends.remote.bounds import BOUNDS, is_number
 from tokenway.backends.remote.keywords import Objection, Rule, has_type, object_to, size_of
-from tokenway.backends.remote.pattern_checks import escapes_in, json_string_fault, pattern_fault, texts_of
+from tokenway.backends.remote.pattern_checks import (
+    escapes_in,
+    json_string_fault,
+    pattern_fault,
+    repeat_counts,
+    texts_of,
+)
 
+MAX_REPEAT = 128  # in a pattern. With a higher count the schema passes vLLM's validation, and then fails to compile
 _FORMATS = {
     "date",
     "time",
@@ -39,7 +46,18 @@ def vllm_schema(source: str, alphabet: Alphabet = _ANY_CHARACTER) -> Any:
 
 
 def _fault_of_pattern(pattern: str, alphabet: Alphabet) -> str | None:
-    return pattern_fault(pattern, alphabet) or json_string_fault(pattern) or _unknown_syntax(pattern)
+    return (
+        pattern_fault(pattern, alphabet)
+        or json_string_fault(pattern)
+        or _unknown_syntax(pattern)
+        or _long_repeat(pattern)
+    )
+
+
+def _long_repeat(pattern: str) -> str | None:
+    if max(repeat_counts(pattern), default=0) > MAX_REPEAT:
+        return f"a pattern that counts to more than {MAX_REPEAT} in a repeat"
+    return None
 
 
 def _unknown_syntax(pattern: str) -> str | None:

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.backends.remote.scripted import HANG_UP, eventually, scripted, spec_for, whole
+from tokenway.backends.causes import Cause
 from tokenway.backends.interface import EngineError, SetupError
 from tokenway.backends.remote.client import MAX_EVENT_BYTES, Client, EventSplitter, read_whole
 
@@ -155,8 +156,9 @@ async def test_tls_checks_the_urls_host_while_connecting_to_the_address(tmp_path
         assert await fetch(client("engine.test", ca_file=str(certificate))) == b"safe"
         assert f"host: engine.test:{port}\r\n".encode() in server.requests[0]
         for untrusting in (client("engine.test"), client("other.test", ca_file=str(certificate))):
-            with pytest.raises(SetupError, match="certificate"):
+            with pytest.raises(SetupError, match="certificate") as refusal:
                 await fetch(untrusting)
+            assert refusal.value.cause is Cause.UNTRUSTED_CERTIFICATE
 
 
 @settings(derandomize=True, deadline=None)

@@ -179,7 +179,7 @@ async def test_the_fake_gives_its_exported_continuation_and_counts_its_cache(tok
         resumed = await ask(backend, prompt, 50, generated=answer.ids[:150])
         assert (resumed.ids, resumed.cached_tokens) == (continuation(prompt, 200)[150:], 32)
         assert (fake.stats.requests, fake.stats.connections) == (2, 1)
-        assert backend._has_token_route == token_route
+        assert backend._features.has_token_route == token_route
 
 
 @pytest.mark.parametrize(

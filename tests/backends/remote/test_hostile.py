@@ -12,7 +12,8 @@ from tests.support.fake_vllm import fake_vllm
 from tokenway.backends import Constraint, RequestError, Sampling
 from tokenway.backends.contract import ask
 from tokenway.backends.remote import llama_server, vllm
-from tokenway.backends.remote.schemas import llama_server_schema, vllm_schema
+from tokenway.backends.remote.llama_server.schemas import llama_server_schema
+from tokenway.backends.remote.vllm.schemas import vllm_schema
 
 pytestmark = [pytest.mark.slow, shares_vllm, pytest.mark.usefixtures("closing_clients")]
 
@@ -54,7 +55,7 @@ async def test_a_random_constraint_is_served_or_refused(unconnected):
         (schema({"type": "integer", "maximum": -(2**53)}), range(-(2**63), -(2**53) + 1)),
     ],
 )
-async def test_what_llama_server_would_misread_is_respelled(llama_server_url, constraint, expected):
+async def test_what_llama_server_would_misread_is_rewritten(llama_server_url, constraint, expected):
     backend = llama_server.create(spec_for(llama_server_url, tokenizer()))
     await backend.connect()
     sampling = Sampling(temperature=1e-40, logit_bias=dict.fromkeys(tokenizer().end_ids, 100))

@@ -10,7 +10,7 @@ from tests.support.engines import llama_server
 from tests.support.vision import image_at
 from tokenway.backends.contract import ask
 from tokenway.backends.interface import Constraint, RequestError, Sampling
-from tokenway.backends.remote.llama_server import create
+from tokenway.backends.remote.llama_server import create, schemas
 from tokenway.backends.remote.llama_server.hidden_tokens import HiddenTokens, ends_inside_character
 from tokenway.backends.remote.llama_server.prompt import PromptSpeller
 
@@ -62,10 +62,18 @@ async def test_a_grammar_that_the_server_would_ignore_is_refused(llama_server_ur
 
 
 @pytest.mark.slow
+async def test_an_ignored_grammar_that_no_rule_foresees_is_refused_too(llama_server_url, monkeypatch):
+    monkeypatch.setattr(schemas, "RULES", ())
+    constraint = Constraint("json_schema", json.dumps({"type": "string", "pattern": r"^\S$"}))
+    with pytest.raises(RequestError, match="cannot enforce this JSON Schema"):
+        await ask(await connected(llama_server_url), [1, 100], 5, constraint=constraint)
+
+
+@pytest.mark.slow
 async def test_an_emoji_with_two_spellings_is_read_as_the_likelier(llama_server_url):
     backend, prompt = await connected(llama_server_url), tokenizer().encode("🦙🦙🦙🦙")
     llama = tokenizer().encode("🦙")
-    backend._hidden.spellings = lambda *_: [[llama[0], llama[1] + 1], llama[:2], [llama[0], llama[1] - 1]]
+    backend._server.hidden.spellings = lambda *_: [[llama[0], llama[1] + 1], llama[:2], [llama[0], llama[1] - 1]]
     assert (await ask(backend, prompt, 3)).ids == llama
 
 

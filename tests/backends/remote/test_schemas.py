@@ -3,7 +3,9 @@ import json
 import pytest
 
 from tokenway.backends.interface import RequestError
-from tokenway.backends.remote.schemas import llama_server_schema, vllm_schema
+from tokenway.backends.remote.llama_server.patterns import rewrite_pattern
+from tokenway.backends.remote.llama_server.schemas import llama_server_schema
+from tokenway.backends.remote.vllm.schemas import vllm_schema
 
 
 def nested(schema):
@@ -44,7 +46,14 @@ def test_llama_server_bounds_only_integers():
         (r"^\d{2}(?:-\w)?$", "^[0-9]{2}(-[0-9A-Za-z_])?$"),
         (r"^[\d\s.]\\d$", r"^[0-9 .]\\d$"),
         (r"^[^\s]\(?:$", r"^[^\s]\(?:$"),
+        (r"^a+?b??c?$", "^a+b?c?$"),
+        (r"^\/[a\-\]]$", r"^/[a\x2d\]]$"),
+        (r"^ab\.?\x41+$", r"^ab(\.)?(\x41)+$"),
     ],
 )
-def test_patterns_are_respelled_for_llama_server(pattern, plain):
-    assert llama_server_schema(json.dumps({"pattern": pattern})) == {"pattern": plain}
+def test_patterns_are_rewritten_for_llama_server(pattern, plain):
+    assert rewrite_pattern(pattern) == plain
+
+
+def test_llama_server_is_sent_the_rewritten_pattern():
+    assert llama_server_schema(json.dumps({"pattern": r"^\d$"})) == {"pattern": "^[0-9]$"}

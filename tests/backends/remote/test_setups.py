@@ -13,7 +13,7 @@ from tests.support import engines
 from tokenway.backends import Constraint, EngineError, OverloadedError, RequestError, Sampling, SetupError, TokenRequest
 from tokenway.backends.contract import ask
 from tokenway.backends.remote import llama_server, vllm
-from tokenway.backends.remote.vllm.sampling import runs_on_gpu
+from tokenway.backends.remote.vllm import checks
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("closing_clients")]
 
@@ -69,7 +69,7 @@ def tuned_url():
 @pytest.fixture(params=["token route", "older routes"])
 async def tuned(request, tuned_url, monkeypatch):
     if request.param == "older routes":
-        monkeypatch.setattr(vllm.backend, "GENERATE", "/no/token/route")
+        monkeypatch.setattr(checks, "GENERATE", "/no/token/route")
     backend = await connected(vllm, tuned_url)
     assert bool((await ask(backend, [5], 1)).weight_versions) == (request.param == "token route")
     return backend
@@ -114,7 +114,7 @@ async def test_a_top_k_of_one_is_served_as_greedy_by_a_speculating_vllm(tuned):
 @pytest.mark.parametrize(("block_size", "on_gpu"), [(16, True), (128, False), (None, False)])
 def test_only_a_vllm_that_shows_a_gpus_block_size_is_taken_to_have_one(block_size, on_gpu):
     metrics = f'vllm:cache_config_info{{a="1",block_size="{block_size}",hash_block_size="16"}} 1.0'
-    assert runs_on_gpu(metrics.encode()) == on_gpu
+    assert checks.runs_on_gpu(metrics.encode()) == on_gpu
 
 
 @pytest.mark.outside
@@ -129,7 +129,7 @@ async def test_random_constraints_leave_a_speculating_vllm_well(tuned):
     assert served > 5
 
 
-async def test_a_reasoning_parser_does_not_hold_a_constraint_back(tuned):
+async def test_a_reasoning_parser_does_not_delay_a_constraint(tuned):
     constraint = Constraint("json_schema", '{"const": {"a": "世"}}')
     answer = await ask(tuned, repetitive(), 60, constraint=constraint, stop_ids=tokenizer().end_ids, top_logprobs=0)
     assert json.loads(b"".join(map(tokenizer().token_bytes, answer.ids[:-1]))) == {"a": "世"}
