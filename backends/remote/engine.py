@@ -161,7 +161,8 @@ class RemoteEngine(Backend):
         if engine_size is None or max(ids) < engine_size:
             body = {"model": self.served_name, "tokens": ids}
             spelled = (await self.call("/detokenize", body, dict[str, Any])).get(reply_field)
-            theirs, ours = str(spelled).encode(), b"".join(map(vocabulary.token_bytes, ids))
+            theirs = str(spelled).encode()
+            ours = b"".join(map(vocabulary.token_bytes, ids))
             if theirs.translate(None, b" #") == ours.translate(None, b" #"):  # detokenizers mark words differently
                 return
         raise SetupError(

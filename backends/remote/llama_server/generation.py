@@ -39,8 +39,10 @@ async def generate(server: Server, request: TokenRequest) -> AsyncGenerator[Step
         stream = Stream(completions, answer.ids, body | answer.next_fields())
         async with aclosing(stream.steps()) as steps:
             async for step in steps:
-                if step.prompt_tokens and answer.is_measured:  # every stream says it
-                    continue
+                if step.prompt_tokens:
+                    answer.leave_room_for(step.prompt_tokens)
+                    if answer.is_measured:  # every stream says it, and the gateway is told once
+                        continue
                 answer.settle(step)
                 yield step
                 if step.finish:
@@ -93,14 +95,15 @@ class _Answer:
     def settle(self, step: Step) -> None:
         """Makes a stream's step one of the whole answer, with the right cached tokens and finish."""
         if step.prompt_tokens:
-            self._measure(step.prompt_tokens)
+            self._growth = step.prompt_tokens - len(self._request.prompt)
+            self.is_measured = True
         self._set_cached_tokens(step)
         self._set_finish(step)
 
-    def _measure(self, prompt_tokens: int) -> None:
-        self._growth = prompt_tokens - len(self._request.prompt)
-        self._most_ids = min(self._most_ids, self._context_length - self._growth)
-        self.is_measured = True
+    def leave_room_for(self, prompt_tokens: int) -> None:
+        """Cuts the answer's room to what the context has beside a prompt that its images made this long."""
+        growth = prompt_tokens - len(self._request.prompt)
+        self._most_ids = min(self._most_ids, self._context_length - growth)
 
     def _set_cached_tokens(self, step: Step) -> None:
         """Leaves a count on the first step with tokens alone. A salted request's is of what its own salt has sent."""

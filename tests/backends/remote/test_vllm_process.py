@@ -52,7 +52,9 @@ def started(tmp_path, monkeypatch):
     module.parent.mkdir(parents=True)
     module.write_text(SERVER.format(record=str(record)))
     (tmp_path / "vllm/__init__.py").touch()
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), str(Path(__file__).parents[3])]))
+    monkeypatch.setenv(
+        "PYTHONPATH", os.pathsep.join([str(tmp_path), str(Path(__file__).parents[3])]), prepend=os.pathsep
+    )
     monkeypatch.syspath_prepend(tmp_path)
 
     def read():
