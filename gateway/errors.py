@@ -1,7 +1,6 @@
 """The two ways to say no: to a client, and to the operator."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 
 class ApiError(Exception):
@@ -72,13 +71,17 @@ def bad_field(param: str, cause: str, *, code: str | None = None) -> InvalidRequ
     return InvalidRequestError(f"{param}: {cause}", param=param, code=code)
 
 
-@contextmanager
-def renaming(names: Mapping[str, str]) -> Iterator[None]:
-    """Gives an error's field the client's name for it, which `names` has by the gateway's own."""
-    try:
-        yield
-    except ApiError as error:
-        if name := names.get(error.param or ""):
+class renaming:
+    """A block in which an error's field gets the client's name for it, which `names` has by the gateway's own."""
+
+    def __init__(self, names: Mapping[str, str]) -> None:
+        self._names = names
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, ApiError) and error.param in self._names:
+            name = self._names[error.param]
             error.args = (str(error).replace(f"{error.param}:", f"{name}:", 1),)
             error.param = name
-        raise

@@ -119,7 +119,9 @@ def overridden_lengths(schema: Schema, alphabet: Alphabet) -> Iterator[Objection
 
 def clashing_branches(schema: Schema, alphabet: Alphabet) -> Iterator[Objection]:
     """Objects to branches that a compiler would read in place of the rest of the schema, or not at all."""
-    if "anyOf" in schema:
+    if size_of(schema.get("properties")):
+        yield from object_to(schema, ["anyOf", "oneOf"])
+    elif "anyOf" in schema:
         yield from object_to(schema, ["oneOf"])
     if schema.get("allOf") == []:
         yield Objection("allOf", "a JSON Schema with an empty 'allOf'")

@@ -1,7 +1,6 @@
 """The keys of one gateway process, and the requests that are running under them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from tokenway.gateway.access.key_use import KeyUse
 from tokenway.gateway.access.keys import Keyring
@@ -20,18 +19,17 @@ class Access:
         self._visits: set[Visit] = set()
         self._use: dict[str, KeyUse] = {}
 
-    @contextmanager
-    def visit(self, secret: str | None, memory_limit: int, on_revocation: Callable[[], object]) -> Iterator[Visit]:
-        """Lets in the caller who shows this secret, for the length of the block. Raises UnauthorizedError."""
+    def enter(self, secret: str | None, memory_limit: int, on_revocation: Callable[[], object]) -> Visit:
+        """Lets in the caller who shows this secret, or raises UnauthorizedError. The door must call `leave`."""
         identity = self.keyring.identify(secret)
         memory = MemoryCharge(self._memory, identity.account, memory_limit)
         visit = Visit(identity, self._limiter, memory, on_revocation)
         self._visits.add(visit)
-        try:
-            yield visit
-        finally:
-            self._visits.discard(visit)
-            memory.resize(0)
+        return visit
+
+    def leave(self, visit: Visit) -> None:
+        self._visits.remove(visit)
+        visit.caller.memory.resize(0)
 
     def change_keys(self, keyring: Keyring, model_names: ModelNames) -> None:
         """Puts a new keyring in force, also for the requests that are running."""

@@ -33,7 +33,7 @@ class Work(ABC):
 
     @property
     def placement(self) -> Placement:
-        return Placement.merged([lease.placement for lease in self.leases])
+        return Placement.of(self.leases)
 
     @property
     def has_large_reply(self) -> bool:

@@ -1,9 +1,10 @@
 """The replicas of a model: discovery, health, routing, admission and failover."""
 
-from tokenway.gateway.fleet.attempts import Attempt, Placement
+from tokenway.gateway.fleet.attempts import Attempt
 from tokenway.gateway.fleet.dry_run import check_names, check_replicas
 from tokenway.gateway.fleet.fleet import Fleet
 from tokenway.gateway.fleet.lease import Lease
+from tokenway.gateway.fleet.placement import Placement
 from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus
 from tokenway.gateway.fleet.sequence import SequenceOptions, StartOverError, TokenSequence, generate
 from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings

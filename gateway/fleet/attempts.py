@@ -1,6 +1,5 @@
 """The one record of where a piece of work has been. Recovery, the log and the trace all read it."""
 
-from collections.abc import Sequence
 from enum import Enum, auto
 
 from msgspec import Struct
@@ -55,39 +54,17 @@ class Attempt(Struct, kw_only=True):
         return self.kind_of_failure in BREAKDOWNS
 
     @property
+    def is_failover(self) -> bool:
+        """Whether the replica broke down, and the work was to go on."""
+        return self.decision is not None and self.decision in RETRIES and self.broke_down
+
+    @property
     def made_progress(self) -> bool:
         return (self.produced or 0) >= PROGRESS_TOKENS
 
     @property
     def is_crash(self) -> bool:
         """Whether the replica went down, and this work may be the reason."""
-        has_alibi = self.was_silent or self.made_progress or self.kind_of_failure is Kind.UNREACHED
-        return self.went_down and not has_alibi
-
-
-class Placement(Struct, frozen=True):
-    """Where work ran, and what it took to get there."""
-
-    replica: str | None = None  # the last one
-    queue_seconds: float = 0.0  # the longest wait
-    failovers: int = 0
-    checkpoint: str = ""  # the `checkpoint_label` of that replica
-
-    @classmethod
-    def of(cls, attempts: Sequence[Attempt], queue_seconds: float) -> "Placement":
-        if not attempts:
-            return cls(queue_seconds=queue_seconds)
-        failovers = sum(attempt.decision in RETRIES and attempt.broke_down for attempt in attempts)
-        return cls(attempts[-1].replica.name, queue_seconds, failovers, attempts[-1].checkpoint)
-
-    @classmethod
-    def merged(cls, choices: Sequence["Placement"]) -> "Placement":
-        """That of a whole request. It has a checkpoint only if all its choices that were placed share one."""
-        placed = [choice for choice in choices if choice.replica]
-        checkpoints = {choice.checkpoint for choice in placed}
-        return cls(
-            replica=placed[-1].replica if placed else None,
-            queue_seconds=max((choice.queue_seconds for choice in choices), default=0.0),
-            failovers=sum(choice.failovers for choice in choices),
-            checkpoint=checkpoints.pop() if len(checkpoints) == 1 else "",
-        )
+        if not self.went_down:
+            return False
+        return not (self.was_silent or self.made_progress or self.kind_of_failure is Kind.UNREACHED)

@@ -1,8 +1,7 @@
 """The replicas of one model, and what all the work on them shares."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from tokenway.backends import Capabilities, ConstraintKind, EngineError, EngineSpec, SetupError, TokenRequest
 from tokenway.gateway.fleet.admission import Admission
@@ -13,6 +12,19 @@ from tokenway.gateway.fleet.replica import Replica
 from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus, log
 from tokenway.gateway.fleet.retry_budget import RetryBudget
 from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
+
+
+class _Users:
+    """Counts the requests that are inside it, as a `with` block."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def __enter__(self) -> None:
+        self.count += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.count -= 1
 
 
 class Fleet:
@@ -27,7 +39,7 @@ class Fleet:
         self.retry_budget = RetryBudget()
         self.quarantine = Quarantine()
         self.context_length: int | None = None  # the longest of any replica
-        self.users = 0  # requests that are inside `in_use`
+        self._users = _Users()
         self._prefixes = Prefixes(spec.vocabulary.control_ids)
         self._members = Members(model, spec, observer, self._replicas_changed)
 
@@ -52,24 +64,23 @@ class Fleet:
             raise EngineError("every replica has `drain: true`")
         raise EngineError("its host name has no address")
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Keeps `close` waiting for the length of the block."""
-        self.users += 1
-        try:
-            yield
-        finally:
-            self.users -= 1
+    def in_use(self) -> _Users:
+        """Gives a block that keeps `close` waiting."""
+        return self._users
 
     async def close(self) -> None:
         """Lets its users finish, then frees the engines. Cancel this to skip the wait."""
         try:
-            while self.users:
+            while self.is_in_use:
                 for replica in self.replicas:  # each time, since DNS may add one
                     replica.drain()
                 await asyncio.sleep(0.05)
         finally:
-            await self._members.close(drain=not self.users)
+            await self._members.close(drain=not self.is_in_use)
+
+    @property
+    def is_in_use(self) -> bool:
+        return self._users.count > 0
 
     @property
     def replicas(self) -> Sequence[Replica]:

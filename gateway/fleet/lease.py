@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tokenway.backends import RequestError
 from tokenway.gateway.errors import ApiError, InvalidRequestError, UnavailableError, bad_field
 from tokenway.gateway.fleet.admission import unavailable
-from tokenway.gateway.fleet.attempts import RETRIES, Attempt, Decision, Placement
+from tokenway.gateway.fleet.attempts import RETRIES, Attempt, Decision
 from tokenway.gateway.fleet.failures import Kind, classify
 from tokenway.gateway.fleet.fleet import Fleet
 from tokenway.gateway.fleet.needs import Needs
@@ -31,14 +31,10 @@ class Lease:
         self.fleet = fleet
         self.replica: Replica | None = None  # while it holds a slot
         self.attempts: list[Attempt] = []
+        self.longest_wait = 0.0  # for a slot, in seconds
         self._account = account
         self._prefix_hash = prefix_hash
         self._work: object = None  # what the quarantine knows it by
-        self._longest_wait = 0.0
-
-    @property
-    def placement(self) -> Placement:
-        return Placement.of(self.attempts, self._longest_wait)
 
     async def acquire(self, needs: Needs, *, through_outage: bool = True) -> Replica:
         """Gives the replica for the next request: the one that it holds if that will do, or else another.
@@ -72,10 +68,9 @@ class Lease:
 
     def release(self) -> None:
         """Ends the work, and tells the quarantine whether it may be what brought engines down."""
-        crashes = [attempt for attempt in self.attempts if attempt.is_crash]
         if self._has_run_safely():
             self.fleet.quarantine.clear(self._account, self._work)
-        elif crashes:
+        elif crashes := [attempt for attempt in self.attempts if attempt.is_crash]:
             self.fleet.quarantine.record(self._account, self._work, len(crashes), crashes[0].sent_at)
         self._end_attempt()
 
@@ -87,7 +82,7 @@ class Lease:
         try:
             replica = await (self._move(needs, through_outage) if self.attempts else self._enter(needs))
         finally:
-            self._longest_wait = max(self._longest_wait, time.monotonic() - asked_at)
+            self.longest_wait = max(self.longest_wait, time.monotonic() - asked_at)
         self.replica = replica
         self.attempts.append(Attempt(replica=replica, checkpoint=replica.checkpoint_label, began=time.monotonic()))
 

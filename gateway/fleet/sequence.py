@@ -78,7 +78,7 @@ class TokenSequence:
             self._note_approximations(remainder, replica)
             self.provenance.has_run = True
             sent_at = time.monotonic()
-            produced = None
+            has_advanced = False
             try:
                 async with aclosing(replica.backend.generate(remainder)) as steps:
                     with replica.watchdog.watch_generation(remainder) as watch:
@@ -87,13 +87,13 @@ class TokenSequence:
                             if step.cached_tokens or step.prompt_tokens or step.weight_version:
                                 self._note_remarks(step, remainder, replica)
                             if step.ids or step.finish or step.prompt_scores is not None:  # else just a sign of life
-                                if produced is None:
+                                if not has_advanced:
+                                    has_advanced = True
                                     self._note_first_step(remainder, replica)
-                                produced = (produced or 0) + len(step.ids)
                                 self.provenance.engine_tokens += len(step.ids)
                                 self.append(step.ids, step.scores)
                                 if step.finish:
-                                    replica.watchdog.note_pace(time.monotonic() - sent_at, produced)
+                                    replica.watchdog.note_pace(time.monotonic() - sent_at, self._added_by(remainder))
                                     yield step
                                     return
                                 yield step
@@ -101,6 +101,7 @@ class TokenSequence:
                 raise EngineError("the stream ended without a finish", cause=Cause.BROKE_OFF)
             except Exception as error:
                 self.provenance.has_run = self.provenance.first_step_at is not None
+                produced = self._added_by(remainder) if has_advanced else None
                 finish = self._lost_finish(remainder, produced)
                 if not finish:
                     if hidden and request.constraint:
@@ -213,6 +214,9 @@ class TokenSequence:
             score_prompt_from=None if self.provenance.prompt_scored else request.score_prompt_from,
             step_tokens=step_tokens,
         )
+
+    def _added_by(self, remainder: TokenRequest) -> int:
+        return len(self.ids) - len(remainder.generated)
 
     def _lost_finish(self, remainder: TokenRequest, produced: int | None) -> Literal["stop", "length"] | None:
         """The finish that a replica owed, if it failed after the last token of the answer."""

@@ -14,7 +14,6 @@ from tokenway.backends.json_schema import subschemas
 from tokenway.backends.local.grammar import GrammarCompiler
 from tokenway.backends.remote.llama_server.schemas import llama_server_schema
 from tokenway.backends.remote.vllm.schemas import vllm_schema
-from tokenway.gateway.dialects.shared.errors import as_http
 from tokenway.gateway.errors import ApiError
 from tokenway.gateway.http_errors import as_http
 from tokenway.gateway.text.constraints.json_schemas import as_definition

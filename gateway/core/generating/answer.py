@@ -69,7 +69,8 @@ class Answer:
         self._keeps_events = True
         async with aclosing(self.events()) as events:
             async for event in events:
-                grow(len(event.ids))
+                if event.ids:
+                    grow(len(event.ids))
         return coalesce(self._kept_events)
 
     def _begin(self) -> None:

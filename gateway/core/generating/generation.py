@@ -54,19 +54,20 @@ class Generation(Work):
 
     @property
     def usage(self) -> Usage:
-        if not any(answer.sequence.provenance.has_run or answer.transcript.finish for answer in self._answers):
-            return Usage()
         usage = Usage(prompt_tokens=self.known_tokens)
+        has_run = False
         for answer in self._answers:
             transcript = answer.transcript
             sequence = answer.sequence
+            is_finished = transcript.finish is not None
+            has_run |= is_finished or sequence.provenance.has_run
             # An answer that was broken off also costs the tokens that were not read.
-            usage.completion_tokens += transcript.length if transcript.finish else len(sequence.ids)
+            usage.completion_tokens += transcript.length if is_finished else len(sequence.ids)
             usage.reasoning_tokens += transcript.reasoning_tokens
             if answer.index % self.request.n == 0:  # a prompt counts once, however many choices it has
                 usage.cached_tokens += sequence.cached_tokens
                 usage.prompt_tokens += sequence.provenance.image_tokens
-        return usage
+        return usage if has_run else Usage()
 
     @property
     def charged_tokens(self) -> int:

@@ -34,7 +34,7 @@ class Catalog:
     def removed_fleets(self) -> list[Fleet]:
         """Those of models that a reload has removed or replaced, and that still have requests."""
         serving = [model.fleet for model in self.models.values()]
-        return [fleet for fleet in self._closing.values() if fleet.users and fleet not in serving]
+        return [fleet for fleet in self._closing.values() if fleet.is_in_use and fleet not in serving]
 
     def visible(self, allowed: Allowed = None) -> dict[str, ServedModel]:
         """The models that a caller may use, under each of their names and aliases."""

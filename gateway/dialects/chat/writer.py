@@ -50,7 +50,7 @@ class ChatWriter(ChunkWriter):
 
     def stream(self, event: Event) -> bytes:
         if type(event) is Content and (event.text or event.entries) and (head := self._heads.get(event.index)):
-            logprobs = encode(self._logprobs(event.entries))
+            logprobs = encode(self._logprobs(event.entries)) if self._shape else b"null"
             return b'%b%b},"logprobs":%b,"finish_reason":null}]}\n\n' % (head, encode(event.text), logprobs)
         if not (self._token_ids or event.index in self._heads):
             empty = self._chunk(wire.ChunkChoice(event.index, wire.Delta(content=""), None, None))

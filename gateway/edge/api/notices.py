@@ -22,22 +22,20 @@ class Notices:
     def headers(self) -> dict[str, str]:
         """Call it as the reply's head goes out."""
         headers = {}
-        if fields := self._take_new_fields():
-            headers["x-tokenway-adjusted"] = ", ".join(fields)
+        if self._adjustments:
+            headers["x-tokenway-adjusted"] = ", ".join(self._take_new_fields())
         if checkpoint := self._checkpoint():
             headers["x-tokenway-checkpoint"] = quote(checkpoint, safe=_SAFE_IN_HEADERS)
         return headers
 
     def added_to(self, events: bytes) -> bytes:
         """Names the fields that have been adjusted since, in the first of these events, in every dialect alike."""
-        if fields := self._take_new_fields():
+        if len(self._adjustments) > self._adjustments_told and (fields := self._take_new_fields()):
             return events.replace(b"data: {", b'data: {"tokenway_adjusted":%b,' % encode(fields), 1)
         return events
 
     def _take_new_fields(self) -> list[str]:
         """Gives the adjusted fields that the client has not been told of. From now on it counts as told."""
-        if len(self._adjustments) == self._adjustments_told:
-            return []
         self._adjustments_told = len(self._adjustments)
         fields = fields_of(summarize(self._adjustments, self._prepared.field_names))
         new = [field for field in fields if field not in self._fields_told]

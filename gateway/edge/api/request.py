@@ -9,6 +9,7 @@ from tokenway.gateway.access import Caller
 from tokenway.gateway.access.memory import BYTES_PER_BODY_BYTE
 from tokenway.gateway.config.settings import ClientSettings
 from tokenway.gateway.edge.api.compression import decompress
+from tokenway.gateway.edge.protocol.transport import ReplyTransport
 from tokenway.gateway.http_errors import HttpError
 
 
@@ -45,7 +46,7 @@ class HttpRequest:
         """Reads the body and unpacks it. It is charged to the caller's memory as it comes."""
         limit = settings.max_body_bytes
         if int(self.header("content-length") or 0) > limit:
-            raise too_large("the body", limit)
+            raise _too_large("the body", limit)
         parts = []
         size = 0
         has_more = True
@@ -55,7 +56,7 @@ class HttpRequest:
             size += len(message["body"])
             caller.memory.add(len(message["body"]) * BYTES_PER_BODY_BYTE)
             if size > limit:
-                raise too_large("the body", limit)
+                raise _too_large("the body", limit)
             has_more = message.get("more_body", False)
         body = b"".join(parts)
 
@@ -64,25 +65,23 @@ class HttpRequest:
             return body
         unpacked = await caller.offload(decompress, body, encoding, limit + 1)
         if len(unpacked) > limit:
-            raise too_large("the unpacked body", limit)
+            raise _too_large("the unpacked body", limit)
         caller.memory.add(len(unpacked) * BYTES_PER_BODY_BYTE)
         return unpacked
 
-    async def departure(self) -> None:
-        """Returns when the client has left. For after the body has been read."""
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-
     async def _next_part(self, patience: float) -> Message:
-        try:
-            async with asyncio.timeout(patience):
-                message = await self._receive()
-        except TimeoutError:
-            raise HttpError("the body stopped arriving", 408, headers={"connection": "close"}) from None
+        if ReplyTransport.of(self.scope).has_body:
+            message = await self._receive()
+        else:
+            try:
+                async with asyncio.timeout(patience):
+                    message = await self._receive()
+            except TimeoutError:
+                raise HttpError("the body stopped arriving", 408, headers={"connection": "close"}) from None
         if message["type"] == "http.disconnect":
             raise ClientGoneError
         return message
 
 
-def too_large(what: str, limit: int) -> HttpError:
+def _too_large(what: str, limit: int) -> HttpError:
     return HttpError(f"{what} is larger than the limit of {limit} bytes", 413, code="body_too_large")

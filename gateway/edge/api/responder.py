@@ -20,6 +20,7 @@ from tokenway.gateway.edge.api.reply import Reply, State
 from tokenway.gateway.edge.api.request import ClientGoneError, HttpRequest
 from tokenway.gateway.edge.api.routes import GetRoute, PostRoute
 from tokenway.gateway.edge.gateway import Gateway
+from tokenway.gateway.edge.protocol.transport import ReplyTransport
 from tokenway.gateway.edge.telemetry.logs import log
 from tokenway.gateway.edge.telemetry.record import CLIENT_LEFT, Record
 from tokenway.gateway.errors import ApiError
@@ -45,7 +46,9 @@ class Responder:
         self._gateway = gateway
         self._route = route
         self._request = request
-        self._reply = Reply(request, send, gateway.config.clients, on_abandoned=self._interrupt)
+        self._reply = Reply(
+            send, ReplyTransport.of(request.scope), gateway.config.clients, on_abandoned=self._interrupt
+        )
         self._record = Record(request_id=_request_id(request), route=route.name, started=time.monotonic())
         self._adjustments = Adjustments(strict=gateway.config.clients.strict)
         self._reply.headers["x-request-id"] = self._record.request_id
@@ -86,16 +89,16 @@ class Responder:
     async def _serve(self) -> None:
         gateway = self._gateway
         memory_limit = gateway.config.clients.max_memory_per_key
-        with gateway.access.visit(self._request.secret, memory_limit, on_revocation=self._interrupt) as visit:
-            self._visit = visit
-            self._record.key = visit.identity.key.name
-            try:
-                if isinstance(self._route, GetRoute):
-                    await self._serve_get(self._route, visit)
-                else:
-                    await self._serve_post(self._route, visit)
-            finally:
-                gateway.heap.freed(visit.caller.memory.size)
+        visit = self._visit = gateway.access.enter(self._request.secret, memory_limit, on_revocation=self._interrupt)
+        self._record.key = visit.identity.key.name
+        try:
+            if isinstance(self._route, GetRoute):
+                await self._serve_get(self._route, visit)
+            else:
+                await self._serve_post(self._route, visit)
+        finally:
+            gateway.heap.freed(visit.caller.memory.size)
+            gateway.access.leave(visit)
 
     async def _serve_get(self, route: GetRoute, visit: Visit) -> None:
         lookup = Lookup(self._gateway, visit.identity, self._responses_of(visit.caller), self._request.parameters)
@@ -119,7 +122,7 @@ class Responder:
                 self._record.note(work)
             await visit.settle(work.charged_tokens if work else 0)
         if self._prepared and self._prepared.stream:
-            await self._reply.send_events(b"".join(ending), last=True)
+            await self._reply.end_stream(b"".join(ending))
         else:
             await self._reply.send_whole(ending)
 
@@ -145,7 +148,8 @@ class Responder:
             self._reply.headers |= rate_headers(visit.allowances)
             notices = Notices(prepared, self._adjustments)
             if prepared.stream:
-                return [await self._relay(prepared.stream, caller, notices)]
+                # In a task of its own, so that a token resumes none of the dozen coroutines that lead here.
+                return [await asyncio.create_task(self._relay(prepared.stream, caller, notices))]
             whole = await prepared.reply()
         pieces = await encode_reply(whole, caller, prepared.work)
         self._reply.headers |= notices.headers()
@@ -162,7 +166,9 @@ class Responder:
                 is_large = scores_long_prompt and type(event) is PromptScores
                 data = await caller.offload(write, event) if is_large else write(event)
                 if data:
-                    await reply.send_events(notices.added_to(data) if reply.state is State.STREAMING else data)
+                    if not reply.takes_events:
+                        await reply.make_room()
+                    reply.write_events(notices.added_to(data))
         return await stream.closing()
 
     def _responses_of(self, caller: Caller) -> ResponseStore:
@@ -190,7 +196,7 @@ class Responder:
         self._record.status = error.status
         self._record.code = error.code
         if events := self._error_as_events(error):
-            await self._reply.send_events(events, last=True)
+            await self._reply.end_stream(events)
         else:
             self._reply.headers |= error.headers
             await self._reply.send_whole([encode(self._route.error(error))], error.status)

@@ -43,7 +43,6 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._ahead: list[RequestResponseCycle] = []
-        self._has_body = False  # all of the newest request has come
         self._head_bytes = 0  # since the last piece of a body, so trailers count too
         self._is_deaf = False  # whatever still arrives is thrown away
         self._declines_upgrade = False  # the head that is being parsed offers one
@@ -63,6 +62,8 @@ class Connection(HttpToolsProtocol):
         for cycle in self._ahead:  # uvicorn tells only the newest
             cycle.disconnected = True
             cycle.message_event.set()
+        if self.cycle and (tell_api := _transport_of(self._next_to_answer).on_departure):
+            tell_api()
 
     def eof_received(self) -> bool:  # type: ignore[override]
         """The client will send no more. Returns True to stay open, for the replies to requests that have come whole."""
@@ -106,7 +107,6 @@ class Connection(HttpToolsProtocol):
         if self._is_deaf or self.transport.is_closing():
             raise ConnectionAbortedError  # stops the parser
 
-        self._has_body = False
         self._head_bytes = 0
         self._upload_deadline = None
         self._stop_waiting()
@@ -131,7 +131,7 @@ class Connection(HttpToolsProtocol):
         if self._declines_upgrade:
             return
         super().on_message_complete()
-        self._has_body = True
+        _transport_of(self.cycle).has_body = True
         if self.cycle.response_complete:  # the rest of a refused request has come
             self._wait_for_client(self.timeout_keep_alive, self.transport.close)
 
@@ -145,6 +145,15 @@ class Connection(HttpToolsProtocol):
     @property
     def _is_serving(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
+
+    @property
+    def _has_body(self) -> bool:
+        """Whether all of the newest request has come."""
+        return _transport_of(self.cycle).has_body
+
+    @property
+    def _next_to_answer(self) -> RequestResponseCycle:
+        return self._ahead[0] if self._ahead else self.cycle
 
     def _parse(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -174,26 +183,33 @@ class Connection(HttpToolsProtocol):
 
     def _prepare_reply(self, cycle: RequestResponseCycle) -> None:
         """Gives a new request its own transport, and what its version of HTTP and its `Expect` call for."""
-        transport = ReplyTransport(self.transport, self._close_after_reply)
+        is_http_1_0 = self.scope["http_version"] == "1.0"
+        # The reply to a POST always has a body, and its first write is its head unless that is `100 Continue`.
+        begins_with_head_and_body = self.scope["method"] == "POST" and not self.expect_100_continue
+        transport = ReplyTransport(
+            self.transport,
+            self.flow,
+            self._close_after_reply,
+            joins_head_to_body=begins_with_head_and_body,
+            is_chunked=not is_http_1_0,
+        )
         transport.attach_to(cast(Scope, self.scope))
         cycle.transport = cast(asyncio.Transport, transport)
-        if self.scope["http_version"] == "1.0":
+        if is_http_1_0:
             reply_as_to_http_1_0(cycle)
         elif self.expect_100_continue:
             close_unless_continued(cycle)
 
     def _send_ahead(self) -> None:
         """Sends a byte of the next reply, if that has not begun, to see whether the client is still there."""
-        next_to_answer = self._ahead[0] if self._ahead else self.cycle
-        if not next_to_answer.response_started:
-            cast(ReplyTransport, next_to_answer.transport).send_ahead()
+        if not self._next_to_answer.response_started:
+            _transport_of(self._next_to_answer).send_ahead()
 
     def _drop_newest_request(self) -> None:
         """Forgets it. The reply before it closes the connection, which tells the client to send the rest again."""
         self.pipeline.popleft()
         self.cycle = self._ahead.pop()
         self.cycle.keep_alive = False
-        self._has_body = True
         self._is_deaf = True
 
     def _close_after_reply(self) -> None:
@@ -252,6 +268,10 @@ class Connection(HttpToolsProtocol):
         self.transport.write(last_reply(error))
         self.transport.write_eof()
         self._wait_for_client(_LINGER_SECONDS, self.transport.abort)
+
+
+def _transport_of(cycle: RequestResponseCycle) -> ReplyTransport:
+    return cast(ReplyTransport, cycle.transport)
 
 
 def _most_connections() -> int:

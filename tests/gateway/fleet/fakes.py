@@ -204,7 +204,8 @@ class Ticket:
         return self.sequence
 
     def __getattr__(self, name):
-        return getattr(self.sequence.lease.placement if name in Placement.__struct_fields__ else self.sequence, name)
+        placement = Placement.of([self.sequence.lease])
+        return getattr(placement if name in Placement.__struct_fields__ else self.sequence, name)
 
 
 def stream(pool, request, ticket=None):

@@ -11,10 +11,11 @@ from redis import Redis
 from tests.gateway.access.valkey_server import valkey_server
 from tests.gateway.core.lab import caller_of
 from tokenway.gateway.adjustments import Adjustments
+from tokenway.gateway.core import with_notes
 from tokenway.gateway.dialects.responses import ResponsesBody
 from tokenway.gateway.dialects.responses.items import InputItem, read_items
 from tokenway.gateway.errors import InvalidRequestError, NotFoundError, UnavailableError
-from tokenway.gateway.schema import Message, ToolCall
+from tokenway.gateway.schema import Chat, Message, ToolCall
 from tokenway.gateway.storage import ResponseStore, StorageSettings, open_store, responses, valkey
 from tokenway.gateway.storage.base import ENTRY_BYTES
 from tokenway.gateway.storage.memory import MemoryStore
@@ -152,7 +153,8 @@ async def test_version_1_is_read_and_an_unknown_version_is_absent(store):
     await store.put("me", response_id(2), b'{"version": 2, "input": 7}')
     mine = ResponseStore(store, caller_of("me"))
     conversation = await mine.recall(response_id(1), [InputItem(id="msg_0000000000000000000000011")])
-    assert read_items(conversation.earlier, conversation.items, Adjustments())[0] == [
+    pieces, _ = read_items(conversation.earlier, conversation.items, Adjustments())
+    assert with_notes(Chat(pieces), Adjustments()).messages == [
         Message("user", "Weather?\n[image omitted: this model reads only text]"),
         Message("assistant", reasoning="Hm."),
         Message("assistant", "On it."),
