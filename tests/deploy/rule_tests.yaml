@@ -47,6 +47,21 @@ tests:
         exp_samples: [{labels: '{model="bad"}', value: 1}]
       - {expr: *Errors, eval_time: 4m, exp_samples: []}
 
+  - name: answers that break a client's schema warn, and never page
+    interval: 1m
+    input_series:
+      - {series: 'tokenway_requests_total{model="bad", outcome="ok"}', values: 0+50x30}
+      - {series: 'tokenway_requests_total{model="bad", outcome="error"}', values: 0+50x30}
+      - {series: 'tokenway_errors_total{model="bad", reason="constraint_not_enforced"}', values: 0+50x30}
+      - {series: 'tokenway_requests_total{model="good", outcome="ok"}', values: 0+99x30}
+      - {series: 'tokenway_requests_total{model="good", outcome="error"}', values: 0+1x30}
+      - {series: 'tokenway_errors_total{model="good", reason="constraint_not_enforced"}', values: 0+1x30}
+    promql_expr_test:
+      - expr: 'count by (model) (ALERTS{alertname="TokenwayBrokenAnswers", alertstate="firing"})'
+        eval_time: 25m
+        exp_samples: [{labels: '{model="bad"}', value: 1}]
+      - {expr: *Errors, eval_time: 25m, exp_samples: []}
+
   - name: neither a restart nor a drain is an outage
     interval: 1m
     input_series:

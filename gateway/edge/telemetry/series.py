@@ -29,7 +29,7 @@ class ModelSeries:
         for stage in ("waiting", "generating"):
             instruments.cancellations.labels(model, stage)
         instruments.refusals.labels(model, "overloaded")
-        for reason in ("no_healthy_replica", "engine_failed", "internal"):
+        for reason in ("no_healthy_replica", "engine_failed", "constraint_not_enforced", "internal"):
             instruments.errors.labels(model, reason)
 
 

@@ -75,6 +75,7 @@ CASES = [
     (array(prefixItems=[integer()], items=False), "", "items"),
     ({"oneOf": [A, B]}, "", ""),
     ({"oneOf": [A, B], "anyOf": [A]}, "oneOf", "oneOf"),
+    ({**A, "anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, "anyOf", "anyOf"),
     ({"allOf": [A]}, "", ""),
     ({"allOf": [A, B]}, "allOf", ""),
     ({"allOf": [string(maxLength=2)]}, "", "allOf"),
