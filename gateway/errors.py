@@ -81,7 +81,7 @@ class renaming:
         pass
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if isinstance(error, ApiError) and error.param in self._names:
+        if isinstance(error, ApiError) and error.param and error.param in self._names:
             name = self._names[error.param]
             error.args = (str(error).replace(f"{error.param}:", f"{name}:", 1),)
             error.param = name

@@ -13,7 +13,7 @@ import yaml
 
 from tokenway.gateway.access import KeySettings
 from tokenway.gateway.config.settings import Config
-from tokenway.gateway.config.withdrawals import Entry, listed_keys, still_granted
+from tokenway.gateway.config.withdrawals import WrittenKey, listed_keys, still_granted
 from tokenway.gateway.errors import ConfigError
 
 MAX_VALUES = 1_000_000  # anchors can make a small file stand for a vast one
@@ -63,7 +63,7 @@ class ConfigFile:
     ) -> None:
         self.path = path
         self.skipped_secrets: list[str] = []  # where they stand in the file
-        self.key_entries: Sequence[Entry] = ()  # as they were last read, with their secrets not filled in
+        self.written_keys: Sequence[WrittenKey] = ()  # as they were last read, with their secrets not filled in
         self._skip_secrets = skip_secrets
         self._overrides = server_overrides or {}
         self._seen: dict[Path, bytes | None] = {}
@@ -74,7 +74,7 @@ class ConfigFile:
         try:
             sections = {name: value for name, value in self._parse().items() if not (models_only and name in _SERVING)}
             config = build_config(self._resolve(sections, ""))
-            self.key_entries = sections.get("keys", ())
+            self.written_keys = sections.get("keys", ())
             server = msgspec.structs.asdict(config.server) | dict(self._overrides)
             return build_config(msgspec.structs.asdict(config) | {"server": server})
         except RecursionError:
@@ -84,8 +84,8 @@ class ConfigFile:
 
     def keys_left(self, in_force: Config) -> tuple[KeySettings, ...]:
         """After a `read` whose config was not taken: what the file still grants of the keys in force."""
-        self.key_entries = listed_keys(self._seen.get(self.path) or b"", self.key_entries)
-        return still_granted(in_force, [self._resolve_leniently(entry) for entry in self.key_entries])
+        self.written_keys = listed_keys(self._seen.get(self.path) or b"", self.written_keys)
+        return still_granted(in_force, [self._resolve_leniently(entry) for entry in self.written_keys])
 
     def changed(self) -> bool:
         """By content, since Kubernetes swaps a mounted file by moving a link."""
@@ -134,7 +134,7 @@ class ConfigFile:
                 return str(self.path.parent / value)
         return value
 
-    def _resolve_leniently(self, entry: Entry) -> Entry:
+    def _resolve_leniently(self, entry: WrittenKey) -> WrittenKey:
         """A value that cannot be had, such as a secret whose file is gone, is None."""
         resolved = dict.fromkeys(entry)
         for name, value in entry.items():

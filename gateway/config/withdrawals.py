@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tokenway.gateway.access import KeySettings
 from tokenway.gateway.config.settings import Config
 
-Entry = Mapping[str, Any]  # an item of `keys`, as YAML gives it
+WrittenKey = Mapping[str, Any]  # an item of `keys`, as YAML gives it
 
 _LIMITS = ("requests_per_minute", "tokens_per_minute", "max_concurrency")
 _KEYS_SECTION = re.compile(r"^keys *:.*\n(?:[-# \t].*\n|\n)*", re.MULTILINE)
@@ -20,7 +20,7 @@ _FROM_KEYS_ON = re.compile(r'\bkeys"? *:.*', re.DOTALL)  # where they do not sta
 _ITEM_START = re.compile(r"^ *- ", re.MULTILINE)
 
 
-def listed_keys(content: bytes, known: Sequence[Entry]) -> Sequence[Entry]:
+def listed_keys(content: bytes, known: Sequence[WrittenKey]) -> Sequence[WrittenKey]:
     """The entries under `keys` in a file that may be damaged. If no part can be read, the `known` ones stand."""
     text = "\n".join(content.decode("utf-8-sig", errors="replace").splitlines()) + "\n"
     section = _KEYS_SECTION.search(text) or _FROM_KEYS_ON.search(text)
@@ -31,7 +31,7 @@ def listed_keys(content: bytes, known: Sequence[Entry]) -> Sequence[Entry]:
     return _item_by_item(section_text, known) if section else known
 
 
-def still_granted(in_force: Config, entries: Sequence[Entry]) -> tuple[KeySettings, ...]:
+def still_granted(in_force: Config, entries: Sequence[WrittenKey]) -> tuple[KeySettings, ...]:
     """The keys whose secrets are still listed, each with no more than both its old and its new settings allow."""
     listed = {key.digest: key for entry in entries if (key := _valid_part(entry))}
     served = [name for model in in_force.models for name in model.names]
@@ -45,7 +45,7 @@ def _parsed(text: str | bytes) -> object:
         return None
 
 
-def _item_by_item(section: str, known: Sequence[Entry]) -> Sequence[Entry]:
+def _item_by_item(section: str, known: Sequence[WrittenKey]) -> Sequence[WrittenKey]:
     """For a section with a syntax error. A key that is named in a damaged item keeps its known entry."""
     first_item = _ITEM_START.search(section)
     texts = re.split(f"^(?={first_item[0]})", section, flags=re.MULTILINE)[1:] if first_item else [section]
@@ -59,7 +59,7 @@ def _item_by_item(section: str, known: Sequence[Entry]) -> Sequence[Entry]:
     return [*entries, *(entry for entry in known if str(entry.get("name")) in words_in_damaged)]
 
 
-def _valid_part(entry: Entry) -> KeySettings | None:
+def _valid_part(entry: WrittenKey) -> KeySettings | None:
     """The entry without its fields that are wrong. None if it has no secret."""
     fields = {"name": "unnamed", "key": entry.get("key"), "sha256": entry.get("sha256")}
     try:

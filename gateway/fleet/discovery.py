@@ -21,7 +21,7 @@ class Discovery:
 
     def __init__(self, label: str, host: str, settings: DiscoverySettings, found: Callable[[set[str]], None]) -> None:
         self.settings = settings
-        self.attempted = asyncio.Event()  # the first look-up is over
+        self.has_tried = asyncio.Event()  # the first look-up is over
         self._label = label
         self._host = host
         self._found = found
@@ -38,5 +38,5 @@ class Discovery:
                     log.warning("%s cannot be looked up; its last addresses stay in use", self._label)
                 log.debug("%s cannot be looked up", self._label, exc_info=error)
                 failing = True
-            self.attempted.set()
+            self.has_tried.set()
             await asyncio.sleep(self.settings.interval)

@@ -76,7 +76,7 @@ class Fleet:
                     replica.drain()
                 await asyncio.sleep(0.05)
         finally:
-            await self._members.close(drain=not self.is_in_use)
+            await self._members.close(wait=not self.is_in_use)
 
     @property
     def is_in_use(self) -> bool:
@@ -85,7 +85,7 @@ class Fleet:
     @property
     def replicas(self) -> Sequence[Replica]:
         """Those that take new work."""
-        return self._members.replicas
+        return self._members.accepting
 
     @property
     def capabilities(self) -> list[Capabilities]:
@@ -99,7 +99,7 @@ class Fleet:
     @property
     def connecting(self) -> bool:
         """Whether some replica has neither passed nor failed its first check."""
-        return not all(replica.health.attempted.is_set() for replica in self.replicas)
+        return not all(replica.health.has_tried.is_set() for replica in self.replicas)
 
     @property
     def setup_error(self) -> SetupError | None:

@@ -47,7 +47,7 @@ class Health:
         self.last_failure: LastFailure | None = None  # of a connection, a probe or a request
         self.capabilities: Capabilities | None = None  # as last known
         self.connect_error: Exception | None = None  # why the last try at connecting failed
-        self.attempted = asyncio.Event()  # the first try at connecting is over
+        self.has_tried = asyncio.Event()  # the first try at connecting is over
         self._label = label
         self._backend = backend
         self._watchdog = watchdog
@@ -75,7 +75,7 @@ class Health:
         self._failed_requests = 0
         self._ejected.clear()
         self._set_up(True)
-        self.attempted.set()
+        self.has_tried.set()
         log.info("%s is up", self._label)
 
     async def maintain(self) -> None:
@@ -179,7 +179,7 @@ class Health:
                 await self.connect()
             except Exception as error:
                 self._report_unreachable(error)
-                self.attempted.set()
+                self.has_tried.set()
                 await asyncio.sleep(self.settings.interval * random.uniform(0.5, 1))
 
     def _report_unreachable(self, error: Exception) -> None:

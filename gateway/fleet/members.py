@@ -1,4 +1,9 @@
-"""Turns the config's entries into running replicas, and keeps them so through reloads and DNS changes."""
+"""Turns the config's list of replicas into running ones, and keeps them so through reloads and DNS changes.
+
+A replica that is no longer wanted is *retired*: it leaves the lists here, its running work finishes, and then its
+engine is closed. If the fleet lives on, the replica is also marked as *draining*, so that the status shows that, and
+work that was queued for it may still run on it. The setting `drain: true` marks a replica so without retiring it.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
@@ -19,11 +24,11 @@ class Members:
 
     def __init__(self, model: str, spec: EngineSpec, observer: Observer, changed: Callable[[], None]) -> None:
         self.spec = spec
-        self.replicas: list[Replica] = []  # those that take new work
-        self.configured: list[Replica] = []  # also those with `drain`
+        self.configured: list[Replica] = []  # all that the config asks for
+        self.accepting: list[Replica] = []  # those of them that take new work
         self.new_replica = partial(Replica, model, observer=observer, changed=changed)
         self._changed = changed
-        self._entries: dict[str, _Entry] = {}
+        self._items: dict[str, _Item] = {}
         self._retiring: dict[asyncio.Task[None], Replica] = {}
 
     @property
@@ -31,52 +36,54 @@ class Members:
         """Those that have been removed, and still have work."""
         return [replica for replica in self._retiring.values() if replica.running]
 
-    async def configure(self, replicas: Sequence[ReplicaSettings], fleet: FleetSettings) -> None:
+    async def configure(self, replicas: Sequence[ReplicaSettings], fleet_settings: FleetSettings) -> None:
         """Starts the replicas that are new, and retires those that are gone. If it raises, nothing has changed.
 
         The old replicas serve until the new ones have had their chance to connect.
         """
         named = name_all(replicas)
         kept = {
-            name: entry
-            for name, entry in self._entries.items()
-            if name in named and entry.runs_the_same(named[name], fleet)
+            name: item
+            for name, item in self._items.items()
+            if name in named and item.can_keep_replicas(named[name], fleet_settings)
         }
-        added = {name: _Entry(self, name, settings, fleet) for name, settings in named.items() if name not in kept}
+        added = {
+            name: _Item(self, name, settings, fleet_settings) for name, settings in named.items() if name not in kept
+        }
         try:
-            for entry in added.values():
-                await entry.start()
-            await _first_attempts(added.values(), fleet.timeouts.connect)
+            for item in added.values():
+                await item.start()
+            await _first_connections(added.values(), fleet_settings.timeouts.connect)
         except BaseException:
-            for entry in added.values():
-                entry.stop()
+            for item in added.values():
+                item.retire()
             raise
-        for name, entry in self._entries.items():
+        for name, item in self._items.items():
             if name in kept:
-                entry.apply(named[name], fleet)
+                item.apply(named[name], fleet_settings)
             else:
-                for replica in entry.replicas.values():
+                for replica in item.replicas.values():
                     replica.drain()
-                entry.stop()
-        self._entries = {name: kept.get(name) or added[name] for name in named}
+                item.retire()
+        self._items = {name: kept.get(name) or added[name] for name in named}
         self.refresh()
 
-    async def close(self, *, drain: bool) -> None:
-        """Frees every engine. With `drain`, each one's running work finishes first."""
-        for entry in self._entries.values():
-            entry.stop()
-        self._entries = {}
+    async def close(self, *, wait: bool) -> None:
+        """Frees every engine. With `wait`, each one's running work finishes first."""
+        for item in self._items.values():
+            item.retire()
+        self._items = {}
         self.refresh()
-        if not drain:
+        if not wait:
             await asyncio.sleep(0)  # a task that is cancelled before it starts would skip its clean-up
             for task in self._retiring:
                 task.cancel()
         await asyncio.gather(*self._retiring, return_exceptions=True)
 
     def refresh(self) -> None:
-        """Lists the entries' replicas anew."""
-        self.configured = [replica for entry in self._entries.values() for replica in entry.replicas.values()]
-        self.replicas = [replica for replica in self.configured if not replica.settings.drain]
+        """Lists the items' replicas anew."""
+        self.configured = [replica for item in self._items.values() for replica in item.replicas.values()]
+        self.accepting = [replica for replica in self.configured if not replica.settings.drain]
         self._changed()
 
     def retire(self, replica: Replica) -> None:
@@ -86,55 +93,57 @@ class Members:
         task.add_done_callback(self._retiring.pop)
 
 
-class _Entry:
+class _Item:
     """One item under `replicas:`. It stands for one replica or, with `discover`, for one at each address."""
 
-    def __init__(self, members: Members, name: str, settings: ReplicaSettings, fleet: FleetSettings) -> None:
+    def __init__(self, members: Members, name: str, settings: ReplicaSettings, fleet_settings: FleetSettings) -> None:
         self.replicas: dict[str | None, Replica] = {}  # by address, which is None without `discover`
         self._members = members
         self._name = name
         self._settings = settings
-        self._fleet = fleet
+        self._fleet_settings = fleet_settings
         self._discovery: Discovery | None = None
         self._following: asyncio.Task[None] | None = None
 
-    def runs_the_same(self, settings: ReplicaSettings, fleet: FleetSettings) -> bool:
-        """Whether its running replicas can stay under these new settings."""
+    def can_keep_replicas(self, settings: ReplicaSettings, fleet_settings: FleetSettings) -> bool:
+        """Whether its running replicas can stay under these new settings: their backends would be made alike."""
         spec = self._members.spec
         old = self._settings
         same_kind = (settings.backend, settings.discover) == (old.backend, old.discover)
-        return same_kind and spec_for(spec, settings, fleet) == spec_for(spec, old, self._fleet)
+        return same_kind and spec_for(spec, settings, fleet_settings) == spec_for(spec, old, self._fleet_settings)
 
     async def start(self) -> None:
         if self._settings.discover:
-            # Bad options are refused now, and not when the first address turns up.
-            pattern = self._build(self._name, None)
-            await pattern.close()
+            # A throwaway replica has bad options refused now, and not when the first address turns up.
+            throwaway = self._build(self._name, None)
+            await throwaway.close()
             host = urlsplit(self._settings.url or "").hostname or ""
-            self._discovery = Discovery(pattern.label, host, self._fleet.discovery, self._found)
+            self._discovery = Discovery(throwaway.label, host, self._fleet_settings.discovery, self._found)
             self._following = asyncio.create_task(self._discovery.follow())
             return
         replica = self.replicas[None] = self._build(self._name, None)
+        # Weights that cannot be loaded reject the config, while a remote engine may come later.
         if replica.backend.in_process:
             await replica.health.connect()
         replica.start()
 
-    async def attempted(self) -> None:
+    async def first_connections(self) -> None:
         """Waits until each of its replicas has passed or failed its first try at connecting."""
         if self._discovery:
-            await self._discovery.attempted.wait()
+            await self._discovery.has_tried.wait()
         for replica in list(self.replicas.values()):
-            await replica.health.attempted.wait()
+            await replica.health.has_tried.wait()
 
-    def apply(self, settings: ReplicaSettings, fleet: FleetSettings) -> None:
+    def apply(self, settings: ReplicaSettings, fleet_settings: FleetSettings) -> None:
         self._settings = settings
-        self._fleet = fleet
+        self._fleet_settings = fleet_settings
         if self._discovery:
-            self._discovery.settings = fleet.discovery
+            self._discovery.settings = fleet_settings.discovery
         for replica in self.replicas.values():
-            replica.apply(settings, fleet)
+            replica.apply(settings, fleet_settings)
 
-    def stop(self) -> None:
+    def retire(self) -> None:
+        """Retires all its replicas, and stops looking for more."""
         if self._following:
             self._following.cancel()
         for replica in self.replicas.values():
@@ -155,13 +164,13 @@ class _Entry:
         self._members.refresh()
 
     def _build(self, name: str, address: str | None) -> Replica:
-        spec = replace(spec_for(self._members.spec, self._settings, self._fleet), address=address)
-        replica = self._members.new_replica(name, spec, self._settings, self._fleet)
+        spec = replace(spec_for(self._members.spec, self._settings, self._fleet_settings), address=address)
+        replica = self._members.new_replica(name, spec, self._settings, self._fleet_settings)
         log.debug("%s is at %s", replica.label, address or spec.url or spec.model)
         return replica
 
 
-def spec_for(spec: EngineSpec, settings: ReplicaSettings, fleet: FleetSettings) -> EngineSpec:
+def spec_for(spec: EngineSpec, settings: ReplicaSettings, fleet_settings: FleetSettings) -> EngineSpec:
     """Fills in the model's `spec` for one replica."""
     return replace(
         spec,
@@ -171,17 +180,17 @@ def spec_for(spec: EngineSpec, settings: ReplicaSettings, fleet: FleetSettings) 
         api_key=settings.api_key,
         ca_file=settings.ca_file,
         options=settings.options,
-        # A new connect timeout is no reason to load weights again.
-        connect_timeout=fleet.timeouts.connect if settings.url else spec.connect_timeout,
+        # An embedded engine keeps the old value, or a reload that changes it would load the weights again.
+        connect_timeout=fleet_settings.timeouts.connect if settings.url else spec.connect_timeout,
     )
 
 
-async def _first_attempts(entries: Iterable[_Entry], patience: float) -> None:
-    """Waits for the entries' first tries at connecting, for at most `patience` seconds."""
+async def _first_connections(items: Iterable[_Item], patience: float) -> None:
+    """Waits for the items' first tries at connecting, for at most `patience` seconds."""
     try:
         async with asyncio.timeout(patience):
-            for entry in entries:
-                await entry.attempted()
+            for item in items:
+                await item.first_connections()
     except TimeoutError:
         log.warning("some replicas are slow to connect: they join when they have")
 
@@ -189,7 +198,8 @@ async def _first_attempts(entries: Iterable[_Entry], patience: float) -> None:
 def name_all(replicas: Sequence[ReplicaSettings]) -> dict[str, ReplicaSettings]:
     """Gives each replica by its name, and makes up a name for those that have none.
 
-    Such a name shows no address. It does not depend on the order of the list either, since routing hashes it.
+    Such a name does not reveal the URL. Routing hashes it, so it comes from the replica's settings and not from its
+    place in the list. Only replicas that would get the same name are numbered in order.
     """
     named: dict[str, ReplicaSettings] = {}
     for settings in sorted(replicas, key=lambda settings: settings.name is None):  # given names first

@@ -36,7 +36,7 @@ class Replica:
         name: str,
         spec: EngineSpec,
         settings: ReplicaSettings,
-        fleet: FleetSettings,
+        fleet_settings: FleetSettings,
         observer: Observer,
         changed: Callable[[], None],
     ) -> None:
@@ -47,9 +47,9 @@ class Replica:
         self.settings = settings
         self.running = 0  # how many of its slots are held
         self.running_by_account: Counter[str] = Counter()
-        self.watchdog = Watchdog(fleet.timeouts)
+        self.watchdog = Watchdog(fleet_settings.timeouts)
         ejected = partial(observer.ejected, model, name)
-        self.health = Health(self.label, self.backend, self.watchdog, fleet.health, changed, ejected, spec)
+        self.health = Health(self.label, self.backend, self.watchdog, fleet_settings.health, changed, ejected, spec)
         self.draining = False  # by its settings, or because it has been removed
         self._drain_changed_at = 0.0
         self._maintaining: asyncio.Task[None] | None = None
@@ -84,13 +84,13 @@ class Replica:
             return "draining" if self.running else "drained"
         if self.health.up:
             return "up"
-        return "down" if self.health.attempted.is_set() else "connecting"
+        return "down" if self.health.has_tried.is_set() else "connecting"
 
-    def apply(self, settings: ReplicaSettings, fleet: FleetSettings) -> None:
+    def apply(self, settings: ReplicaSettings, fleet_settings: FleetSettings) -> None:
         """Takes over the settings of a reload."""
         self.settings = settings
-        self.watchdog.settings = fleet.timeouts
-        self.health.settings = fleet.health
+        self.watchdog.settings = fleet_settings.timeouts
+        self.health.settings = fleet_settings.health
         if settings.drain:
             self.drain()
         elif self.draining:

@@ -1,4 +1,4 @@
-"""What a fleet tells of its replicas, and of events worth counting."""
+"""What a fleet tells of its replicas, and of what is worth counting."""
 
 import logging
 from typing import Literal
@@ -33,7 +33,7 @@ class ReplicaStatus(Struct, frozen=True, kw_only=True):
 
 
 class Observer:
-    """Is told of events in a fleet, and ignores them. The metrics are a subclass that counts them."""
+    """Is told what happens in a fleet, and ignores it. The metrics are a subclass that counts it."""
 
     def routed(self, model: str, replica: str, prefix_hit: bool) -> None:
         """A replica was chosen: the one that the prompt's prefix belongs to, or another."""

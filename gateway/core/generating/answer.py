@@ -78,7 +78,7 @@ class Answer:
         model = self._context.model
         self.transcript = Transcript(self.index, self._request, model, self.sequence)
         self._kept_events: list[Event] = []
-        self._steering: Phases[None] | None = None  # None once the phase is the last
+        self._steering: Phases | None = None  # None once the phase is the last
         self._phase: Phase = Free()
         if self._request.is_steered:
             self.sequence.keep_scores(True)
@@ -140,7 +140,7 @@ class Answer:
     def _owes_sign_of_life(self, step: Step) -> bool:
         """Whether an empty event is due. A call is sent whole, and clients give up on a stream of mere comments."""
         transcript = self.transcript
-        is_inside_call = transcript.parser.in_calls and transcript.unfinished_call is not None
+        is_inside_call = transcript.is_inside_calls and transcript.unfinished_call is not None
         has_nothing_to_show = is_inside_call or not step.ids
         silent_since = self._last_sign_of_life or self.sequence.provenance.first_step_at
         if transcript.finish or not has_nothing_to_show or silent_since is None:

@@ -17,20 +17,20 @@ def is_closed_object(schema: Schema) -> bool:
     return has_no_other_rule and is_closed and isinstance(schema.get("properties"), dict)
 
 
-def takes_bare_text(member: object, schema: Schema) -> bool:
+def takes_bare_text(property_schema: object, schema: Schema) -> bool:
     """Whether a property may be any string, or is one of some words.
 
     A string with a pattern or a length is rehearsed as JSON instead, since that is what every grammar can enforce.
     """
-    for alternative in alternatives(member, schema):
+    for alternative in alternatives(property_schema, schema):
         if alternative.keys() <= _OF_A_PLAIN_TYPE and "string" in types_of(alternative, schema):
             return True
-    return bool(allowed_words(member, schema))
+    return bool(allowed_words(property_schema, schema))
 
 
-def allowed_words(member: object, schema: Schema) -> list[str]:
+def allowed_words(property_schema: object, schema: Schema) -> list[str]:
     """The strings that a property may be, if it is an enum of a few strings and nothing else."""
-    match list(alternatives(member, schema)):
+    match list(alternatives(property_schema, schema)):
         case [{"enum": [*words], **others}] if others.keys() <= _OF_A_PLAIN_TYPE and len(words) <= _MOST_WORDS:
             return words if all(isinstance(word, str) for word in words) else []
     return []

@@ -19,7 +19,7 @@ async def check_content(
     sequence: TokenSequence, transcript: Transcript, request: ValidRequest, context: Context
 ) -> None:
     """Raises BadAnswerError unless a finished answer fits its constraint, or is cut short, or is a call."""
-    if request.constraint is None or transcript.finish == "length":
+    if not request.is_constrained or transcript.finish == "length":
         return
     start = transcript.constrained_from
     if start is None and transcript.has_called:

@@ -115,7 +115,7 @@ class Generation(Work):
             stop_ids=valid.stop_ids,
             top_logprobs=max(alternatives, default=None),
             score_prompt_from=1 if scores_prompt else None,
-            constraint=valid.constraint,
+            constraint=valid.constraint_for_routing,
             images=prompt.images,
             step_tokens=longest_step(context.model.fleet.settings.timeouts) if can_wait_for_tokens else 1,
             cache_salt=context.cache_salt,

@@ -30,9 +30,9 @@ class Written(Struct, frozen=True):
 class Forced(Struct, frozen=True):
     """The model is made to call tools, to the end of the answer."""
 
-    lead: str  # what the template writes ahead of the calls
-    made: Sequence[ToolCall] = ()  # calls that are to come first, as they are
-    name: str | None = None  # of the function to call next, if that is settled
+    text_before: str  # what stands between the answer so far and the first call, such as a line break
+    calls_kept: Sequence[ToolCall] = ()  # calls that the model has made already, and that come first as they are
+    function: str | None = None  # the one to call next, if that is settled
 
 
 Phase = Free | Constrained | Written | Forced

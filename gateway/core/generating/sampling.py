@@ -1,4 +1,4 @@
-"""The one place where what a request leaves out is settled: the model's configured default, else no effect at all."""
+"""A request's sampling settings, in the terms that engines are given."""
 
 from hashlib import blake2b
 
@@ -9,14 +9,17 @@ from tokenway.gateway.schema import Request, SamplingChoices
 
 
 def settle(request: Request, defaults: SamplingChoices) -> Sampling:
-    """Gives every sampling setting a value, but for the seed."""
+    """Takes each setting from the request, or else from the model's `defaults`. The seed is left to `seeded`.
+
+    A setting that neither gives keeps the default of `Sampling`, which has no effect on the distribution.
+    """
     chosen = {}
     for name, value in asdict(request.sampling).items():
         if value is None:
             value = getattr(defaults, name)
         if value is not None:
             chosen[name] = value
-    if chosen.get("top_k") == -1:
+    if chosen.get("top_k") == -1:  # clients write "no limit" as -1 or 0, and engines are given 0
         chosen["top_k"] = 0
     if chosen.get("top_p") == 0:  # keeps the best token alone, and some engines refuse a zero
         chosen.update(top_p=1.0, top_k=1)
@@ -27,6 +30,6 @@ def seeded(sampling: Sampling, seed: int | None, choice: int) -> Sampling:
     """Gives each choice a seed of its own. Hashing keeps seed 7's second choice from being seed 8's first."""
     if seed is None:
         return sampling
-    if choice:
+    if choice:  # the first keeps the client's seed, so it is the answer that `n: 1` would give
         seed = int.from_bytes(blake2b(f"{seed} {choice}".encode(), digest_size=8).digest())
     return replace(sampling, seed=seed % 2**63)

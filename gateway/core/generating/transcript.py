@@ -54,10 +54,23 @@ class Transcript:
         return self._reader.called
 
     @property
-    def parser(self) -> OutputParser:
-        """It tells whether the model is thinking, answering or calling. Only one that may think or call has it."""
-        assert self._parser
-        return self._parser
+    def has_opened_thought(self) -> bool:
+        """Whether a block of reasoning has begun. It may have ended since."""
+        return self._parser is not None and self._parser.thought
+
+    @property
+    def is_inside_thought(self) -> bool:
+        return self._parser is not None and self._parser.thinking
+
+    @property
+    def has_reached_answer(self) -> bool:
+        """Whether the block of reasoning has ended, or the model has begun without one."""
+        return self._parser is None or self._parser.answering
+
+    @property
+    def is_inside_calls(self) -> bool:
+        """Whether the latest tokens are tool calls, or may turn out to be."""
+        return self._parser is not None and self._parser.in_calls
 
     @property
     def unfinished_call(self) -> str | None:
@@ -93,7 +106,10 @@ class Transcript:
 
     @contextmanager
     def withholding(self) -> Iterator[None]:
-        """Lets no event be sent for the length of the block, so that all of them can still be taken back."""
+        """Makes `take_unsent` give nothing for the length of the block, so that the block's tokens can be taken back.
+
+        Events leave only while steering is suspended at a `yield`. So it may still rewind just after the block.
+        """
         was_withheld = self._is_withheld
         self._is_withheld = True
         try:
@@ -116,7 +132,8 @@ class Transcript:
 
     def expect_forced_calls(self, calls: Sequence[ToolCall]) -> None:
         """The gateway is about to write these calls. They keep their ids."""
-        self.parser.expect_calls(call.id for call in calls)
+        assert self._parser
+        self._parser.expect_calls(call.id for call in calls)
         self.has_forced_calls = True
 
     def send_content_as_reasoning(self) -> None:
@@ -135,15 +152,18 @@ class Transcript:
             stops,
             self._parser,
             request.min_tokens,
-            request.every_entry,
+            request.scores_every_token,
         )
 
     def _new_parser(self) -> OutputParser | None:
         request = self._request
-        if not (request.may_think or request.toolset or request.opens_answer):
+        if not (request.may_think or request.toolset or request.needs_answer_marker):
             return None
         return self._model.format.parser(
-            request.toolset, may_think=request.may_think, opened=request.thinking, earlier_calls=request.earlier_calls
+            request.toolset,
+            may_think=request.may_think,
+            opened=request.starts_in_thought,
+            earlier_calls=request.earlier_calls,
         )
 
     def _shown_bytes(self) -> Mapping[int, bytes]:

@@ -18,7 +18,10 @@ from tokenway.gateway.limits import MAX_PROMPTS
 from tokenway.gateway.schema import Chat, Prompt, Request, Tool, ToolCall, Toolset
 from tokenway.gateway.text.constraints.enforcement import Enforcement
 
-LEAST_ROOM = 1024  # with less, a client that asks for more had better hear that its conversation is too long
+# A `max_tokens` that does not fit the context is clipped, if that leaves at least this many tokens for the answer.
+# Otherwise the request is refused, so that an agent hears that its conversation is too long.
+LEAST_ROOM = 1024
+_AS_MANY_AS_FIT = -1  # as a `prompt_limit`
 
 
 class ValidRequest(Struct, frozen=True, kw_only=True):
@@ -37,21 +40,21 @@ class ValidRequest(Struct, frozen=True, kw_only=True):
     min_tokens: int = 0
 
     # How it is shown.
-    every_entry: bool = False  # each id has its logprobs, the end of the turn too
+    scores_every_token: bool = False  # as rollouts need: the end of the turn and a stop string have logprobs too
     keeps_stop_string: bool = False
     hides_control_tokens: bool = False
 
     # What it must fit, and what it may call.
     content_constraint: Enforcement | None = None
     tool_constraints: Mapping[str, Enforcement] = {}  # on the arguments of the tools that are strict or forced
-    barred_backends: frozenset[str] = frozenset()  # these cannot enforce those
+    barred_backends: frozenset[str] = frozenset()  # backends that cannot enforce these constraints
     toolset: Toolset | None = None  # when the answer may have calls
     earlier_calls: int = 0  # in the conversation
 
     # Its thinking.
     may_think: bool = False  # a block at the start of the answer is reasoning
-    thinking: bool = False  # the template has opened that block
-    opens_answer: bool = False  # a constrained answer needs a marker ahead of it, though the model has not thought
+    starts_in_thought: bool = False  # the template has opened that block already
+    needs_answer_marker: bool = False  # the format has a marker ahead of any answer, which a grammar would bar
     reasoning_budget: int | None = None
 
     @property
@@ -59,16 +62,29 @@ class ValidRequest(Struct, frozen=True, kw_only=True):
         return self.toolset is not None and self.toolset.mode == "required"
 
     @property
-    def constraint(self) -> Constraint | None:
-        """One of the kind that the answer is sure to need from its engine."""
+    def is_constrained(self) -> bool:
+        """Whether the answer has to end under a grammar: that of its content, or that of a forced call."""
+        return self.forces_calls or self.content_constraint is not None
+
+    @property
+    def constraint_for_routing(self) -> Constraint | None:
+        """A constraint of the kind that the answer will need, so that it starts on a replica which enforces that kind.
+
+        For forced calls it is the empty schema, since the tool is not chosen yet.
+        """
         if self.forces_calls:
             return Constraint("json_schema", "{}")
         return self.content_constraint.enforced if self.content_constraint else None
 
     @property
     def is_steered(self) -> bool:
-        is_constrained = self.content_constraint is not None or bool(self.tool_constraints)
-        return is_constrained or self.min_tokens > 0 or self.reasoning_budget is not None
+        """Whether the answer may take several phases."""
+        return (
+            self.is_constrained
+            or bool(self.tool_constraints)
+            or self.min_tokens > 0
+            or self.reasoning_budget is not None
+        )
 
     @property
     def may_interrupt(self) -> bool:
@@ -100,17 +116,17 @@ def validate(request: Request, context: Context) -> ValidRequest:
     stop_ids = _stop_ids(request, model, is_constrained=is_constrained)
     prompts = _prompts(request, context)
     prompt_entries = _prompt_entries(request, prompts)
-    open_ended = _is_open_ended(request, context, max(len(prompt.ids) for prompt in prompts))
+    open_ended = _check_answer_length(request, context, max(len(prompt.ids) for prompt in prompts))
     # A turn of forced calls has no content to constrain.
     constraints = settle_constraints(None if forces_calls else request.constraint, _constrained_tools(toolset), context)
 
     text = prompts[0].text
     may_think = chat is not None and _may_think(model, text, is_constrained=is_constrained)
-    thinking = may_think and model.format.reasoning.opened_by(text)
+    starts_in_thought = may_think and model.format.reasoning.opened_by(text)
     # Where the template opens a block whatever it is told, closing that at once is the only way to turn thinking off.
-    must_close_block = thinking and chat is not None and chat.reasoning_effort == "none"
+    must_close_block = starts_in_thought and chat is not None and chat.reasoning_effort == "none"
     starts_a_turn = chat is not None and not chat.continue_final_message
-    opens_answer = is_constrained and starts_a_turn and bool(model.format.lead_to_answer(text, thought=False))
+    needs_answer_marker = is_constrained and starts_a_turn and bool(model.format.lead_to_answer(text, thought=False))
 
     return ValidRequest(
         prompts=prompts,
@@ -122,7 +138,7 @@ def validate(request: Request, context: Context) -> ValidRequest:
         stop_strings=[] if is_constrained else [stop for stop in request.stop if stop],
         open_ended=open_ended,
         min_tokens=request.min_tokens,
-        every_entry=model.settings.rollouts and request.token_ids,
+        scores_every_token=model.settings.rollouts and request.token_ids,
         keeps_stop_string=request.keeps_stop_string,
         hides_control_tokens=request.hides_control_tokens,
         content_constraint=constraints.content,
@@ -131,24 +147,27 @@ def validate(request: Request, context: Context) -> ValidRequest:
         toolset=toolset,
         earlier_calls=sum(len(message.tool_calls) for message in chat.messages) if chat and toolset else 0,
         may_think=may_think,
-        thinking=thinking,
-        opens_answer=opens_answer,
+        starts_in_thought=starts_in_thought,
+        needs_answer_marker=needs_answer_marker,
         reasoning_budget=0 if must_close_block else request.reasoning_budget,
     )
 
 
 def _may_think(model: ServedModel, prompt: str, *, is_constrained: bool) -> bool:
-    """Whether to look for a block. Ahead of a constraint that costs a round trip, so one has to be likely."""
+    """Whether to look for a block of reasoning at the start of the answer.
+
+    Before a constrained answer, looking costs an extra request to the engine, so the model must be likely to think.
+    """
     return model.settings.reasoning and (not is_constrained or model.format.expects_reasoning(prompt))
 
 
 def _with_images(names: Mapping[str, str]) -> Mapping[str, str]:
-    """Has an engine's refusal of an image, which does not say which, name the messages."""
+    """Adds a field name, so that the client's messages are blamed if an engine rejects an image."""
     return {**names, "images": names.get("messages", "messages")}
 
 
 def _stop_ids(request: Request, model: ServedModel, *, is_constrained: bool) -> frozenset[int]:
-    """The ids that end an answer. A constraint decides where that is, so the client's own do not count under one."""
+    """The ids that end an answer. A constraint decides where that is, so under one `stop_token_ids` is not used."""
     if isinstance(request.input, Chat):
         end_ids = model.format.end_ids
     elif request.suffix:
@@ -165,13 +184,13 @@ def _stop_ids(request: Request, model: ServedModel, *, is_constrained: bool) -> 
 
 def _prompts(request: Request, context: Context) -> list[Prompt]:
     model = context.model
-    last = _prompt_limit(request, model)
+    keep_last = _prompt_limit(request, model)
     if isinstance(request.input, Chat):
         chat = request.input
         if not chat.is_all_text:
-            _check_fits_images(request)
+            _refuse_what_images_rule_out(request)
         history = History(context, chat, request.stop) if model.settings.rollouts else None
-        return [make_prompt(context, chat, history=history, echo=request.echo, last=last)]
+        return [make_prompt(context, chat, history=history, echo=request.echo, keep_last=keep_last)]
 
     choices = len(request.input) * request.n
     if choices > MAX_PROMPTS:
@@ -180,7 +199,9 @@ def _prompts(request: Request, context: Context) -> list[Prompt]:
     if suffix := request.suffix:
         inputs = (with_suffix(model, each, suffix) for each in request.input)
     prompts = (
-        make_prompt(context, each, add_special_tokens=request.add_special_tokens, echo=request.echo, last=last)
+        make_prompt(
+            context, each, add_special_tokens=request.add_special_tokens, echo=request.echo, keep_last=keep_last
+        )
         for each in inputs
     )
     return make_batch(prompts, "prompt")
@@ -188,13 +209,17 @@ def _prompts(request: Request, context: Context) -> list[Prompt]:
 
 def _prompt_limit(request: Request, model: ServedModel) -> int | None:
     """How many tokens of a prompt to keep, if the client has asked to have it cut."""
-    if request.prompt_limit != -1:
+    if request.prompt_limit != _AS_MANY_AS_FIT:
         return request.prompt_limit
     context_length = model.fleet.context_length
-    return max(1, context_length - (request.max_tokens or 1)) if context_length else None
+    if context_length is None:  # no engine has been reached yet
+        return None
+    answer_tokens = request.max_tokens or 1
+    check_room(model, 1, answer_tokens, "max_tokens")  # otherwise none of the prompt would be left
+    return context_length - answer_tokens
 
 
-def _check_fits_images(request: Request) -> None:
+def _refuse_what_images_rule_out(request: Request) -> None:
     if request.echo or request.prompt_logprobs is not None:
         raise bad_field("prompt_logprobs", "cannot be combined with images: use /v1/likelihoods", code="unsupported")
     if request.prompt_limit:
@@ -210,8 +235,8 @@ def _prompt_entries(request: Request, prompts: Sequence[Prompt]) -> int:
     return entries
 
 
-def _is_open_ended(request: Request, context: Context, prompt_tokens: int) -> bool:
-    """Whether the answer's length is to be clipped to the context. Raises if it must not be, and does not fit."""
+def _check_answer_length(request: Request, context: Context, prompt_tokens: int) -> bool:
+    """Checks that the answer has room in the context, and returns whether to clip `max_tokens` to that room."""
     model = context.model
     if request.max_tokens is not None and request.min_tokens > request.max_tokens:
         raise bad_field("min_tokens", f"is above the token limit of {request.max_tokens}")
@@ -219,7 +244,8 @@ def _is_open_ended(request: Request, context: Context, prompt_tokens: int) -> bo
         check_room(model, prompt_tokens, max(1, request.min_tokens), "messages")
         return True
     room = (model.fleet.context_length or 0) - prompt_tokens
-    if request.max_tokens > room >= max(LEAST_ROOM, request.min_tokens):
+    has_useful_room = room >= max(LEAST_ROOM, request.min_tokens)
+    if request.max_tokens > room and has_useful_room:
         context.adjustments.add("max_tokens", "max_tokens", f"is above the {room} tokens that the context has room for")
         return True
     check_room(model, prompt_tokens, request.max_tokens, "max_tokens")

@@ -24,12 +24,12 @@ def make_prompt(
     history: History | None = None,  # of a chat, whose earlier answers then keep the ids that were generated
     add_special_tokens: bool = True,  # to text; a chat has those of its template
     echo: bool = False,  # the reply repeats it, and needs each token's offset
-    last: int | None = None,  # only this many tokens at its end are kept
+    keep_last: int | None = None,  # only this many tokens at its end are kept
     counting: bool = False,  # it is only to be counted or shown, so it may be empty or overflow the context
 ) -> Prompt:
     """Renders, tokenizes and checks one input. A chat's attachments must have been resolved."""
     model = context.model
-    may_overflow = counting or bool(last)
+    may_overflow = counting or bool(keep_last)
     if isinstance(given, Chat):
         param = "messages"
         prompt = _of_chat(context, given, history, may_overflow=may_overflow)
@@ -37,8 +37,8 @@ def make_prompt(
         param = "prompt"
         prompt = _of_text_or_ids(model, given, param, add_special_tokens, context.cache_salt, may_overflow=may_overflow)
 
-    if last and len(prompt.ids) > last:
-        prompt = _end_of(prompt, last, model)
+    if keep_last and len(prompt.ids) > keep_last:
+        prompt = _end_of(prompt, keep_last, model)
     if not counting:
         _check_length(prompt, model, param)
     return _with_offsets(prompt, model) if echo else prompt

@@ -70,7 +70,7 @@ class Responder:
         except (ClientGoneError, asyncio.CancelledError):
             record.status = CLIENT_LEFT
         finally:
-            self._reply.close()
+            self._reply.stop_watching()
             record.ended = time.monotonic()
             record.adjustments = summarize(self._adjustments, self._prepared.field_names if self._prepared else {})
             self._gateway.finished(record)
@@ -167,7 +167,7 @@ class Responder:
                 data = await caller.offload(write, event) if is_large else write(event)
                 if data:
                     if not reply.takes_events:
-                        await reply.make_room()
+                        await reply.get_ready_for_events()
                     reply.write_events(notices.added_to(data))
         return await stream.closing()
 

@@ -1,4 +1,7 @@
-"""The config that the workers have in force, for a worker that replaces one. The file on disk may be a bad one."""
+"""The config that the workers have in force, for a new worker that replaces a dead one.
+
+The config file on disk may have been rejected meanwhile, so the new worker cannot start from that.
+"""
 
 import fcntl
 import os
@@ -10,7 +13,7 @@ from contextlib import contextmanager
 from msgspec import Struct
 
 from tokenway.gateway.config import Config
-from tokenway.gateway.config.withdrawals import Entry
+from tokenway.gateway.config.withdrawals import WrittenKey
 from tokenway.gateway.core import ModelSettings
 
 
@@ -19,14 +22,16 @@ class InForce(Struct, frozen=True):
 
     config: Config
     models: Sequence[ModelSettings]  # those that did open
-    requires_key: bool  # also once every key has been revoked
-    key_entries: Sequence[Entry] = ()  # the keys as the file wrote them, to tell what a faulty file withdraws
+    requires_key: bool  # it stays true even after every key has been revoked, so that the server never opens
+    # The keys as the config file wrote them. A file that is rejected still revokes the keys that it no longer has,
+    # and those are found by comparing it with these.
+    written_keys: Sequence[WrittenKey] = ()
 
 
 class LastGood:
-    """The latest `InForce` that any worker has saved, in a file that they share by being forked.
+    """The latest `InForce` that any worker has saved, in a temporary file. Make it before the workers are forked.
 
-    The file has no name, so the secrets in it are as safe as the processes' own memory.
+    It has the config's secrets. The temporary file has no name, so no other process can open it by a path.
     """
 
     def __init__(self) -> None:
@@ -34,7 +39,9 @@ class LastGood:
 
     def save(self, in_force: InForce) -> None:
         with self._locked() as descriptor:
-            os.pwrite(descriptor, pickle.dumps(in_force), 0)  # a pickle knows its own end
+            data = pickle.dumps(in_force)
+            os.pwrite(descriptor, data, 0)
+            os.ftruncate(descriptor, len(data))
 
     def load(self) -> InForce | None:
         """Gives what was saved last, or None before the first reload."""

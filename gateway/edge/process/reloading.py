@@ -93,7 +93,7 @@ class Reloader:
             gateway = self._gateway
             models = [model.settings for model in gateway.catalog.models.values()]
             requires_key = not gateway.access.keyring.is_open
-            self._last_good.save(InForce(gateway.config, models, requires_key, self._file.key_entries))
+            self._last_good.save(InForce(gateway.config, models, requires_key, self._file.written_keys))
 
 
 def _if_bug(error: BaseException) -> BaseException | None:

@@ -59,7 +59,7 @@ async def _run(
     inherited = last_good.load() if last_good else None
     start = inherited or InForce(config, config.models, requires_key=bool(config.keys))
     if file and inherited:
-        file.key_entries = inherited.key_entries
+        file.written_keys = inherited.written_keys
 
     keeper = KeeperLink(*await asyncio.open_connection(sock=sockets.keeper)) if sockets.keeper else None
     gateway = Gateway(replace(start.config, server=config.server), keeper, requires_key=start.requires_key)

@@ -68,6 +68,9 @@ class ReplyTransport(asyncio.WriteTransport):
         self.on_departure = on_departure
         self._flow.resume_reading()  # uvicorn pauses on a large body, and a socket that is not read shows no close
 
+    def unwatch(self) -> None:
+        self.on_departure = None
+
     def write_chunk(self, data: bytes) -> None:
         """Adds to a stream whose head has been written. `data` must not be empty, which would end it.
 

@@ -13,19 +13,20 @@ from tokenway.gateway.edge.telemetry.series import CheckpointSeries, KeySeries, 
 from tokenway.gateway.fleet import Fleet, Observer, ReplicaStatus
 
 SAMPLE_SECONDS = 0.2
-GONE = -1  # as `model_up`, it keeps a model that a reload removed off the page
+GONE = -1  # the `model_up` of a model that a reload has removed. `exposition.py` leaves such a series out of /metrics
+_SHORTEST_WAIT = WAITS[0]  # the lowest bucket of the histogram
 _REASONS = {408: "body_timeout", 500: "internal"}  # for errors without a code
 
 
 class Metrics(Observer):
-    """The metrics of one process. It counts each finished request and each event in a fleet, and samples the gauges."""
+    """The metrics of one process. It counts finished requests and what fleets report, and samples the gauges."""
 
     def __init__(self, catalog: Callable[[], Catalog]) -> None:
         """`catalog` gives the models to sample. The catalog is made later, since it has this as its observer."""
         self._catalog = catalog
         self._instruments = instruments = Instruments()
         self.registry = instruments.registry
-        # Each of these gives the series that have some labels, and makes them on first use.
+        # These four make the series for some label values, and are memoised by those values.
         self._model = cache(partial(ModelSeries, instruments))
         self._route = cache(partial(RouteSeries, instruments))
         self._key = cache(partial(KeySeries, instruments))
@@ -35,7 +36,7 @@ class Metrics(Observer):
         self._cpu_seconds = 0.0
         self._reloads = {True: instruments.reloads.labels("ok"), False: instruments.reloads.labels("rejected")}
         instruments.config_valid.set(1)
-        instruments.workers.set(1)
+        instruments.workers.set(1)  # a scrape adds up the workers' gauges
 
     def finished(self, record: Record) -> None:
         self._count_outcome(record)
@@ -48,10 +49,12 @@ class Metrics(Observer):
         self._replica(model, replica).requests.inc()
 
     def retried(self, model: str, replica: str) -> None:
+        """The replica failed before the first token."""
         self._model(model).retries.inc()
         self._replica(model, replica).count_failure()
 
     def failed_over(self, model: str, replica: str) -> None:
+        """The replica failed in mid-answer."""
         self._model(model).failovers.inc()
         self._replica(model, replica).count_failure()
 
@@ -104,7 +107,7 @@ class Metrics(Observer):
         usage = record.usage
         if not usage.prompt_tokens:
             return
-        tokens = self._key(record.model, record.key)
+        tokens = self._key(record.model or "", record.key)
         if record.outcome == "ok":
             tokens.prompt.inc(usage.prompt_tokens)
             tokens.cached.inc(usage.cached_tokens)
@@ -116,38 +119,39 @@ class Metrics(Observer):
     def _count_times(self, record: Record, model: str) -> None:
         series = self._model(model)
         placement = record.placement
-        if placement.replica or placement.queue_seconds > WAITS[0]:  # an instant refusal would flatter the queue
+        # A request that was refused at once did not queue, and counting it would make the waits look shorter.
+        if placement.replica or placement.queue_seconds > _SHORTEST_WAIT:
             series.queue_wait.observe(placement.queue_seconds)
         if record.first_token is None:
             return
         seconds_to_first_token = record.first_token - record.started
-        series.first_token.observe(seconds_to_first_token)
+        series.first_token.observe(seconds_to_first_token)  # as the client saw it, with the queue
         if record.outcome != "ok" or not record.finishes:
             return
 
-        makers = self._makers_of(record, model)
-        for maker in makers:
-            maker.first_token.observe(seconds_to_first_token - placement.queue_seconds)
+        sources = self._sources_of(record, model)
+        for source in sources:
+            source.first_token.observe(seconds_to_first_token - placement.queue_seconds)  # the engine's own time
         later_tokens = record.usage.completion_tokens / len(record.finishes) - 1  # of each choice
         if later_tokens > 0:
-            pace = (record.ended - record.first_token) / later_tokens
-            series.pace.observe(pace)
-            for maker in makers:
-                maker.pace.observe(pace)
+            seconds_per_token = (record.ended - record.first_token) / later_tokens
+            series.pace.observe(seconds_per_token)
+            for source in sources:
+                source.pace.observe(seconds_per_token)
 
-    def _makers_of(self, record: Record, model: str) -> list[ReplicaSeries | CheckpointSeries]:
+    def _sources_of(self, record: Record, model: str) -> list[ReplicaSeries | CheckpointSeries]:
         """The series of the replica and the checkpoint that a request's times say something about.
 
         There are none unless it had one choice, and that ran on one replica.
         """
         placement = record.placement
-        makers: list[ReplicaSeries | CheckpointSeries] = []
+        sources: list[ReplicaSeries | CheckpointSeries] = []
         if len(record.finishes) == 1 and not placement.failovers:
             if replica := self._replicas.get((model, placement.replica or "")):
-                makers.append(replica)
+                sources.append(replica)
             if placement.checkpoint:
-                makers.append(self._checkpoint(model, placement.checkpoint))
-        return makers
+                sources.append(self._checkpoint(model, placement.checkpoint))
+        return sources
 
     def _replica(self, model: str, name: str) -> ReplicaSeries:
         if (model, name) not in self._replicas:
@@ -165,7 +169,7 @@ class Metrics(Observer):
         self._sampled_models = names
 
     def _sample_replicas(self, fleets: Sequence[Fleet]) -> None:
-        # A replica that drains may have a successor of its name. Their loads add up, and the rest is the new one's.
+        # A removed replica that is still draining may share its name with the one that replaced it. Their loads add up.
         namesakes: defaultdict[tuple[str, str], list[ReplicaStatus]] = defaultdict(list)
         for fleet in fleets:
             for status in fleet.status():
@@ -174,6 +178,6 @@ class Metrics(Observer):
             self._replicas.pop(gone).remove()
         for (model, name), statuses in namesakes.items():
             series = self._replica(model, name)
-            newest = statuses[0]
+            newest = statuses[0]  # removed fleets and removed replicas are listed last
             series.show(newest, running=sum(status.running for status in statuses))
             series.checkpoint = self._checkpoint(model, newest.checkpoint) if newest.checkpoint else None

@@ -1,5 +1,6 @@
 """What is known about one request once it is over. Logs, metrics and traces are all made from this."""
 
+import time
 from collections.abc import Sequence
 from typing import Literal
 
@@ -12,24 +13,24 @@ from tokenway.gateway.schema import Request, Usage
 
 Outcome = Literal["ok", "refused", "error", "cancelled"]
 CLIENT_LEFT = 499  # as a status, after nginx
-MOST_ATTEMPTS = 64  # that are told of one request. A large batch has thousands
+MOST_ATTEMPTS = 64  # the most that are reported for a request. One with many prompts has thousands
 _LONGEST_USER = 256
 
 
 class AttemptRecord(Struct, frozen=True):
     """One stay of one choice on one replica."""
 
-    choice: int  # or the candidate, or 0 for a batch
+    choice: int  # its index. For /v1/likelihoods that of the candidate, and 0 for embedding and reranking
     replica: str
     began: float
     ended: float
-    cause: str | None  # of its failure, in fixed words
+    cause: str | None  # why it failed, if it did: one of a closed set of strings, with no address or prompt
 
 
 class Record(Struct, kw_only=True):
-    """One request. Only `request_id`, `user`, `request` and the causes of `adjustments` have a client's text."""
+    """One request. Only `request_id`, `user`, `request` and the causes of `adjustments` can have a client's text."""
 
-    request_id: str
+    request_id: str  # the client's own `x-request-id`, or else one that the gateway made
     route: str
     reply_id: str | None = None  # the `id` in its reply's body
     trace_id: str | None = None
@@ -37,7 +38,7 @@ class Record(Struct, kw_only=True):
     user: str | None = None  # the client's name for its end user
     model: str | None = None  # its configured name, never an alias
     request: Request | None = None
-    is_poll: bool = False  # an answered request for the status
+    is_poll: bool = False  # a successful GET /status, which is neither logged nor counted
 
     # Times are from time.monotonic.
     started: float
@@ -48,12 +49,12 @@ class Record(Struct, kw_only=True):
     code: str | None = None
     usage: Usage = field(default_factory=Usage)  # what was spent, whatever the outcome
     finishes: Sequence[str] = ()  # of the choices that finished
-    placement: Placement = Placement()
+    placement: Placement = Placement()  # the attempts in brief: the last replica, the wait, the failovers
     attempts: Sequence[AttemptRecord] = ()
     adjustments: Sequence[Adjustment] = ()
 
     def note_user(self, user: object) -> None:
-        if isinstance(user, str | int):
+        if type(user) in (str, int):
             self.user = str(user)[:_LONGEST_USER]
 
     def note(self, work: Work) -> None:
@@ -83,6 +84,6 @@ def _attempts_of(leases: Sequence[Lease]) -> list[AttemptRecord]:
         records = troubled if any(attempt.failure for attempt in lease.attempts) else smooth
         for attempt in lease.attempts:
             cause = attempt.failure.cause if attempt.failure else None
-            ended = attempt.ended or attempt.began
+            ended = attempt.ended or time.monotonic()  # it is still open if the request was cancelled a moment ago
             records.append(AttemptRecord(choice, attempt.replica.name, attempt.began, ended, cause))
     return [*troubled, *smooth][:MOST_ATTEMPTS]

@@ -88,6 +88,11 @@ async def test_a_prompt_is_cut_to_its_end_on_request(monkeypatch):
     assert [it.requests[0].prompt for it in (cut, fitted)] == [whole.requests[0].prompt[-n:] for n in (5, 12)]
 
 
+async def test_a_prompt_is_not_cut_to_nothing_for_an_answer_that_cannot_fit(monkeypatch):
+    with pytest.raises(ContextLengthError, match="max_tokens"):
+        await ask(monkeypatch, Engine("a", context_length=4096), truncate_prompt_tokens=-1, max_tokens=8000)
+
+
 async def test_a_cap_above_the_room_becomes_the_room_unless_little_is_left(monkeypatch):
     _, kinds = await ask(monkeypatch, engine := Engine("a", context_length=4096), max_tokens=32_000)
     assert (len(engine.requests[0].prompt) + engine.requests[0].max_tokens, kinds) == (4096, ["max_tokens"])
