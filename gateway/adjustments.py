@@ -1,7 +1,7 @@
 """Where a request cannot be honoured exactly, and its client still gets the answer that it is after."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from msgspec import Struct
@@ -41,18 +41,12 @@ class Adjustments:
 
     def __init__(self, *, strict: bool = False) -> None:
         self._strict = strict
-        self._made: list[Adjustment] = []
-
-    def __len__(self) -> int:
-        return len(self._made)
-
-    def __iter__(self) -> Iterator[Adjustment]:
-        return iter(self._made)
+        self.made: list[Adjustment] = []
 
     def add(self, field: str, kind: Kind, cause: str) -> None:
         if self._strict:
             raise bad_field(field, cause, code="unsupported")
-        self._made.append(Adjustment(field, kind, cause))
+        self.made.append(Adjustment(field, kind, cause))
 
     def extend(self, adjustments: Iterable[Adjustment]) -> None:
         for each in adjustments:

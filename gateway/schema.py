@@ -1,9 +1,10 @@
 """A request in the gateway's own terms. Every dialect decodes to these."""
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, to_builtins
 
 from tokenway.backends import Constraint, Image, Score
 
@@ -84,10 +85,10 @@ class Chat(Struct, frozen=True):
 
     @property
     def is_all_text(self) -> bool:
-        return not any(message.parts for message in self.messages)
+        return not any(map(attrgetter("parts"), self.messages))
 
 
-class SamplingChoices(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class SamplingChoices(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     """What the client chose. None leaves a setting to the model's defaults."""
 
     temperature: Temperature | None = None
@@ -97,6 +98,11 @@ class SamplingChoices(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
     repetition_penalty: Repetition | None = None
+
+    def given(self) -> dict[str, Any]:
+        """The settings that are not None."""
+        settings: dict[str, Any] = to_builtins(self)
+        return settings
 
 
 class Request(Struct, frozen=True, kw_only=True):

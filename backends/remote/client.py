@@ -4,6 +4,7 @@ Every token is read through this, at about 0.7 of aiohttp's CPU and an eighth of
 """
 
 import asyncio
+import re
 import socket
 import ssl
 from collections import deque
@@ -24,6 +25,7 @@ from tokenway.backends.remote.connection import Connection
 IDLE_SECONDS = 4.0
 MAX_REPLY_BYTES = 256 << 20
 MAX_EVENT_BYTES = 32 << 20
+_DATA_LINE = re.compile(rb"^data:(.*)", re.MULTILINE)
 
 
 class Client:
@@ -193,10 +195,8 @@ class EventSplitter:
         self._rest = b""
 
     def feed(self, data: bytes) -> list[bytes]:
-        if not self._rest and data.find(b"\n") == len(data) - 2 and data[:5] == b"data:" and data[-2:] == b"\n\n":
-            return [data[5:-2]]  # one whole event, as most reads are
-        lines = (self._rest + data).split(b"\n")
-        self._rest = lines.pop()
+        """Gives the data of each event whose line is complete by now."""
+        lines, _, self._rest = (self._rest + data).rpartition(b"\n")
         if len(self._rest) > MAX_EVENT_BYTES:
             raise EngineError(f"the engine sent an event longer than {MAX_EVENT_BYTES} bytes")
-        return [line[5:] for line in lines if line[:5] == b"data:"]
+        return _DATA_LINE.findall(lines)

@@ -9,9 +9,15 @@ spec:
       rules:
         - record: model:tokenway_requests:rate5m
           expr: sum by (namespace, model) (rate(tokenway_requests_total[5m]))
+        # A client chooses its schema, and no engine's grammar is right for all, so broken answers have their own alert.
+        - record: model:tokenway_broken_answers:rate5m
+          expr: sum by (namespace, model) (rate(tokenway_errors_total{reason="constraint_not_enforced"}[5m]))
         - record: model:tokenway_errors:ratio5m
           expr: |
-            sum by (namespace, model) (rate(tokenway_requests_total{outcome="error"}[5m]))
+            (
+              sum by (namespace, model) (rate(tokenway_requests_total{outcome="error"}[5m]))
+              - (model:tokenway_broken_answers:rate5m or 0 * model:tokenway_requests:rate5m)
+            )
             / sum by (namespace, model) (rate(tokenway_requests_total{outcome=~"ok|error"}[5m]))
         - record: model:tokenway_time_to_first_token_seconds:p95
           expr: histogram_quantile(0.95, sum by (namespace, model, le) (rate(tokenway_time_to_first_token_seconds_bucket[5m])))
@@ -44,6 +50,13 @@ spec:
           annotations:
             summary: "Over 2% of the requests for {{ $labels.model }} fail."
             action: Find the reason on the overview dashboard, and the failing engine on the replicas dashboard.
+        - alert: TokenwayBrokenAnswers
+          expr: model:tokenway_broken_answers:rate5m / model:tokenway_requests:rate5m > 0.02
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: "Over 2% of the answers of {{ $labels.model }} break a schema that their engine was to enforce."
+            action: Find the key and the replica in the log. If it is every key, check the engine's grammar settings.
         - alert: TokenwayReplicaDown
           expr: |
             min by (namespace, model, replica) (tokenway_replica_up) == 0

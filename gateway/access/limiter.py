@@ -46,8 +46,6 @@ class Limiter:
 
     async def admit(self, key: KeySettings) -> "Grant":
         """Counts one request, and takes one of the key's permits to run. Raises LimitReachedError."""
-        if not (key.requests_per_minute or key.tokens_per_minute or key.max_concurrency):
-            return Grant(None, key, request="")
         grant = Grant(self, key, request=secrets.token_hex(12))
         try:
             await grant.pay(Charge(request=grant.request, permit="take"))
@@ -95,9 +93,9 @@ class Limiter:
 
 
 class Grant:
-    """One admitted request. It must be released, once. For a key without limits it has no limiter, and does nothing."""
+    """One admitted request. It must be released, once."""
 
-    def __init__(self, limiter: Limiter | None, key: KeySettings, request: str) -> None:
+    def __init__(self, limiter: Limiter, key: KeySettings, request: str) -> None:
         self.allowances: list[Allowance] = []  # as of the last charge
         self.request = request  # its name in the ledgers
         self._limiter = limiter
@@ -117,13 +115,11 @@ class Grant:
 
     async def release(self, tokens_used: int) -> None:
         """Frees the permit, and charges or refunds the difference from what was reserved."""
-        if self._limiter:
-            charge = Charge(request=self.request, permit="free", tokens=tokens_used - self._reserved)
-            await self._limiter.settle(self._key, charge)
+        charge = Charge(request=self.request, permit="free", tokens=tokens_used - self._reserved)
+        await self._limiter.settle(self._key, charge)
 
     async def pay(self, charge: Charge) -> None:
         """Makes a charge, and notes what is left. Raises LimitReachedError."""
-        assert self._limiter is not None
         key = self._key
         balance = await self._limiter.charge(key, charge)
         self.allowances = _allowances(key, balance)

@@ -31,6 +31,10 @@ class KeySettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         return f"KeySettings(name={self.name!r})"
 
     @property
+    def has_limits(self) -> bool:
+        return bool(self.requests_per_minute or self.tokens_per_minute or self.max_concurrency)
+
+    @property
     def digest(self) -> bytes:
         """The SHA-256 of its secret, however the config gives that."""
         return bytes.fromhex(self.sha256) if self.sha256 else digest_of((self.key or "").strip())

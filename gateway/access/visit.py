@@ -26,7 +26,7 @@ class Visit:
         self.model: str | None = None  # the door names it here, once it is known
         self.revocation: ApiError | None = None
         self._limiter = limiter
-        self._grant: Grant | None = None
+        self._grant: Grant | None = None  # once it is admitted, if its key has limits
         self._on_revocation = on_revocation
 
     @property
@@ -36,12 +36,13 @@ class Visit:
 
     async def admit(self) -> None:
         """Counts the request against the key's limits. Raises LimitReachedError."""
-        self._grant = await self._limiter.admit(self.identity.key)
+        if self.identity.key.has_limits:
+            self._grant = await self._limiter.admit(self.identity.key)
 
     async def reserve(self, tokens: int) -> None:
         """Charges the tokens that the request is sure to cost. Raises LimitReachedError."""
-        assert self._grant
-        await self._grant.reserve(tokens)
+        if self._grant:
+            await self._grant.reserve(tokens)
 
     async def settle(self, tokens_used: int) -> None:
         """Charges what the request did cost, and lets the key start another."""

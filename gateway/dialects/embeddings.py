@@ -1,13 +1,14 @@
 """/v1/embeddings."""
 
 from base64 import b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from struct import pack
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from tokenway.gateway.dialects.shared.decoding import Refusing, raw_prompts
+from tokenway.gateway.dialects.shared.decoding import raw_prompts
+from tokenway.gateway.dialects.shared.unsupported import Refused
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.limits import MAX_PROMPTS
 
@@ -28,13 +29,12 @@ class EmbeddingsReply(Struct, tag_field="object", tag="list"):
     usage: EmbeddingsUsage
 
 
-class Truncating(Refusing, kw_only=True):
+class Truncating(Struct, kw_only=True):
     """vLLM's way to have inputs cut."""
 
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=2**31)] | None = None
-    truncation_side: Any = None
 
-    REFUSED: ClassVar[Mapping[str, tuple[object, str]]] = {
+    REFUSED: ClassVar[Refused] = {
         "truncation_side": ("right", "`truncate_prompt_tokens` keeps the start of each text"),
     }
 
@@ -52,7 +52,6 @@ class EmbeddingsBody(Truncating, kw_only=True):
     user: Any = None  # the client's name for its end user, which goes into the log
 
     def inputs(self) -> Sequence[str | Sequence[int]]:
-        self.refuse_unsupported()
         return raw_prompts(self.input, "input", MAX_PROMPTS)
 
     def reply(self, model: str, vectors: Sequence[list[float]], tokens: int) -> EmbeddingsReply:

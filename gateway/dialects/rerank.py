@@ -1,11 +1,12 @@
 """/v1/rerank, in the shape that vLLM, Jina and Cohere share."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar
+from collections.abc import Sequence
+from typing import Annotated, ClassVar
 
 from msgspec import Meta, Struct
 
 from tokenway.gateway.dialects.embeddings import EmbeddingsUsage, Truncating
+from tokenway.gateway.dialects.shared.unsupported import Refused
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.limits import MAX_PROMPTS
 
@@ -38,13 +39,8 @@ class RerankBody(Truncating, kw_only=True):
     max_tokens_per_query: Count | None = None
     max_tokens_per_doc: Count | None = None
     use_activation: bool | None = None
-    instruction: Any = None
-    chat_template_kwargs: Any = None
-    rank_fields: Any = None
-    max_chunks_per_doc: Any = None
-    return_embeddings: Any = None
 
-    REFUSED: ClassVar[Mapping[str, tuple[object, str]]] = {
+    REFUSED: ClassVar[Refused] = {
         **Truncating.REFUSED,
         "instruction": ("", "a cross-encoder has no template, so write it into `query`"),
         "chat_template_kwargs": ({}, "a cross-encoder has no template"),
@@ -54,7 +50,6 @@ class RerankBody(Truncating, kw_only=True):
     }
 
     def texts(self) -> list[str]:
-        self.refuse_unsupported()
         if not self.query.strip():
             raise bad_field("query", "is empty, so there is nothing to rank by")
         documents = [self.documents] if isinstance(self.documents, str) else self.documents

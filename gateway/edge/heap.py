@@ -1,47 +1,50 @@
-"""The heap while large requests come, and after them."""
+"""Keeps large requests from stopping every stream, and from leaving the process near its peak of memory."""
 
 import asyncio
 import ctypes
 import gc
 
-LARGE_BYTES = 2**20  # held by one request
+LARGE_BYTES = 2**20  # taken by one request
 _QUIET_SECONDS = 3.0
-_RARER = 100
-_YOUNG_OBJECTS = 10_000
+_RARER = 100  # how many times rarer full collections are, while large requests come
 _LIBC = ctypes.CDLL(None)
-_M_ARENA_MAX = -8
+_IS_GLIBC = hasattr(_LIBC, "malloc_trim")
+_M_ARENA_MAX = -8  # from malloc.h
 
 
 def use_one_malloc_arena() -> None:
-    """glibc gives each thread its own, and cannot trim their ends. An in-process engine's threads do need theirs."""
-    if hasattr(_LIBC, "malloc_trim"):
+    """Has all threads allocate from one arena. glibc would give each its own, whose end it cannot give back.
+
+    It is not for a process with an embedded engine, whose threads would then wait for each other.
+    """
+    if _IS_GLIBC:
         _LIBC.mallopt(_M_ARENA_MAX, 1)
 
 
-def collect_less_often() -> None:
-    """Requests make next to no cycles, so a collection only walks what those in flight are about to free."""
-    gc.freeze()  # what start-up made lives for good
-    gc.set_threshold(_YOUNG_OBJECTS)
-
-
 class Heap:
+    """Puts off full garbage collections while large requests come, and tidies up once they have stopped."""
+
     def __init__(self) -> None:
-        self._littered = asyncio.Event()
+        self._has_had_large_request = asyncio.Event()
 
     def freed(self, size: int) -> None:
+        """Takes note that a request of this size has ended."""
         if size > LARGE_BYTES:
-            self._littered.set()
+            self._has_had_large_request.set()
 
     async def keep_tidy(self) -> None:
+        """Runs for ever."""
         young, middle, full = gc.get_threshold()
-        trim = getattr(_LIBC, "malloc_trim", None)  # only glibc has it, and needs it
-        while await self._littered.wait():
-            # Each large request would set off full collections, which stop every stream while they walk the others.
+        while await self._has_had_large_request.wait():
+            # Each large request would set off full collections, which stop every stream while they walk the heap.
             gc.set_threshold(young, middle, full * _RARER)
-            while self._littered.is_set():
-                self._littered.clear()
-                await asyncio.sleep(_QUIET_SECONDS)
+            await self._wait_for_quiet()
             gc.set_threshold(young, middle, full)
             gc.collect()
-            if trim:  # or a pod would stay near its peak
-                await asyncio.to_thread(trim, 0)
+            if _IS_GLIBC:
+                await asyncio.to_thread(_LIBC.malloc_trim, 0)  # gives free pages back to the kernel
+
+    async def _wait_for_quiet(self) -> None:
+        while self._has_had_large_request.is_set():
+            self._has_had_large_request.clear()
+            await asyncio.sleep(_QUIET_SECONDS)

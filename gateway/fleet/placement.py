@@ -1,6 +1,6 @@
 """Where a request ran, in brief."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -16,16 +16,19 @@ class Placement(Struct, frozen=True):
     checkpoint: str = ""  # the `checkpoint_label` that its choices ended on, if that is the same for all
 
     @classmethod
-    def of(cls, leases: Iterable[Lease]) -> "Placement":
+    def of(cls, leases: Sequence[Lease]) -> "Placement":
         replica = None
         queue_seconds = 0.0
         failovers = 0
-        checkpoints = set()
         for lease in leases:
             queue_seconds = max(queue_seconds, lease.longest_wait)
             for attempt in lease.attempts:
+                replica = attempt.replica.name
                 failovers += attempt.is_failover
-            if lease.attempts:
-                replica = lease.attempts[-1].replica.name
-                checkpoints.add(lease.attempts[-1].checkpoint)
-        return cls(replica, queue_seconds, failovers, checkpoints.pop() if len(checkpoints) == 1 else "")
+        return cls(replica, queue_seconds, failovers, common_checkpoint(leases))
+
+
+def common_checkpoint(leases: Sequence[Lease]) -> str:
+    """The label of the checkpoint that all the choices ended on. It is empty if they ended on several."""
+    checkpoints = {lease.attempts[-1].checkpoint for lease in leases if lease.attempts}
+    return checkpoints.pop() if len(checkpoints) == 1 else ""

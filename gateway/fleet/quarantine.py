@@ -27,7 +27,8 @@ class Quarantine:
 
     def __bool__(self) -> bool:
         """Whether it has any suspect. Nearly always it has none, and then no prompt needs hashing."""
-        self._forget_old()
+        if self._records:
+            self._forget_old()
         return bool(self._records)
 
     def crashes(self, account: str, work: object) -> int:

@@ -53,7 +53,9 @@ def _home(replicas: Sequence[Replica], prefix_hash: int) -> Replica:
 
 def _first_tier(replicas: list[Replica]) -> list[Replica]:
     """Those of `replicas` that are in the best tier among them."""
-    tier = min((replica.settings.tier for replica in replicas), default=0)
+    if len(replicas) <= 1:
+        return replicas
+    tier = min(replica.settings.tier for replica in replicas)
     return [replica for replica in replicas if replica.settings.tier == tier]
 
 

@@ -91,7 +91,9 @@ class TokenSequence:
                                     has_advanced = True
                                     self._note_first_step(remainder, replica)
                                 self.provenance.engine_tokens += len(step.ids)
-                                self.append(step.ids, step.scores)
+                                self.ids += step.ids
+                                if self._keeps_scores:
+                                    self.scores += step.scores
                                 if step.finish:
                                     replica.watchdog.note_pace(time.monotonic() - sent_at, self._added_by(remainder))
                                     yield step

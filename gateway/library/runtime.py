@@ -110,7 +110,7 @@ class Runtime:
         body = decode(raw, body_type, adjustments)
         prepared = await operation(body, context_for(body, model, caller, adjustments))
         reply = prepared.stream or await prepared.reply()
-        return reply, summarize(adjustments, prepared.field_names)
+        return reply, summarize(adjustments.made, prepared.field_names)
 
     def _run(self) -> None:
         try:
@@ -131,12 +131,12 @@ class Runtime:
 async def _relay(stream: Stream, deliver: Callable[[Any], object]) -> None:
     generation, writer = stream.generation, stream.writer
     assert isinstance(writer, ChunkWriter)
-    adjustments = generation.adjustments
+    adjustments = generation.adjustments.made
     told = len(adjustments)  # the call that made the stream has warned of these
     async with aclosing(generation.events()) as events:
         async for event in events:
             if len(adjustments) > told:
-                for adjustment in summarize(list(adjustments)[told:], generation.request.field_names):
+                for adjustment in summarize(adjustments[told:], generation.request.field_names):
                     deliver(adjustment)
                 told = len(adjustments)
             for chunk in writer.chunks(event):

@@ -1,6 +1,6 @@
 """Generating and scoring."""
 
-import secrets
+import os
 import time
 
 from msgspec.structs import replace
@@ -26,7 +26,7 @@ async def generate(body: GenerationBody, context: Context, on_finish: OnFinish |
         request = replace(request, input=await resolve_attachments(request.input, context))
     generation = await core.generate(request, context)
     envelope = Envelope(
-        id=secrets.token_hex(12),
+        id=os.urandom(12).hex(),
         model=model.name,
         created=int(time.time()),
         prompts=generation.prompts,

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 
 from tokenway.backends import Score, Step
@@ -42,32 +42,40 @@ class AnswerReader:
         self.parser = None
 
     def read(self, step: Step) -> list[Event]:
-        if self.parser and step.ids and not self.tokens and self.parser.steps_aside(self._bytes_of[step.ids[0]]):
-            self.parser = None
+        """Gives the events of a step. Tokens after the answer's finish are not read."""
         if self.parser or self._stops or not self._stop_ids.isdisjoint(step.ids):
-            events: list[Event] = []
-            for position, token in enumerate(step.ids):
-                if not self.finish:
-                    events += self._read_token(token, step.scores[position] if step.scores else None)
-            events = coalesce(events) if len(events) > 1 else events
+            events = self._read_closely(step)
         else:
-            events = [self._read_plain(step)] if step.ids else []
+            events = [self._read_content(step.ids, step.scores)] if step.ids else []
         if step.finish and not self.finish:
             events += self._end(step.finish)
         return events
 
-    def _read_plain(self, step: Step) -> Event:
-        """Most tokens come this way."""
-        self.tokens += len(step.ids)
-        add = self._detokenizer.add
-        if len(step.ids) == 1:
-            text, offset = add(step.ids[0])
-            entries = [Entry(step.ids[0], step.scores[0], offset)] if step.scores else ()
-            return Content(text, step.ids, entries, self._index)
-        if not step.scores:
-            return Content(self._detokenizer.add_all(step.ids), step.ids, (), self._index)
-        texts, offsets = zip(*map(add, step.ids), strict=True)
-        return Content("".join(texts), step.ids, list(map(Entry, step.ids, step.scores, offsets)), self._index)
+    def _read_closely(self, step: Step) -> list[Event]:
+        """Reads token by token, for as long as there is a marker or a stop to look for."""
+        events: list[Event] = []
+        has_stops = self._stops or not self._stop_ids.isdisjoint(step.ids)
+        for position, token in enumerate(step.ids):
+            if self.finish:
+                break
+            if not (self.parser or has_stops):
+                events.append(self._read_content(step.ids[position:], step.scores[position:]))
+                break
+            events += self._read_token(token, step.scores[position] if step.scores else None)
+        return coalesce(events) if len(events) > 1 else events
+
+    def _read_content(self, ids: Sequence[int], scores: Sequence[Score]) -> Content:
+        """Reads tokens in which nothing has to be looked for."""
+        self.tokens += len(ids)
+        if not scores:
+            return Content(self._detokenizer.add_all(ids), ids, (), self._index)
+        text = ""
+        entries = []
+        for token, score in zip(ids, scores, strict=True):
+            piece, offset = self._detokenizer.add(token)
+            text += piece
+            entries.append(Entry(token, score, offset))
+        return Content(text, ids, entries, self._index)
 
     def _read_token(self, token: int, score: Score | None) -> list[Event]:
         self.tokens += 1

@@ -2,7 +2,7 @@
 
 from hashlib import blake2b
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from tokenway.backends import Sampling
 from tokenway.gateway.schema import Request, SamplingChoices
@@ -13,12 +13,8 @@ def settle(request: Request, defaults: SamplingChoices) -> Sampling:
 
     A setting that neither gives keeps the default of `Sampling`, which has no effect on the distribution.
     """
-    chosen = {}
-    for name, value in asdict(request.sampling).items():
-        if value is None:
-            value = getattr(defaults, name)
-        if value is not None:
-            chosen[name] = value
+    chosen = defaults.given() | request.sampling.given()
+    chosen.pop("max_tokens", None)  # a model's defaults may have it too
     if chosen.get("top_k") == -1:  # clients write "no limit" as -1 or 0, and engines are given 0
         chosen["top_k"] = 0
     if chosen.get("top_p") == 0:  # keeps the best token alone, and some engines refuse a zero

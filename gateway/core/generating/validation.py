@@ -32,6 +32,7 @@ class ValidRequest(Struct, frozen=True, kw_only=True):
     is_chat: bool = False
     sampling: Sampling
     field_names: Mapping[str, str] = {}
+    is_steered: bool = False  # an answer may take several phases
 
     # Where an answer ends.
     stop_ids: frozenset[int]
@@ -45,6 +46,8 @@ class ValidRequest(Struct, frozen=True, kw_only=True):
     hides_control_tokens: bool = False
 
     # What it must fit, and what it may call.
+    is_constrained: bool = False  # it has to end under a grammar: that of its content, or that of a forced call
+    forces_calls: bool = False
     content_constraint: Enforcement | None = None
     tool_constraints: Mapping[str, Enforcement] = {}  # on the arguments of the tools that are strict or forced
     barred_backends: frozenset[str] = frozenset()  # backends that cannot enforce these constraints
@@ -58,15 +61,6 @@ class ValidRequest(Struct, frozen=True, kw_only=True):
     reasoning_budget: int | None = None
 
     @property
-    def forces_calls(self) -> bool:
-        return self.toolset is not None and self.toolset.mode == "required"
-
-    @property
-    def is_constrained(self) -> bool:
-        """Whether the answer has to end under a grammar: that of its content, or that of a forced call."""
-        return self.forces_calls or self.content_constraint is not None
-
-    @property
     def constraint_for_routing(self) -> Constraint | None:
         """A constraint of the kind that the answer will need, so that it starts on a replica which enforces that kind.
 
@@ -75,16 +69,6 @@ class ValidRequest(Struct, frozen=True, kw_only=True):
         if self.forces_calls:
             return Constraint("json_schema", "{}")
         return self.content_constraint.enforced if self.content_constraint else None
-
-    @property
-    def is_steered(self) -> bool:
-        """Whether the answer may take several phases."""
-        return (
-            self.is_constrained
-            or bool(self.tool_constraints)
-            or self.min_tokens > 0
-            or self.reasoning_budget is not None
-        )
 
     @property
     def may_interrupt(self) -> bool:
@@ -107,7 +91,7 @@ def validate(request: Request, context: Context) -> ValidRequest:
     """Raises InvalidRequestError for a request that cannot be served. It may run on a worker thread."""
     model = context.model
     check_ids(model, request.stop_token_ids, "stop_token_ids")
-    check_ids(model, list(request.logit_bias), "logit_bias")
+    check_ids(model, request.logit_bias.keys(), "logit_bias")
     chat = request.input if isinstance(request.input, Chat) else None
     toolset = _usable_tools(chat.toolset) if chat else None
     forces_calls = toolset is not None and toolset.mode == "required"
@@ -128,12 +112,15 @@ def validate(request: Request, context: Context) -> ValidRequest:
     starts_a_turn = chat is not None and not chat.continue_final_message
     needs_answer_marker = is_constrained and starts_a_turn and bool(model.format.lead_to_answer(text, thought=False))
 
+    reasoning_budget = 0 if must_close_block else request.reasoning_budget
+    has_rules = bool(constraints.arguments) or request.min_tokens > 0 or reasoning_budget is not None
     return ValidRequest(
         prompts=prompts,
         prompt_entries=prompt_entries,
         is_chat=chat is not None,
         sampling=settle(request, model.defaults),
         field_names=_with_images(request.field_names) if prompts[0].images else request.field_names,
+        is_steered=is_constrained or has_rules,
         stop_ids=stop_ids,
         stop_strings=[] if is_constrained else [stop for stop in request.stop if stop],
         open_ended=open_ended,
@@ -141,6 +128,8 @@ def validate(request: Request, context: Context) -> ValidRequest:
         scores_every_token=model.settings.rollouts and request.token_ids,
         keeps_stop_string=request.keeps_stop_string,
         hides_control_tokens=request.hides_control_tokens,
+        is_constrained=is_constrained,
+        forces_calls=forces_calls,
         content_constraint=constraints.content,
         tool_constraints=constraints.arguments,
         barred_backends=constraints.barred_backends,
@@ -149,7 +138,7 @@ def validate(request: Request, context: Context) -> ValidRequest:
         may_think=may_think,
         starts_in_thought=starts_in_thought,
         needs_answer_marker=needs_answer_marker,
-        reasoning_budget=0 if must_close_block else request.reasoning_budget,
+        reasoning_budget=reasoning_budget,
     )
 
 

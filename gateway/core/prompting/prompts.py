@@ -70,7 +70,7 @@ def _of_text_or_ids(
 def _of_chat(context: Context, chat: Chat, history: History | None, *, may_overflow: bool) -> Prompt:
     model = context.model
     rendered = model.format.render(history.chat if history else chat)
-    context.adjustments.extend(rendered.adjustments)
+    context.adjustments.extend(rendered.adjustments.made)
     check_text_length(model, rendered.text, "messages", may_overflow=may_overflow)
     if history:
         ids, extends = history.encode(rendered.text)

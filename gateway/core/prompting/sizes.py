@@ -1,6 +1,6 @@
 """Refuses input that is too large for a model or for the gateway, before it has cost much."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import TypeVar
 
 from tokenway.backends import Pair
@@ -15,7 +15,7 @@ _PIECE_CHARACTERS = 64 * 1024
 _TOKENS_PER_CUT = 64  # cutting a text in two adds far fewer tokens than this
 
 
-def check_ids(model: ServedModel, ids: Sequence[int], param: str) -> None:
+def check_ids(model: ServedModel, ids: Collection[int], param: str) -> None:
     """Raises unless every id is in the model's vocabulary."""
     if ids and not 0 <= min(ids) <= max(ids) < model.tokenizer.size:
         raise bad_field(param, f"this model's token ids go from 0 to {model.tokenizer.size - 1}")

@@ -10,7 +10,7 @@ from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.dialects.anthropic.content import PlainBlock, Turn, read_turns, system_messages
 from tokenway.gateway.dialects.anthropic.reply import MessageWriter
 from tokenway.gateway.dialects.shared.chat_tools import FunctionName
-from tokenway.gateway.dialects.shared.decoding import Refusing, shallow
+from tokenway.gateway.dialects.shared.decoding import shallow
 from tokenway.gateway.dialects.shared.settings import (
     StopStrings,
     TokenCount,
@@ -20,6 +20,7 @@ from tokenway.gateway.dialects.shared.settings import (
 )
 from tokenway.gateway.dialects.shared.tools import forced_hosted, leave_out_hosted
 from tokenway.gateway.dialects.shared.turns import join_turns, required
+from tokenway.gateway.dialects.shared.unsupported import Refused
 from tokenway.gateway.dialects.shared.writer import Envelope, encode
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.schema import (
@@ -104,7 +105,7 @@ class ContextManagement(Struct):
     edits: list[ContextEdit] = []
 
 
-class CountTokensBody(Refusing, kw_only=True):
+class CountTokensBody(Struct, kw_only=True):
     model: str | None = None
     messages: Annotated[list[Turn], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
     system: str | list[PlainBlock] | None = None
@@ -116,11 +117,7 @@ class CountTokensBody(Refusing, kw_only=True):
     mcp_servers: list[Any] | None = None
     cache_salt: CacheSalt | None = None
 
-    container: str | dict[str, Any] | None = None
-    thread: dict[str, Any] | None = None
-    compaction: dict[str, Any] | None = None
-
-    REFUSED: ClassVar[Mapping[str, tuple[object, str]]] = {
+    REFUSED: ClassVar[Refused] = {
         "container": (None, "this server runs no code"),
         "thread": (None, "send the whole conversation in `messages`"),
         "compaction": (None, "shorten `messages`"),
@@ -132,7 +129,6 @@ class CountTokensBody(Refusing, kw_only=True):
     }
 
     def chat(self, adjustments: Adjustments) -> Chat:
-        self.refuse_unsupported()
         if self.context_management and not all(edit.keeps_everything for edit in self.context_management.edits):
             adjustments.add("context_management", "context", "this server clears nothing: shorten `messages`")
         if self.mcp_servers:

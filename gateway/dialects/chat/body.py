@@ -1,6 +1,5 @@
 """/v1/chat/completions: the request."""
 
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from tokenway.gateway.adjustments import Adjustments
@@ -16,6 +15,7 @@ from tokenway.gateway.dialects.shared.chat_tools import (
 from tokenway.gateway.dialects.shared.conversation import Messages, read_chat
 from tokenway.gateway.dialects.shared.settings import Settings, TokenLimit, TopLogprobs, check_verbosity
 from tokenway.gateway.dialects.shared.tools import leave_out_hosted
+from tokenway.gateway.dialects.shared.unsupported import Refused
 from tokenway.gateway.dialects.shared.writer import Envelope
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.schema import Request, Toolset
@@ -39,13 +39,7 @@ class ChatBody(Settings, kw_only=True):
     web_search_options: dict[str, Any] | None = None
     verbosity: str | None = None
 
-    modalities: list[str] | None = None
-    audio: dict[str, Any] | None = None
-    chat_template: str | None = None
-    documents: list[Any] | None = None
-    add_special_tokens: bool | None = None
-
-    REFUSED: ClassVar[Mapping[str, tuple[object, str]]] = {
+    REFUSED: ClassVar[Refused] = {
         **Settings.REFUSED,
         "modalities": (["text"], "this server makes text only"),
         "audio": (None, "this server makes text only"),

@@ -1,12 +1,12 @@
 """/v1/completions: the request."""
 
-from collections.abc import Mapping
 from typing import ClassVar
 
 from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.dialects.completions.reply import CompletionWriter
 from tokenway.gateway.dialects.shared.decoding import raw_prompts
 from tokenway.gateway.dialects.shared.settings import Settings, TopLogprobs
+from tokenway.gateway.dialects.shared.unsupported import Refused
 from tokenway.gateway.dialects.shared.writer import Envelope
 from tokenway.gateway.limits import MAX_PROMPTS
 from tokenway.gateway.schema import Request
@@ -20,9 +20,7 @@ class CompletionBody(Settings, kw_only=True):
     add_special_tokens: bool | None = None
     suffix: str | None = None
 
-    prompt_embeds: str | list[str] | None = None
-
-    REFUSED: ClassVar[Mapping[str, tuple[object, str]]] = {
+    REFUSED: ClassVar[Refused] = {
         **Settings.REFUSED,
         "prompt_embeds": (None, "give `prompt` as text or ids"),
     }

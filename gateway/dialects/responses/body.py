@@ -1,6 +1,6 @@
 """/v1/responses: the request."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
@@ -21,7 +21,6 @@ from tokenway.gateway.dialects.responses.tools import (
 from tokenway.gateway.dialects.responses.writer import ResponseWriter
 from tokenway.gateway.dialects.shared.decoding import shallow
 from tokenway.gateway.dialects.shared.settings import (
-    LEAVE_OUT,
     SamplingFields,
     TokenLimit,
     TopLogprobs,
@@ -29,6 +28,7 @@ from tokenway.gateway.dialects.shared.settings import (
     unless_minus_one,
 )
 from tokenway.gateway.dialects.shared.turns import join_turns
+from tokenway.gateway.dialects.shared.unsupported import LEAVE_OUT, Refused
 from tokenway.gateway.dialects.shared.writer import Envelope
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.schema import Chat, Message, Request, Usage
@@ -61,15 +61,7 @@ class ResponsesBody(SamplingFields, kw_only=True):
     truncation: str | None = None
     context_management: list[Any] | None = None
 
-    conversation: str | dict[str, Any] | None = None
-    prompt: dict[str, Any] | None = None
-    background: bool | None = None
-    moderation: dict[str, Any] | None = None
-    response_format: dict[str, Any] | None = None
-    max_tokens: int | None = None
-    stop: str | list[str] | None = None
-
-    REFUSED: ClassVar[Mapping[str, tuple[object, str]]] = {
+    REFUSED: ClassVar[Refused] = {
         "conversation": (None, "use `previous_response_id`"),
         "prompt": (None, "send the prompt's text in `instructions`"),
         "background": (False, "use `stream`"),
@@ -84,7 +76,6 @@ class ResponsesBody(SamplingFields, kw_only=True):
         return [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input or []
 
     def request(self, pieces: Sequence[Message], tools: Sequence[OfferedTool], adjustments: Adjustments) -> Request:
-        self.refuse_unsupported()
         self._check_wishes(adjustments)
         messages = join_turns([Message("system", self.instructions), *pieces] if self.instructions else pieces)
         if not messages:

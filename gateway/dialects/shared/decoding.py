@@ -2,13 +2,13 @@
 
 import re
 from codecs import BOM_UTF8
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Struct
 
 from tokenway.gateway.adjustments import Adjustments
+from tokenway.gateway.dialects.shared.unsupported import refuse_unsupported
 from tokenway.gateway.errors import InvalidRequestError, bad_field
 from tokenway.gateway.limits import MAX_CONTAINERS, MAX_NESTING, MAX_STRINGS, MAX_VALUES
 
@@ -82,13 +82,13 @@ def _count_values(raw: bytes) -> None:
 def _parse(raw: bytes, body_type: type[T], adjustments: Adjustments) -> T:
     """Parses a body, and once more if it has half of a surrogate pair."""
     try:
-        return _parse_taking_whole_floats(raw, body_type)
+        return _parse_supported(raw, body_type)
     except msgspec.ValidationError:
         raise
     except msgspec.DecodeError:
         if not (mended := mend_surrogates(raw)):
             raise
-    body = _parse_taking_whole_floats(mended, body_type)
+    body = _parse_supported(mended, body_type)
     # The fields that had one are those that change with the replacement.
     fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
     one = fields(mended)
@@ -96,6 +96,12 @@ def _parse(raw: bytes, body_type: type[T], adjustments: Adjustments) -> T:
     for name in getattr(body_type, "__struct_fields__", ()):
         if one.get(name) != other.get(name):
             adjustments.add(name, "unicode", "holds half of a surrogate pair")
+    return body
+
+
+def _parse_supported(raw: bytes, body_type: type[T]) -> T:
+    body = _parse_taking_whole_floats(raw, body_type)
+    refuse_unsupported(raw, body_type)
     return body
 
 
@@ -143,15 +149,3 @@ def raw_prompts(value: str | list[str | int | list[int]], param: str, most: int)
     if len(batch) > most:
         raise bad_field(param, f"{len(batch)} in one batch, and the most is {most}")
     return list(batch)
-
-
-class Refusing(Struct, kw_only=True):
-    """A body with fields that other servers know and this one cannot honour. Only a value that does nothing passes."""
-
-    REFUSED: ClassVar[Mapping[str, tuple[object, str]]] = {}  # field: (the harmless value, what to do instead)
-
-    def refuse_unsupported(self) -> None:
-        for field, (harmless, remedy) in self.REFUSED.items():
-            value = getattr(self, field)
-            if value is not None and value != harmless:
-                raise bad_field(field, f"is not supported: {remedy}", code="unsupported")

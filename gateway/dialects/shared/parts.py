@@ -21,9 +21,12 @@ def plain_text(parts: Sequence[Part]) -> str | None:
     """The parts as one text, or None if there is an attachment among them."""
     texts = []
     for part in parts:
-        if not isinstance(part, str | Joint):
+        if isinstance(part, str):
+            texts.append(part)
+        elif isinstance(part, Joint):
+            texts.append(part.text)
+        else:
             return None
-        texts.append(part if isinstance(part, str) else part.text)
     return "".join(texts)
 
 

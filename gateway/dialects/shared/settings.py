@@ -8,8 +8,9 @@ from msgspec import Meta, Struct
 from tokenway.backends import Constraint
 from tokenway.gateway import limits
 from tokenway.gateway.adjustments import Adjustments
-from tokenway.gateway.dialects.shared.decoding import Refusing, shallow
+from tokenway.gateway.dialects.shared.decoding import shallow
 from tokenway.gateway.dialects.shared.logprobs import LogprobOptions
+from tokenway.gateway.dialects.shared.unsupported import LEAVE_OUT, Refused
 from tokenway.gateway.dialects.shared.writer import encode
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.schema import (
@@ -32,7 +33,6 @@ StopStrings = Annotated[list[StopString], Meta(max_length=limits.MAX_STOPS)]
 LogitBias = Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=limits.MAX_LISTED_TOKENS)]
 Choices = Annotated[list[str], Meta(min_length=1)]
 ANY_OBJECT = {"type": "object"}
-LEAVE_OUT = "leave it out"
 _FIELD_NAMES = {
     "prompt_limit": "truncate_prompt_tokens",
     "keeps_stop_string": "include_stop_str_in_output",
@@ -85,7 +85,7 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
     choice: Choices | None = None
 
 
-class SamplingFields(Refusing, kw_only=True):
+class SamplingFields(Struct, kw_only=True):
     """Chat, completions and Responses all take these."""
 
     temperature: Temperature | None = None
@@ -137,22 +137,7 @@ class Settings(SamplingFields, kw_only=True):
     skip_special_tokens: bool | None = None
     return_tokens_as_token_ids: bool | None = None
 
-    truncation_side: str | None = None
-    context_length_exceeded_behavior: str | None = None
-    use_beam_search: bool | None = None
-    length_penalty: float | None = None
-    bad_words: list[str] | None = None
-    allowed_token_ids: list[int] | None = None
-    grammar: str | None = None
-    guided_grammar: str | None = None
-    json_schema: dict[str, Any] | None = None
-    typical_p: float | None = None
-    tfs_z: float | None = None
-    mirostat: int | None = None
-    mirostat_mode: int | None = None
-    logit_bias_type: str | None = None
-
-    REFUSED: ClassVar[Mapping[str, tuple[object, str]]] = {
+    REFUSED: ClassVar[Refused] = {
         "truncation_side": ("left", "`truncate_prompt_tokens` keeps the end of the prompt"),
         "context_length_exceeded_behavior": ("error", "shorten the prompt; /tokenize counts it"),
         "use_beam_search": (False, LEAVE_OUT),
@@ -183,7 +168,6 @@ class Settings(SamplingFields, kw_only=True):
         suffix: str | None = None,
         field_names: Mapping[str, str],
     ) -> Request:
-        self.refuse_unsupported()
         if self.best_of and self.best_of > (self.n or 1):
             cause = "is not supported above `n`: ask for `n` choices with logprobs, and pick one"
             raise bad_field("best_of", cause, code="unsupported")

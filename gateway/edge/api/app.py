@@ -1,10 +1,11 @@
 """The ASGI applications: the API's, and the one for a metrics port."""
 
-from starlette.exceptions import HTTPException
+from collections.abc import Sequence
+
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route, Router
+from starlette.routing import Match, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenway.gateway.dialects.shared.errors import openai_error
@@ -38,7 +39,6 @@ class _Endpoint:
 def create_app(gateway: Gateway, origins: OriginCheck) -> ASGIApp:
     """Makes the application for the API's port."""
     routes = _routes(gateway)
-    router = Router(routes, redirect_slashes=False)  # behind a proxy, a redirect would point at the pod
     normalize = PathNormalizer(route.path for route in routes)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
@@ -46,12 +46,8 @@ def create_app(gateway: Gateway, origins: OriginCheck) -> ASGIApp:
             # Probes show nothing, and a proxy sends them under any name.
             if gateway.access.keyring.is_open and scope["path"] not in _PROBES:
                 origins.check(HttpRequest(scope, receive))
-            # With "app" in the scope, the router raises for a path that it lacks, in place of a reply in plain text.
-            await router({**scope, "app": app, "path": normalize(scope["path"])}, receive, send)
-        except HTTPException as error:
-            message = f"there is no route {scope['method']} {scope['path']!r:.200}"
-            refusal = HttpError(message, error.status_code, code="unknown_route", headers=error.headers)
-            await _error_response(refusal)(scope, receive, send)
+            scope["path"] = normalize(scope["path"])
+            await _find_route(routes, scope).app(scope, receive, send)
         except ApiError as error:
             await _error_response(error)(scope, receive, send)
 
@@ -74,6 +70,22 @@ def create_metrics_app(gateway: Gateway, origins: OriginCheck) -> ASGIApp:
         return await page()
 
     return Router([Route("/metrics", scrape)])
+
+
+def _find_route(routes: Sequence[Route], scope: Scope) -> Route:
+    """Gives the request's route, and adds the parameters of its path to the scope. Raises HttpError."""
+    other_methods: set[str] = set()
+    for route in routes:
+        match, found = route.matches(scope)
+        if match is Match.FULL:
+            scope["path_params"] = found["path_params"]
+            return route
+        if match is Match.PARTIAL:
+            other_methods.update(route.methods or ())
+    message = f"there is no route {scope['method']} {scope['path']!r:.200}"
+    if other_methods:
+        raise HttpError(message, 405, code="unknown_route", headers={"allow": ", ".join(sorted(other_methods))})
+    raise HttpError(message, 404, code="unknown_route")
 
 
 def _routes(gateway: Gateway) -> list[Route]:

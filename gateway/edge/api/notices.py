@@ -5,6 +5,7 @@ from urllib.parse import quote
 
 from tokenway.gateway.adjustments import Adjustments, fields_of, summarize
 from tokenway.gateway.dialects.shared.writer import encode
+from tokenway.gateway.fleet.placement import common_checkpoint
 from tokenway.gateway.operations import Prepared
 
 _SAFE_IN_HEADERS = string.punctuation.replace("%", "")
@@ -15,7 +16,7 @@ class Notices:
 
     def __init__(self, prepared: Prepared, adjustments: Adjustments) -> None:
         self._prepared = prepared
-        self._adjustments = adjustments
+        self._adjustments = adjustments.made  # it grows as the work goes on
         self._adjustments_told = 0
         self._fields_told: list[str] = []
 
@@ -46,4 +47,4 @@ class Notices:
         stream = self._prepared.stream
         if stream and not stream.generation.first_token_at:
             return ""  # a comment has begun it, and it can still move to any checkpoint
-        return self._prepared.work.placement.checkpoint if self._prepared.work else ""
+        return common_checkpoint(self._prepared.work.leases) if self._prepared.work else ""

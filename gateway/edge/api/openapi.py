@@ -13,6 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tokenway.gateway.dialects.shared.errors import ErrorReply
+from tokenway.gateway.dialects.shared.unsupported import refused_of
 from tokenway.gateway.edge.api.routes import API, DeleteRoute, GetRoute, PostRoute
 from tokenway.gateway.http_errors import HttpError
 
@@ -139,7 +140,7 @@ class _Schemas:
         config = struct.__struct_config__
         tag = {config.tag_field: {"const": config.tag}} if config.tag_field else {}
         properties = tag | {field.encode_name: self.of(field.type) for field in fields}
-        for field_name, (harmless, remedy) in getattr(struct, "REFUSED", {}).items():
+        for field_name, (harmless, remedy) in refused_of(struct).items():
             allowed = [None] if harmless is None else [harmless, None]
             properties[field_name] = {"enum": allowed, "description": f"Not supported: {remedy}."}
         required = [field.encode_name for field in fields if field.required]

@@ -72,13 +72,13 @@ class Reply:
     @property
     def takes_events(self) -> bool:
         """Whether `write_events` may be called now. If not, await `get_ready_for_events` first."""
-        return self.state is State.STREAMING and not self._transport.is_full
+        return self.state is State.STREAMING and not self._transport.flow.write_paused
 
     async def get_ready_for_events(self) -> None:
         """Waits while the client is behind, and sends the stream's head if that has not gone."""
         self._stalled_since = monotonic()
         try:
-            await self._transport.drain()
+            await self._transport.flow.drain()
         finally:
             self._stalled_since = None
         if self.state is State.UNSENT:

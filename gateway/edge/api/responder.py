@@ -1,8 +1,8 @@
 """The way of one API request: in through `access`, to its operation, and out as a reply and a record."""
 
 import asyncio
+import os
 import re
-import secrets
 import time
 from contextlib import aclosing
 from typing import Any
@@ -72,7 +72,9 @@ class Responder:
         finally:
             self._reply.stop_watching()
             record.ended = time.monotonic()
-            record.adjustments = summarize(self._adjustments, self._prepared.field_names if self._prepared else {})
+            if self._adjustments.made:
+                field_names = self._prepared.field_names if self._prepared else {}
+                record.adjustments = summarize(self._adjustments.made, field_names)
             self._gateway.finished(record)
 
     def _begin_trace(self) -> dict[str, str]:
@@ -214,4 +216,4 @@ class Responder:
 def _request_id(request: HttpRequest) -> str:
     """The client's own id for the request, if that is fit for a header and a log, or else a new one."""
     given = request.header("x-request-id")
-    return given if _PLAIN_ID.fullmatch(given) else secrets.token_hex(12)
+    return given if _PLAIN_ID.fullmatch(given) else os.urandom(12).hex()

@@ -34,10 +34,10 @@ class ReplyTransport(asyncio.WriteTransport):
         is_chunked: bool = True,
     ) -> None:
         """`close` closes the connection, which may first have to let the client finish sending."""
+        self.flow = flow  # it has `write_paused` while the client is behind, and `drain` to wait that out
         self.has_body = False  # all of the request has come
         self.on_departure: Callable[[], None] | None = None  # the connection calls it when the client has left
         self._transport = transport
-        self._flow = flow
         self._close = close
         self._buffers_next_write = joins_head_to_body
         self._is_chunked = is_chunked
@@ -54,19 +54,10 @@ class ReplyTransport(asyncio.WriteTransport):
     def attach_to(self, scope: Scope) -> None:
         scope["state"]["reply_transport"] = self
 
-    @property
-    def is_full(self) -> bool:
-        """Whether the client is so far behind that a writer should wait in `drain`."""
-        return self._flow.write_paused
-
-    async def drain(self) -> None:
-        """Waits until the client has caught up, or has left."""
-        await self._flow.drain()
-
     def watch(self, on_departure: Callable[[], None]) -> None:
         """Has `on_departure` called when the client leaves. For after the body has been read."""
         self.on_departure = on_departure
-        self._flow.resume_reading()  # uvicorn pauses on a large body, and a socket that is not read shows no close
+        self.flow.resume_reading()  # uvicorn pauses on a large body, and a socket that is not read shows no close
 
     def unwatch(self) -> None:
         self.on_departure = None

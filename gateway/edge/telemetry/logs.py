@@ -32,7 +32,7 @@ class Logs(logging.Handler):
         self._write(record.levelname.lower(), self.format(record), fields)
 
     def request(self, record: Record) -> None:
-        """Writes a request's line. It passes by the logging module, which would add 4% to the cost of a short chat."""
+        """Writes a request's line. It passes by the logging module, which would add 5% to the cost of a short chat."""
         has_failed = record.outcome == "error"
         if not log.isEnabledFor(logging.WARNING if has_failed else logging.INFO):
             return
@@ -92,4 +92,4 @@ def _attempt_fields(attempt: AttemptRecord, request_started: float) -> dict[str,
 
 
 def _milliseconds(seconds: float) -> float:
-    return round(seconds * 1000, 1)
+    return round(seconds * 10_000) / 10

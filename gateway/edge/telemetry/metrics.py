@@ -8,7 +8,7 @@ from functools import cache, partial
 
 from tokenway.gateway.core import Catalog
 from tokenway.gateway.edge.telemetry.instruments import WAITS, Instruments
-from tokenway.gateway.edge.telemetry.record import Record
+from tokenway.gateway.edge.telemetry.record import Outcome, Record
 from tokenway.gateway.edge.telemetry.series import CheckpointSeries, KeySeries, ModelSeries, ReplicaSeries, RouteSeries
 from tokenway.gateway.fleet import Fleet, Observer, ReplicaStatus
 
@@ -39,10 +39,11 @@ class Metrics(Observer):
         instruments.workers.set(1)  # a scrape adds up the workers' gauges
 
     def finished(self, record: Record) -> None:
-        self._count_outcome(record)
-        self._count_tokens(record)
+        outcome = record.outcome
+        self._count_outcome(record, outcome)
+        self._count_tokens(record, outcome)
         if record.model:
-            self._count_times(record, record.model)
+            self._count_times(record, outcome, record.model)
 
     def routed(self, model: str, replica: str, prefix_hit: bool) -> None:
         self._model(model).routed[prefix_hit].inc()
@@ -84,10 +85,9 @@ class Metrics(Observer):
         self._instruments.cpu.inc(cpu_seconds - self._cpu_seconds)
         self._cpu_seconds = cpu_seconds
 
-    def _count_outcome(self, record: Record) -> None:
+    def _count_outcome(self, record: Record, outcome: Outcome) -> None:
         instruments = self._instruments
         model = record.model or ""
-        outcome = record.outcome
         route = self._route(model, record.route)
         route.requests[outcome].inc()
         if record.placement.checkpoint:
@@ -103,12 +103,12 @@ class Metrics(Observer):
             for kind in {each.kind for each in record.adjustments}:
                 instruments.adjustments.labels(model, kind).inc()
 
-    def _count_tokens(self, record: Record) -> None:
+    def _count_tokens(self, record: Record, outcome: Outcome) -> None:
         usage = record.usage
         if not usage.prompt_tokens:
             return
         tokens = self._key(record.model or "", record.key)
-        if record.outcome == "ok":
+        if outcome == "ok":
             tokens.prompt.inc(usage.prompt_tokens)
             tokens.cached.inc(usage.cached_tokens)
             tokens.completion.inc(usage.completion_tokens)
@@ -116,7 +116,7 @@ class Metrics(Observer):
             tokens.unfinished_prompt.inc(usage.prompt_tokens)
             tokens.unfinished_completion.inc(usage.completion_tokens)
 
-    def _count_times(self, record: Record, model: str) -> None:
+    def _count_times(self, record: Record, outcome: Outcome, model: str) -> None:
         series = self._model(model)
         placement = record.placement
         # A request that was refused at once did not queue, and counting it would make the waits look shorter.
@@ -126,7 +126,7 @@ class Metrics(Observer):
             return
         seconds_to_first_token = record.first_token - record.started
         series.first_token.observe(seconds_to_first_token)  # as the client saw it, with the queue
-        if record.outcome != "ok" or not record.finishes:
+        if outcome != "ok" or not record.finishes:
             return
 
         sources = self._sources_of(record, model)

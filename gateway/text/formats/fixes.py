@@ -1,9 +1,9 @@
 """The ways in which a conversation can be changed to suit a template. `probing.py` finds which ones it needs."""
 
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 
-class Fix(Enum):
+class Fix(IntEnum):
     # These change only how the template is handed a conversation.
     CONTENT_AS_PARTS = auto()  # a list with one text, in place of a string
     ALWAYS_A_LIST_OF_TOOLS = auto()  # an empty one, in place of null

@@ -26,6 +26,8 @@ def has_image(text: str) -> bool:
 def with_marks(chat: Chat) -> tuple[Chat, list[Image]]:
     """Writes each message's parts as one text. The number in an image's mark is its index in the list."""
     images: list[Image] = []
+    if chat.is_all_text:
+        return chat, images
 
     def marked(message: Message) -> Message:
         texts = []

@@ -262,5 +262,5 @@ def _reasoning_format(
 
 
 def _first_control(tokenizer: Tokenizer, text: str) -> int | None:
-    first = next(tokenizer.controls.split(text.lstrip()), None)
+    first = next(iter(tokenizer.controls.split(text.lstrip())), None)
     return first if isinstance(first, int) else None

@@ -16,8 +16,6 @@ from tokenway.gateway.text.formats.stand_ins import ORDINARY, StandIns
 from tokenway.gateway.text.formats.syntax import CallSyntax, ReasoningFormat
 from tokenway.gateway.text.tokens.control_tokens import ControlTokens
 
-_EVERYTHING = re.compile(r".*", re.DOTALL)
-
 
 class OutputSyntax:
     """A model's formats, with stand-ins for the control tokens of its vocabulary."""
@@ -27,10 +25,8 @@ class OutputSyntax:
         self.reasoning = ReasoningFormat(**{name: self._marked(text) for name, text in asdict(reasoning).items()})
         self.calls = [CallSyntax(**{name: self._marked(text) for name, text in asdict(it).items()}) for it in calls]
         self.call_starts = "".join(syntax.opener[0] for syntax in self.calls if not syntax.at_start)
-        # The bytes that show at once that a reply begins with no marker. With a closer to look for, none does.
-        firsts = "".join(marker.lstrip()[:1] for marker in reasoning.markers)
-        plain = () if _lone_closers(self.reasoning) else set(range(0x21, 0x7F)).difference(firsts.encode())
-        self.plain_starts = frozenset(bytes([byte]) for byte in plain)
+        # These count even in an answer that had no opener. One that could be XML does not.
+        self.lone_closers = tuple(closer for closer in self.reasoning.answer_closers if not closer.startswith("</"))
 
     def _marked(self, value: Any) -> Any:
         if isinstance(value, tuple):
@@ -63,24 +59,18 @@ class OutputParser:
         self._new_id = new_id
         self._given_ids: deque[str] = deque()
         self._format, self._may_think = syntax.reasoning, may_think
+        self._lone_closers = syntax.lone_closers
         self._scanner = Scanner()
         self.calls = CallReader(self._scanner, syntax.calls, toolset, self.stand_ins.restore) if toolset else None
         self._call_starts = syntax.call_starts if toolset else ""
         self._parallel = bool(toolset and toolset.parallel)
-        self._plain_starts = frozenset() if toolset or opened else syntax.plain_starts
         self._events: list[Event] = []
-        self._parser: Reading[None] | None = None  # it refers back to this, so it is made only when needed
+        self._reading = self._read_reply()
 
     @property
     def unsettled(self) -> int:
         """How many characters are held back."""
         return self._scanner.unsettled
-
-    def steps_aside(self, first_token: bytes) -> bool:
-        """True, as it mostly is, if a reply that begins so is all content and need not be fed."""
-        if first_token.lstrip()[:1] in self._plain_starts:
-            self.answering = self.idle = True
-        return self.idle
 
     def expect_calls(self, ids: Iterable[str]) -> None:
         """The calls that follow are written by the gateway. All of them are read, and they get these ids."""
@@ -89,10 +79,11 @@ class OutputParser:
 
     def feed(self, text: str, *, last: bool = False) -> list[Event]:
         """What is certain by now."""
-        self._parser = self._parser or self._read_reply()
-        self._scanner.resume(self._parser, text)
-        if last:
-            self._scanner.resume(self._parser, "", last=True)
+        self._scanner.resume(self._reading, text)
+        if last and not self.idle:
+            self._scanner.resume(self._reading, "", last=True)
+        if self.idle and not self.done and (rest := self._scanner.take_all()):
+            self._events.append(Content(self.stand_ins.restore(rest)))
         events, self._events = self._events, []
         return events
 
@@ -181,11 +172,13 @@ class OutputParser:
                 yield from scanner.drop(SPACE)
             closers, at_start = format.answer_closers, False
         else:
-            closers, at_start = _lone_closers(format), True
-        starts = self._call_starts + "".join(closer.lstrip()[0] for closer in closers)
+            closers, at_start = self._lone_closers, True
         if self.calls:
             yield from self._read_calls(self.calls, at_start=at_start)
-        self.idle, plain = not starts, _run_without(starts)
+        if not (closers or self._call_starts):
+            self.idle = True
+            return False
+        plain = _run_without(self._call_starts + "".join(closer.lstrip()[0] for closer in closers))
         while not self.done:
             at_marker = scanner.advance(plain)
             self._pass_on(Content)
@@ -220,14 +213,7 @@ class OutputParser:
         return read
 
 
-def _lone_closers(format: ReasoningFormat) -> tuple[str, ...]:
-    """Those that count in an answer that had no opener. One that could be XML does not."""
-    return tuple(it for it in format.answer_closers if not it.startswith("</"))
-
-
 @cache
 def _run_without(characters: str, *, ending_in_text: bool = False) -> re.Pattern[str]:
-    if not characters:
-        return _EVERYTHING
     others = re.escape(characters)
     return re.compile(rf"[^{others}]*[^{others}\s]" if ending_in_text else f"[^{others}]*")

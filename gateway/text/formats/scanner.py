@@ -70,11 +70,11 @@ class Scanner:
 
     def marker(self, *markers: str) -> Reading[bool]:
         """Read the first of `markers` that is there, with any white space before and between its words."""
-        mark = self.mark()
+        mark = len(self._held)
         for marker in markers:
             for word in marker.split():
-                yield from self.span(SPACE)
-                if not (yield from self.exactly(word)):
+                following = yield from self.span(SPACE)
+                if following != word[0] or not (yield from self.exactly(word)):
                     self.back(mark)
                     break
             else:
@@ -108,6 +108,8 @@ class Scanner:
 
     def back(self, mark: int) -> None:
         """Leave what was read since `mark` unread."""
+        if mark >= len(self._held):
+            return
         text = self.since(mark)
         del self._held[mark:]
         if len(text) > self._at:  # some came from earlier pieces
@@ -118,6 +120,14 @@ class Scanner:
         text = "".join(self._held)
         self._held.clear()
         self.unsettled -= len(text)
+        return text
+
+    def take_all(self) -> str:
+        """Takes what is held, and the rest of the text at hand."""
+        text = "".join(self._held) + self._piece[self._at :]
+        self._held.clear()
+        self._at = len(self._piece)
+        self.unsettled = 0
         return text
 
     def drop(self, characters: re.Pattern[str]) -> Reading[None]:

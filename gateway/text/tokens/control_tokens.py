@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ahocorasick_rs import AhoCorasick, BytesAhoCorasick, MatchKind
@@ -12,6 +12,7 @@ from tokenizers import AddedToken
 
 # Digits pass unchanged through a template's trim, upper and tojson, and no client can guess these.
 _MASK = f"{secrets.randbits(128):039d}"
+_NOT_SPACE = re.compile(r"\S|\Z")
 _MASKED = re.compile(_MASK + r"(\d*)_")
 
 
@@ -26,19 +27,24 @@ class ControlTokens:
         self._firsts = {text[0] for text in self.text_of.values()}
         self._longest = max(map(len, self.text_of.values()), default=0)
 
-    def split(self, text: str) -> Iterator[str | int]:
-        """The control tokens' ids, and the unmasked stretches of text between them."""
+    def split(self, text: str) -> list[str | int]:
+        """Gives the control tokens' ids, and the unmasked stretches of text between them."""
+        pieces: list[str | int] = []
         position = 0
-        strip_left = False
         for pattern, start, end in self._finder.find_matches_as_indexes(text):
-            token_id, eats_before, eats_after = self._patterns[pattern]
-            between = text[position:start].lstrip() if strip_left else text[position:start]
-            if between := between.rstrip() if eats_before else between:
-                yield self.unmask(between)
-            yield token_id
-            position, strip_left = end, eats_after
-        if rest := text[position:].lstrip() if strip_left else text[position:]:
-            yield self.unmask(rest)
+            token_id, eats_space_before, eats_space_after = self._patterns[pattern]
+            stretch = text[position:start]
+            if eats_space_before:
+                stretch = stretch.rstrip()
+            if stretch:
+                pieces.append(stretch)
+            pieces.append(token_id)
+            position = _end_of_space(text, end) if eats_space_after else end
+        if position < len(text):
+            pieces.append(text[position:])
+        if _MASK in text:
+            return [self.unmask(piece) if isinstance(piece, str) else piece for piece in pieces]
+        return pieces
 
     def mask(self, value: Any) -> Any:
         """Structs or JSON data in whose strings `split` finds no control token. It is copied only if it holds any."""
@@ -79,3 +85,9 @@ class ControlTokens:
             parts += text[position:start], f"{_MASK}{self._patterns[pattern][0]}_"
             position = end
         return "".join([*parts, text[position:]]) if parts else text
+
+
+def _end_of_space(text: str, start: int) -> int:
+    found = _NOT_SPACE.search(text, start)
+    assert found
+    return found.start()

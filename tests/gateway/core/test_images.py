@@ -140,7 +140,7 @@ async def test_old_images_make_room_for_new_ones_and_new_ones_past_the_limit_are
     async with seeing(Seer()) as (ask, seen):
         await ask(messages=[user(image(RED), image(BLUE)), SAID, user(image(RED))])
         assert seen() == ("[user][image omitted]@</s>[assistant]Yes</s>[user]@</s>[assistant]", [BLUE, RED])
-        assert [(it.field, it.kind) for it in ask.adjustments] == [("messages[0].content[0]", "media")]
+        assert [(it.field, it.kind) for it in ask.adjustments.made] == [("messages[0].content[0]", "media")]
         with pytest.raises(InvalidRequestError, match=r"messages\[0\].content\[0\]: .* at most 2 images"):
             await ask(messages=[user(*[image(RED)] * 3)])
 
@@ -248,7 +248,7 @@ async def test_an_image_in_history_that_cannot_be_shown_becomes_a_note(seeing, g
         async with seeing(Seer(), image_hosts=[f"127.0.0.1:{server.port}"]) as (ask, seen):
             await ask(messages=[user(image(given)), SAID, user(image(RED))])
             assert seen() == ("[user][image omitted]</s>[assistant]Yes</s>[user]@</s>[assistant]", [RED])
-    assert [(it.field, it.kind) for it in ask.adjustments] == [("messages[0].content[0]", "media")]
+    assert [(it.field, it.kind) for it in ask.adjustments.made] == [("messages[0].content[0]", "media")]
 
 
 async def test_an_image_is_decoded_once_for_each_salt_however_many_turns_repeat_it(seeing, monkeypatch):

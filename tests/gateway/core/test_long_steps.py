@@ -66,7 +66,7 @@ def test_a_replica_gets_longer_steps_while_its_answers_have_been_quick():
         ({}, False),
         ({"stop_strings": ["."]}, True),
         ({"toolset": Toolset([Tool("f")])}, True),
-        ({"reasoning_budget": 0}, True),
+        ({"is_steered": True}, True),
     ],
 )
 def test_an_answer_that_the_gateway_may_cut_short_is_read_token_by_token(fields, watched):

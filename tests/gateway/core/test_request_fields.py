@@ -21,7 +21,7 @@ async def ask(monkeypatch, engine, model=None, **fields):
     """The first choice, and the kinds of adjustment."""
     async with catalog_of(monkeypatch, {"a": engine}, ONE | (model or {})) as catalog:
         prepared = await prepare(catalog, **fields)
-        return (await prepared.reply()).choices[0], [each.kind for each in prepared.work.adjustments]
+        return (await prepared.reply()).choices[0], [each.kind for each in prepared.work.adjustments.made]
 
 
 def record(**properties):

@@ -51,7 +51,7 @@ async def test_the_backend_that_enforces_the_most_gets_the_whole_answer(monkeypa
         await prepared.reply()
     assert engines["a"].requests == []
     assert sent_schemas(engines["b"]) == [FIVES]
-    assert list(prepared.work.adjustments) == []
+    assert prepared.work.adjustments.made == []
 
 
 async def test_while_that_backend_is_down_another_enforces_what_it_can(monkeypatch, two_backends):
@@ -61,7 +61,7 @@ async def test_while_that_backend_is_down_another_enforces_what_it_can(monkeypat
         engines["b"].alive = False
         await until(lambda: not catalog.find("m").fleet.replicas[1].health.up)
         prepared = await prepare(catalog, guided_json=FIVES)
-        assert [each.kind for each in prepared.work.adjustments] == ["schema"]
+        assert [each.kind for each in prepared.work.adjustments.made] == ["schema"]
         assert (await prepared.reply()).choices[0].message.content == "15"
 
 

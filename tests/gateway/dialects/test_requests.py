@@ -129,7 +129,7 @@ def test_an_answer_without_max_tokens_runs_to_the_end_of_the_context(relay):
 
 @pytest.mark.parametrize(("path", "kind"), [(CHAT, ChatBody), (COMPLETIONS, CompletionBody)])
 def test_nulls_harmless_values_and_unknown_fields_change_nothing(relay, path, kind):
-    optional = set(kind.__struct_fields__) - {"model", *BODIES[path]}
+    optional = {*kind.__struct_fields__, *kind.REFUSED} - {"model", *BODIES[path]}
     harmless = {field: value for field, (value, _) in kind.REFUSED.items()}
     plain = post(relay, path).json()["choices"]
     for fields in (dict.fromkeys(optional), harmless, {"user": "x", "novelty": 1}, {"stop": [""]}):

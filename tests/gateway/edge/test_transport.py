@@ -76,7 +76,7 @@ def test_a_socket_that_a_large_body_paused_is_read_again_to_see_its_client_leave
 
 
 async def test_little_is_buffered_and_a_client_that_is_behind_makes_its_writer_wait():
-    assert transport_to(Socket(), paused=True).is_full
+    assert transport_to(Socket(), paused=True).flow.write_paused
     transport = transport_to(socket := Socket())
     for _ in range(16):
         assert socket.packets == []

@@ -32,7 +32,7 @@ async def test_a_stream_that_moves_names_what_does_not_carry_over(monkeypatch, f
         work = (await prepare(catalog, stream=True, **fields)).work
         assert [event async for event in work.events()]
     assert work.placement.failovers == 1
-    assert [(it.field, it.kind) for it in work.adjustments] == [(field, "sampling") for field in named]
+    assert [(it.field, it.kind) for it in work.adjustments.made] == [(field, "sampling") for field in named]
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -6,6 +6,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -19,6 +20,8 @@ from tokenway.gateway.edge.telemetry.metrics import Metrics
 from tokenway.gateway.edge.telemetry.record import Record
 from tokenway.gateway.errors import UnenforceableError
 from tokenway.gateway.fleet import Observer, Placement
+from tokenway.gateway.fleet.attempts import Attempt, Decision
+from tokenway.gateway.fleet.failures import Failure, Kind
 from tokenway.gateway.http_errors import as_http
 from tokenway.gateway.schema import Usage
 
@@ -77,11 +80,18 @@ def test_times_are_those_that_one_choice_saw(choices):
     assert seconds("replica_time_to_first_token", replica="a") == (0.75 if choices == 1 else 0)
 
 
-@pytest.mark.parametrize(
-    ("other", "checkpoint"), [(Placement("b", 2, 1, "old"), "old"), (Placement("b", 2, 1, "new"), "")]
-)
+def lease_that_failed_over_to(name, checkpoint, wait):
+    lost = Attempt(replica=SimpleNamespace(name="lost"), checkpoint="other", began=0, decision=Decision.RETRY)
+    lost.failure = Failure(Kind.ENGINE_ERROR, "it broke")
+    last = Attempt(replica=SimpleNamespace(name=name), checkpoint=checkpoint, began=0)
+    return SimpleNamespace(attempts=[lost, last], longest_wait=wait)
+
+
+@pytest.mark.parametrize(("other", "checkpoint"), [("old", "old"), ("new", "")])
 def test_a_request_has_a_checkpoint_only_if_its_choices_share_one(other, checkpoint):
-    assert Placement.merged([Placement("a", 1, 1, "old"), other, Placement()]) == Placement("b", 2, 2, checkpoint)
+    unstarted = SimpleNamespace(attempts=[], longest_wait=0)
+    leases = [lease_that_failed_over_to("a", "old", 1), lease_that_failed_over_to("b", other, 2), unstarted]
+    assert Placement.of(leases) == Placement("b", 2, 2, checkpoint)
 
 
 def test_the_docs_list_exactly_the_metrics_that_exist():

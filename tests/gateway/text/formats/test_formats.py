@@ -103,14 +103,14 @@ def test_stop_strings_leave_thinking_and_calls_whole():
 def test_an_effort_becomes_the_nearest_setting(template, effort, shown, adjusted, tmp_path):
     rendered = published(template, tmp_path).format.render(Chat(HELLO, reasoning_effort=effort))
     assert shown in rendered.text
-    assert [adjustment.field for adjustment in rendered.adjustments] == ["reasoning_effort"] * adjusted
+    assert [adjustment.field for adjustment in rendered.adjustments.made] == ["reasoning_effort"] * adjusted
 
 
 def test_a_strict_client_is_refused_where_turns_would_be_fitted():
     model, twice = Speaker(tokenizer_folder(), "gemma"), Chat(HELLO * 2)
     assert "hello\n\nhello" in model.format.render(twice).text
     with pytest.raises(ApiError, match="messages"):
-        Adjustments(strict=True).extend(model.format.render(twice).adjustments)
+        Adjustments(strict=True).extend(model.format.render(twice).adjustments.made)
 
 
 def test_tools_are_described_where_the_template_has_no_place_for_them():
