@@ -15,6 +15,6 @@ class Context(Struct, frozen=True):
     model: ServedModel
     caller: Caller = field(default_factory=Caller)
     adjustments: Adjustments = field(default_factory=Adjustments)
-    cache_salt: str = ""  # whatever is cached of its input is cached under this, so that no key can time another's
+    cache_salt: str = ""  # part of every cache key, so that timing cannot show one API key what another has sent
     engine_headers: Mapping[str, str] = {}  # passed on to engines, for their logs
-    replies_in_json: bool = False  # so parts of a large reply may be encoded as they are made
+    replies_in_json: bool = False  # not objects for the Python API, so a large reply may be encoded part by part

@@ -65,7 +65,7 @@ class Gateway:
         self.logs.configure(config.log)
         self._put_in_force(config, keyring)
 
-    def withdraw(self, keys_left: tuple[KeySettings, ...]) -> None:
+    def keep_only_keys(self, keys_left: tuple[KeySettings, ...]) -> None:
         """Keeps only these of the keys in force, and the rest of the config."""
         for key in self.config.keys:
             if key not in keys_left:
@@ -73,9 +73,9 @@ class Gateway:
         keyring = Keyring(keys_left, required=not self.access.keyring.is_open)
         self._put_in_force(replace(self.config, keys=keys_left), keyring)
 
-    def reloaded(self, *, taken: bool, summary: str) -> None:
-        self.metrics.reloaded(accepted=taken)
-        self.last_reload = Reload(int(time.time()), taken, summary)
+    def reloaded(self, *, taken_in_full: bool, summary: str) -> None:
+        self.metrics.reloaded(accepted=taken_in_full)
+        self.last_reload = Reload(int(time.time()), taken_in_full, summary)
 
     def finished(self, record: Record) -> None:
         """Traces, counts and logs a request that is over."""

@@ -11,7 +11,7 @@ from tokenway.backends.overload import is_overload
 class Kind(Enum):
     BAD_REQUEST = auto()  # no replica would take the request
     UNSUPPORTED_CONSTRAINT = auto()  # a replica of another backend may take it
-    UNSUPPORTED_SETTING = auto()  # any other replica may
+    UNSUPPORTED_SETTING = auto()  # any other replica may take it
     OVERLOAD = auto()  # the engine or the gateway has no room now
     UNREACHED = auto()  # the request never got to the engine
     ENGINE_SILENT = auto()  # none of the replica's streams advances
@@ -21,7 +21,7 @@ class Kind(Enum):
 
 
 STALLS = frozenset({Kind.ENGINE_SILENT, Kind.STREAM_SILENT})
-# With these the replica has failed at work that it should have done. With the others it has declined the work.
+# With these the attempt has broken down. With the other kinds the replica has declined the work.
 BREAKDOWNS = STALLS | {Kind.UNREACHED, Kind.ENGINE_ERROR, Kind.BUG}
 
 _KINDS_OF_CODES = {

@@ -64,11 +64,11 @@ class TokenSequence:
         self._keeps_scores = False
         self._broken_off_by: list[Capabilities] = []  # those of each replica that failed in mid-answer
 
-    async def extend(self, request: TokenRequest, *, hidden: bool = False) -> AsyncGenerator[Step, None]:
+    async def extend(self, request: TokenRequest, *, restarts_constraint: bool = False) -> AsyncGenerator[Step, None]:
         """Adds tokens until the engine finishes, and yields each step. Raises only ApiError and StartOverError.
 
         `request` is a variant of the sequence's own, whose `max_tokens` counts the ids so far. The steps are those of
-        one unbroken answer, unless they are `hidden`: then a constraint begins again if its replica is lost.
+        one unbroken answer. But with `restarts_constraint`, a lost replica takes back the tokens under the constraint.
         """
         is_full = 0 < request.max_tokens <= len(self.ids)
         finish: Literal["stop", "length"] | None = "length" if is_full else None
@@ -106,7 +106,7 @@ class TokenSequence:
                 produced = self._added_by(remainder) if has_advanced else None
                 finish = self._lost_finish(remainder, produced)
                 if not finish:
-                    if hidden and request.constraint:
+                    if restarts_constraint and request.constraint:
                         self.truncate(request.constraint.start)
                     await self._recover(error, request, replica, produced)
         yield Step(finish=finish)

@@ -6,7 +6,7 @@ from tokenway.backends import TokenRequest
 from tokenway.gateway.access.memory import BYTES_PER_ENTRY
 from tokenway.gateway.core.context import Context
 from tokenway.gateway.core.generating.answer import Answer
-from tokenway.gateway.core.generating.merging import gather, merge
+from tokenway.gateway.core.generating.merging import call_for_each, merge
 from tokenway.gateway.core.generating.sampling import seeded
 from tokenway.gateway.core.generating.validation import ValidRequest, compiles_grammar, validate
 from tokenway.gateway.core.prompting.sizes import check_entries
@@ -50,7 +50,7 @@ class Generation(Work):
 
     async def whole(self) -> list[list[Event]]:
         """Gives each choice's events. Since none is seen before the last, a choice may be started again."""
-        return await gather(lambda index: self._begin_answer(index, whole=True).whole(self._grow), self._choices)
+        return await call_for_each(lambda index: self._begin_answer(index, whole=True).whole(self._grow), self._choices)
 
     @property
     def usage(self) -> Usage:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tokenway.backends import TokenRequest
 from tokenway.gateway.core.context import Context
-from tokenway.gateway.core.generating.merging import gather
+from tokenway.gateway.core.generating.merging import call_for_each
 from tokenway.gateway.core.models.model import ServedModel
 from tokenway.gateway.core.prompting.sizes import check_entries, check_room, check_text_length
 from tokenway.gateway.core.work import Work
@@ -36,8 +36,8 @@ class Scoring(Work):
         return Usage(prompt_tokens=prompt_tokens + image_tokens, completion_tokens=candidate_tokens)
 
     async def run(self) -> list[ScoredCandidate]:
-        with renaming({"prompt_logprobs": "model"}):
-            return await gather(self._score, len(self._candidates))
+        with renaming({"prompt_logprobs": "model"}):  # if no engine can score a prompt, the error blames the model
+            return await call_for_each(self._score, len(self._candidates))
 
     async def _score(self, index: int) -> ScoredCandidate:
         context = self._context
@@ -52,7 +52,7 @@ class Scoring(Work):
             cache_salt=context.cache_salt,
             headers=context.engine_headers,
         )
-        # With this affinity all candidates go to one replica, which computes the shared prompt once.
+        # The hash is of the prompt alone, so all candidates go to one replica, which computes the prompt once.
         prefix_hash = context.model.fleet.prefix_hash(request, len(prompt.ids), prompt.first_image)
         sequence = TokenSequence(self._new_lease(prefix_hash), request, context.adjustments)
         self._sequences.append(sequence)

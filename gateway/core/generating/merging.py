@@ -41,7 +41,7 @@ async def merge(streams: Iterable[AsyncGenerator[T, None]], count: int) -> Async
         await asyncio.wait(pumps)
 
 
-async def gather(call: Callable[[int], Awaitable[T]], count: int) -> list[T]:
+async def call_for_each(call: Callable[[int], Awaitable[T]], count: int) -> list[T]:
     """Gives the results of `call(0)`, `call(1)` and so on, which it runs as `merge` runs streams."""
     if count == 1:
         return [await call(0)]

@@ -24,7 +24,14 @@ class OutOfRoomError(Exception):
 class Rehearsal:
     """Text at the end of a sequence that the gateway and the model take turns to write. Its owner takes it back later.
 
-    Each method first drops whatever follows the text that has been kept. Any of them may raise OutOfRoomError.
+    The sequence has the *kept* text, and after it perhaps leftovers: tokens that were only tried. Each method drops the
+    leftovers first, and may raise OutOfRoomError. One call to a tool goes like this:
+
+        choose({"get": '{"name": "get"', "put": '{"name": "put"'})    gives "put", and keeps nothing
+        write('{"name": "put", "arguments": ')                        keeps that
+        json_value(schema)                                            gives '{"key": 1}', and keeps it
+
+    In a request to the sequence, `max_tokens` counts all its tokens, and not just the new ones.
     """
 
     def __init__(self, sequence: TokenSequence, tokenizer: Tokenizer) -> None:
@@ -57,10 +64,15 @@ class Rehearsal:
                 chosen = await self._choose_token(common_start, next_tokens)
                 running = {key: ids for key, ids in running.items() if ids[position] == chosen}
             position += 1
-        return min(running, key=lambda key: len(running[key]))  # of several, one is the start of the others
+        # Several are left only if one text is the start of the others. Callers end each with a delimiter to avoid that.
+        return min(running, key=lambda key: len(running[key]))
 
     async def text_until(self, closer: str) -> str:
-        """Lets the model write until `closer`, a control token or the end of its turn. Keeps and returns the text."""
+        """Lets the model write until `closer`, a control token or the end of its turn. Keeps and returns the text.
+
+        `closer` must be more than white space.
+        """
+        self._put(())
         marker = closer.strip()
         endings = self._tokenizer.control_ids | self._request.stop_ids
         detokenizer = Detokenizer(self._tokenizer.bytes_of)
@@ -80,8 +92,9 @@ class Rehearsal:
 
     async def json_value(self, schema: Constraint) -> str:
         """Lets the model write a JSON value under a schema. Keeps and returns it."""
-        request = replace(self._request, constraint=replace(schema, start=len(self._sequence.ids)))
-        async with aclosing(self._sequence.extend(request, hidden=True)) as steps:
+        self._put(())
+        request = replace(self._request, constraint=replace(schema, start=self._kept))
+        async with aclosing(self._sequence.extend(request, restarts_constraint=True)) as steps:
             finishes = [step.finish async for step in steps]
         if finishes[-1] == "length":
             raise OutOfRoomError
@@ -96,7 +109,8 @@ class Rehearsal:
         """Has the model take one of the `allowed` tokens, after the kept text and `before`."""
         self._put(before)
         sampling = self._request.sampling
-        # The client's own bias against a token still counts, but cannot take it below the tokens that are not allowed.
+        # The client's own bias against a token, down to -100, still counts by half. So the token stays 50 above those
+        # that are not allowed. A repetition penalty would scale the bias, so it is off.
         bias = {token: 100 + min(0.0, sampling.logit_bias.get(token, 0.0)) / 2 for token in allowed}
         temperature = min(sampling.temperature, _HOTTEST_CHOICE)
         among_allowed = replace(sampling, logit_bias=bias, temperature=temperature, repetition_penalty=1.0)
@@ -109,7 +123,7 @@ class Rehearsal:
         return chosen[0]
 
     def _keep_before(self, closer: str, text: str) -> str:
-        """Keeps and returns `text`, up to the closer. Its end may be only the start of one, such as `</`."""
+        """Keeps and returns `text` without the closer, or without a part of the closer at its end, such as `</`."""
         marker = closer.strip()
         if marker in text:
             value = text.partition(marker)[0]
@@ -118,7 +132,7 @@ class Rehearsal:
             value = text[: len(text) - begun]
         space_before_marker = closer[: len(closer) - len(closer.lstrip())]
         value = value.removesuffix(space_before_marker)
-        self._keep(self._tokenizer.encode_plain(value))
+        self._keep(self._tokenizer.encode_plain(value))  # a value is text, even where it spells a control token
         return value
 
     def _keep(self, ids: Sequence[int]) -> None:
@@ -126,7 +140,7 @@ class Rehearsal:
         self._kept = len(self._sequence.ids)
 
     def _put(self, ids: Sequence[int]) -> None:
-        """Puts `ids` straight after the kept text."""
+        """Drops the leftovers, and puts `ids` after the kept text."""
         self._sequence.truncate(self._kept)
         self._sequence.append(ids)
         if len(self._sequence.ids) >= self._request.max_tokens:

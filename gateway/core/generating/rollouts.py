@@ -13,12 +13,17 @@ from tokenway.gateway.schema import Message
 def record_rollout(
     events: Sequence[Event], sequence: TokenSequence, request: ValidRequest, context: Context
 ) -> Rollout:
-    """Remembers the answer that has these events. Call it before the client hears the finish, and asks again."""
-    prompt = request.prompts[0]
+    """Remembers the answer that has these events. Call it before the finish is sent, so the next turn finds it."""
+    prompt = request.prompts[0]  # a chat has only one, and only a chat can extend an earlier answer
     whole = fold(events)
-    trajectory = digest([*prompt.ids, *whole.ids])
+    trajectory_digest = digest([*sequence.request.prompt, *whole.ids])
     if request.is_chat:
         message = Message("assistant", whole.content, reasoning=whole.reasoning or None, tool_calls=whole.calls)
-        context.model.answers.remember(context.caller.account, prompt, message, whole.ids, trajectory)
+        context.model.answers.remember(context.caller.account, prompt, message, whole.ids, trajectory_digest)
     provenance = sequence.provenance
-    return Rollout(prompt.extends, provenance.checkpoint_label or None, provenance.weight_versions, trajectory)
+    return Rollout(
+        extends=prompt.extends,
+        checkpoint=provenance.checkpoint_label or None,
+        weight_versions=provenance.weight_versions,
+        trajectory_digest=trajectory_digest,
+    )

@@ -5,7 +5,10 @@ from itertools import dropwhile
 
 
 class PathNormalizer:
-    """Turns a path into that of a route. It forgives stray slashes, and a /v1 that is missing, doubled or misplaced."""
+    """Turns a path into that of a route. It forgives stray slashes, and a leading /v1 too many or too few.
+
+    So `/chat/completions/` becomes `/v1/chat/completions`, and `/v1/health` becomes `/health`.
+    """
 
     def __init__(self, paths: Iterable[str]) -> None:
         self._known = frozenset(paths)

@@ -61,14 +61,16 @@ class Reloader:
         return True
 
     async def _reject(self, error: Exception) -> None:
-        """Keeps the old config, less the keys that the faulty file plainly takes away."""
+        """Keeps the old config, less the keys that the faulty file no longer has. See `config/withdrawals.py`."""
         gateway = self._gateway
         keys_left = await asyncio.to_thread(self._file.keys_left, gateway.config)
         if not await self._has_settled():
             return
-        gateway.withdraw(keys_left)
+        gateway.keep_only_keys(keys_left)
         # The error may quote the file, and so a secret, which the status must not show.
-        gateway.reloaded(taken=False, summary="rejected, so the old config stays in force. The log names the fault")
+        gateway.reloaded(
+            taken_in_full=False, summary="rejected, so the old config stays in force. The log names the fault"
+        )
         log.error("the old config stays in force: %s", error, exc_info=_if_bug(error))
 
     async def _has_settled(self) -> bool:
@@ -80,11 +82,11 @@ class Reloader:
         gateway = self._gateway
         failures = await gateway.catalog.update(gateway.config.models)
         if not failures:
-            gateway.reloaded(taken=True, summary="taken")
+            gateway.reloaded(taken_in_full=True, summary="taken")
             log.info("reloaded %s", self._file.path)
             return
         summary = f"taken, except for {', '.join(failures)}, which could not be loaded. The log names the fault"
-        gateway.reloaded(taken=False, summary=summary)
+        gateway.reloaded(taken_in_full=False, summary=summary)
         for name, error in failures.items():
             log.error("the old config stays in force for the model %s: %s", name, error, exc_info=_if_bug(error))
 

@@ -10,8 +10,10 @@ from tests.gateway.core.test_forcing import tool
 from tests.support.published_templates import stand_in_model, templates
 from tokenway.backends import Score, Step
 from tokenway.gateway import operations
+from tokenway.gateway.core.models.answer_memory import digest
 from tokenway.gateway.dialects.anthropic import MessagesBody
 from tokenway.gateway.dialects.chat import ChatBody
+from tokenway.gateway.dialects.completions import CompletionBody
 from tokenway.gateway.dialects.shared.writer import encode
 from tokenway.gateway.errors import InvalidRequestError
 
@@ -181,3 +183,12 @@ async def test_qwen3_keeps_its_thinking_within_a_tool_loop_and_drops_it_at_the_n
         third = await engine.chat("a", messages=[*history, second["message"], MORE], tools=[tool()])
         assert b"Hm." not in engine.model.tokenizer.spell(third["prompt"])
     assert extends(second, first) and not extends(third, second)
+
+
+async def test_each_prompt_of_a_batch_has_its_own_trajectory(monkeypatch):
+    async with speller(monkeypatch) as engine:
+        engine.says = ["Yes"]
+        fields = {"prompt": [[5, 6], [7, 8]], "return_token_ids": True}
+        prepared = await run_operation(operations.generate, CompletionBody, fields, engine.model)
+        for choice in (await prepared.reply()).choices:
+            assert choice.rollout.trajectory_digest == digest([*choice.prompt_token_ids, *choice.token_ids])

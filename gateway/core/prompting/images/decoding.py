@@ -14,8 +14,9 @@ from PIL.Image import Transpose
 from tokenway.gateway.limits import MAX_IMAGE_PIXELS
 
 PIL.Image.init()
-# Pillow would run another program for the first, and the others can contain a larger image than they declare.
-_FORMATS = [name for name in PIL.Image.ID if name not in ("EPS", "WMF", "ICO", "ICNS", "BLP", "IPTC")]
+# For EPS Pillow would run another program. The others can contain a larger image than they declare.
+_UNSAFE_FORMATS = ("EPS", "WMF", "ICO", "ICNS", "BLP", "IPTC")
+_FORMATS = [name for name in PIL.Image.ID if name not in _UNSAFE_FORMATS]
 _JPEGS = ("JPEG", "MPO")  # phones write the second, with a depth or gain map behind the photo
 _JPEG_QUALITY = 95
 # The most memory that decoding and converting take for a pixel. Other formats' decoders keep several copies.
@@ -41,7 +42,7 @@ class Header(Struct, frozen=True):
 
     width: int
     height: int
-    decoding_bytes: int
+    decoding_bytes: int  # an estimate of the most memory that `convert` takes
 
     @property
     def pixels(self) -> int:
@@ -58,7 +59,10 @@ def read_header(data: bytes) -> Header:
 
 
 def convert(data: bytes) -> bytes | None:
-    """Makes an upright RGB file of the image, in PNG or JPEG. Gives None if it is that already."""
+    """Makes an upright RGB file of the image, in PNG or JPEG. Gives None if it is that already.
+
+    The image must have passed `read_header`, which checks its size.
+    """
     with _opened(data) as picture:
         picture.load()
         orientation = _orientation(picture)
@@ -113,20 +117,22 @@ def _as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
 def _in_eight_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
     """Scales a deep grey image. Converting it would only clip."""
     values = picture.convert("F")
+    # Pillow reads a 16-bit PGM into its 32-bit mode.
     has_16_bits = picture.mode.startswith("I;16") or (picture.format, picture.mode) == ("PPM", "I")
     black, white = (0, 65_535) if has_16_bits else _range_of(values, is_float=picture.mode == "F")
     scale = 255 / (white - black)
-    return values.point(lambda value: value * scale + (0.5 - black * scale)).convert("L")
+    offset = 0.5 - black * scale  # the half makes the conversion round
+    return values.point(lambda value: value * scale + offset).convert("L")
 
 
 def _range_of(values: PIL.Image.Image, *, is_float: bool) -> tuple[float, float]:
-    """The values of black and white, which 32-bit files do not state: the first usual range that covers all theirs."""
+    """Guesses the values of black and white, which 32-bit files do not state: a usual range that has every pixel."""
     lowest, highest = cast(tuple[float, float], values.getextrema())
     if not isfinite(lowest + highest):
         return 0, 1
     usual_whites = (1, 255, 65_535) if is_float else (255, 65_535)
     for white in usual_whites:
-        slack = white / 20  # as filters leave behind
+        slack = white / 20  # resampling can overshoot a little
         if lowest >= -slack and highest <= white + slack:
             return 0, white
     black = min(lowest, 0)

@@ -25,7 +25,7 @@ def is_listed(url: str | URL, hosts: Collection[str]) -> bool:
 
 
 async def fetch(url: str, hosts: Collection[str], most_bytes: int) -> bytes:
-    """Downloads a file, or as much as takes it past `most_bytes`. Raises BadImageError."""
+    """Downloads a listed URL. It stops once past `most_bytes`, for the caller to refuse. Raises BadImageError."""
 
     async def guard(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
         if not is_listed(request.url, hosts):
@@ -48,7 +48,7 @@ async def fetch(url: str, hosts: Collection[str], most_bytes: int) -> bytes:
 
 
 def _as_written(url: str) -> URL:
-    """Parses a URL, and quotes only what cannot be sent at all: a signature covers the path and query to the letter."""
+    """Parses a URL, and quotes only what cannot be sent at all, since a presigned URL breaks if a letter changes."""
     parsed = URL(url)
     written = urlsplit(url)
     path = quote(written.path, safe=_AS_WRITTEN)
