@@ -25,6 +25,12 @@ class Sampling(Struct, frozen=True, kw_only=True):
     presence_penalty: float = 0.0  # counts generated tokens only
     repetition_penalty: float = 1.0  # counts the prompt's tokens too
 
+    @property
+    def changes_distribution(self) -> bool:
+        """Whether processed logprobs differ from the raw ones."""
+        is_scaled = self.temperature not in (0, 1)
+        return is_scaled or self != Sampling(temperature=self.temperature, seed=self.seed)
+
 
 class Constraint(Struct, frozen=True):
     """What the output must fit."""
@@ -54,6 +60,9 @@ class TokenRequest(Struct, frozen=True, kw_only=True):
     sampling: Sampling = Sampling()
     stop_ids: frozenset[int] = frozenset()  # these alone end the answer: the engine's own do not
     top_logprobs: int | None = None  # how many alternatives to report; None asks for no logprobs at all
+    # The answer's scores are to be those of the distribution that is sampled from; at temperature 0, after biases and
+    # penalties alone. A backend that does not declare it gets it only where they equal the raw ones.
+    processed_logprobs: bool = False
     score_prompt_from: int | None = None  # report logprobs for prompt[i:], i >= 1; needs `top_logprobs`
     constraint: Constraint | None = None
     # In the order of the prompt, and only for a backend that declares `max_images`. `score_prompt_from` then lies
@@ -65,7 +74,10 @@ class TokenRequest(Struct, frozen=True, kw_only=True):
 
 
 class Score(Struct, frozen=True, gc=False):
-    """The log-softmax of the model's own logits at one position: before temperature, penalties, bias or grammar."""
+    """The log-softmax of the model's own logits at one position: before temperature, penalties, bias or grammar.
+
+    Only `TokenRequest.processed_logprobs` asks for anything else.
+    """
 
     logprob: float  # may be -inf
     top: Sequence[tuple[int, float]] = ()  # exactly `top_logprobs` (id, logprob) pairs, best first
@@ -97,6 +109,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     max_concurrency: int | None = None  # how many requests run at once, where the engine says
     max_top_logprobs: int = 20
     prompt_logprobs: bool = False
+    raw_logprobs: bool = True  # of an answer's tokens. A prompt's are always raw
+    processed_logprobs: bool = False
     max_images: int = 0  # in one prompt
     constraints: frozenset[ConstraintKind] = frozenset()
     resumes_constraints: bool = False  # can take up a constraint that `generated` is part-way through
@@ -135,6 +149,7 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     vocabulary: Vocabulary
     embeddings: bool = False  # the model embeds and does not generate
     rerank: bool = False  # it scores pairs and does not generate; set only for a backend that has `rerank`
+    processed_logprobs: bool = False  # the model's default. An engine that gives only one kind may then give these
     url: str | None = None  # where a remote engine listens
     address: str | None = None  # connect here; the URL's host then serves for `Host` and TLS only
     served_name: str | None = None  # the model's name on the remote engine

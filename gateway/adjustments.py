@@ -18,6 +18,7 @@ Kind = Literal[
     "hosted_tool",
     "max_tokens",
     "media",
+    "routing",
     "sampling",
     "schema",
     "store",

@@ -10,6 +10,7 @@ from tokenway.backends import Score
 from tokenway.gateway.schema import ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+Intervention = Literal["broken_call_dropped", "looping_thought_ended"]  # a metric's label
 
 
 class Entry(Struct, frozen=True, gc=False):
@@ -37,6 +38,12 @@ class Reasoning(Event):
 
 class Call(Event, kw_only=True):
     call: ToolCall  # whole
+
+
+class CallPiece(Event, kw_only=True):
+    """In a stream: more of a long call. Its `Call` follows the last piece, unless the answer ends with "length"."""
+
+    call: ToolCall  # with only the arguments' next characters
 
 
 class PromptScores(Event, kw_only=True):

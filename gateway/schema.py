@@ -15,6 +15,7 @@ TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # 0 and -1 keep every token
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 CacheSalt = Annotated[str, Meta(max_length=1024)]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 Repetition = Annotated[float, Meta(ge=0.01, le=100)]
 
 
@@ -122,6 +123,7 @@ class Request(Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     add_special_tokens: bool = True  # whether a raw text prompt gets the tokenizer's BOS
     top_logprobs: int | None = None  # None asks for no logprobs
+    logprobs_mode: LogprobsMode | None = None  # None leaves it to the model's setting
     echo: bool = False  # return the prompt, with its logprobs if any are asked for
     prompt_logprobs: int | None = None  # score the prompt with this many alternatives, with or without `echo`
     min_tokens: int = 0  # until then, neither an end of turn nor a stop string ends the answer
@@ -142,6 +144,7 @@ class Prompt(Struct, frozen=True):
     affinity: int | None = None  # how many leading tokens identify the conversation, where that is known
     images: Sequence[Image] = ()
     first_image: bytes = b""  # the digest of one that belongs to those leading tokens
+    ends_in_thought: bool = False  # the client has written the start of the model's reasoning
     extends: bool | None = None  # in a rollout: it begins with the last answer's prompt and ids. None with no answer
 
 

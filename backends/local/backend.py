@@ -47,6 +47,7 @@ class LocalBackend(WorkerBackend[Model, Job, Step]):
             max_concurrency=limits.max_concurrency,
             max_top_logprobs=min(MAX_TOP_LOGPROBS, self._vocabulary_size),
             prompt_logprobs=True,
+            processed_logprobs=True,
             max_images=MAX_IMAGES if self._vision() else 0,
             constraints=frozenset(get_args(ConstraintKind)),
             resumes_constraints=True,

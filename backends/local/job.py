@@ -109,7 +109,8 @@ class Job:
             is_scored = index < len(self._request.prompt)
             return Pick(self.tokens[index], top_logprobs if is_scored else None, self._vocabulary_size)
         allowed = self.draft.allowed[drafted - 1] if drafted else self._grammar.allowed if self._grammar else None
-        return Pick(self._sampler.draw(allowed, self.draft.tokens[:drafted]), top_logprobs, self._vocabulary_size)
+        draw = self._sampler.draw(allowed, self.draft.tokens[:drafted])
+        return Pick(draw, top_logprobs, self._vocabulary_size, self._request.processed_logprobs)
 
     def _append(self, token: int) -> None:
         self.tokens.append(token)

@@ -89,6 +89,18 @@ def sample(logits: Logits, draw: Draw) -> int:
     return int(logits.argmax()) if draw.is_greedy else race(_weights(logits, draw.sampling), draw.noise(len(logits)))
 
 
+def processed(logits: Logits, draw: Draw) -> Logits:
+    """The logits of the distribution that `sample` draws from. At temperature 0, as in vLLM, they are not scaled."""
+    adjusted = _adjusted(logits, draw)
+    if draw.sampling.temperature < GREEDY_BELOW:
+        return adjusted
+    scaled: Logits = (adjusted - adjusted.max()) / min(draw.sampling.temperature, LOGIT_LIMIT)
+    has_filter = draw.sampling.min_p or draw.sampling.top_k or draw.sampling.top_p < 1
+    if has_filter:
+        scaled[_weights(adjusted, draw.sampling) == 0] = -np.inf
+    return scaled
+
+
 def _adjusted(logits: Logits, draw: Draw) -> Logits:
     logits = logits.copy()
     np.add.at(logits, *draw.biases)

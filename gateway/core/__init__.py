@@ -9,21 +9,24 @@ from tokenway.gateway.core.models.settings import ModelSettings
 from tokenway.gateway.core.prompting.attachments import resolve_attachments, with_notes
 from tokenway.gateway.core.prompting.prompts import make_prompt
 from tokenway.gateway.core.prompting.sizes import check_ids, make_batch
-from tokenway.gateway.core.retrieval.embeddings import Embedding
+from tokenway.gateway.core.retrieval.embeddings import Embedding, EmbeddingOptions
 from tokenway.gateway.core.retrieval.pairs import PairWriter
 from tokenway.gateway.core.retrieval.reranking import Reranking
+from tokenway.gateway.core.retrieval.verdicts import Verdicts
 from tokenway.gateway.core.work import Work
 
 __all__ = [
     "Catalog",
     "Context",
     "Embedding",
+    "EmbeddingOptions",
     "Generation",
     "ModelSettings",
     "PairWriter",
     "Reranking",
     "Scoring",
     "ServedModel",
+    "Verdicts",
     "Work",
     "check_ids",
     "generate",

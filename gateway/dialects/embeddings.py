@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, Struct
 
 from tokenway.gateway.dialects.shared.decoding import raw_prompts
-from tokenway.gateway.dialects.shared.unsupported import Refused
+from tokenway.gateway.dialects.shared.unsupported import LEAVE_OUT, Refused
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.limits import MAX_PROMPTS
 
@@ -48,17 +48,36 @@ class EmbeddingsBody(Truncating, kw_only=True):
     model: str | None = None
     input: str | list[str | int | list[int]]
     encoding_format: Literal["float", "base64"] | None = None
-    dimensions: int | None = None
+    embed_dtype: Literal["float32", "float16"] | None = None  # these two are of `base64`
+    endianness: Literal["native", "little", "big"] | None = None
+    dimensions: Annotated[int, Meta(ge=1)] | None = None
+    prompt_name: str | None = None
+    input_type: str | None = None
+    add_special_tokens: bool | None = None
     user: Any = None  # the client's name for its end user, which goes into the log
+
+    REFUSED: ClassVar[Refused] = {
+        **Truncating.REFUSED,
+        **dict.fromkeys(("use_activation", "normalize"), (True, "a vector is normalized if the model's files say so")),
+        "task": (None, "use `prompt_name` or `input_type`"),
+        "output_dimension": (None, "use `dimensions`"),
+        "lora_path": (None, "name the adapter's model in `model`"),
+        **dict.fromkeys(("padding", "embed_overrides", "embed_override_token_id"), (None, LEAVE_OUT)),
+    }
 
     def inputs(self) -> Sequence[str | Sequence[int]]:
         return raw_prompts(self.input, "input", MAX_PROMPTS)
 
     def reply(self, model: str, vectors: Sequence[list[float]], tokens: int) -> EmbeddingsReply:
-        if self.dimensions not in (None, width := len(vectors[0])):
-            raise bad_field("dimensions", f"this model's vectors have {width}, and are not cut", code="unsupported")
         data = [Embedding(index, self._encoded(vector)) for index, vector in enumerate(vectors)]
         return EmbeddingsReply(model, data, EmbeddingsUsage(tokens, tokens))
 
     def _encoded(self, vector: list[float]) -> list[float] | str:
-        return b64encode(pack(f"<{len(vector)}f", *vector)).decode() if self.encoding_format == "base64" else vector
+        if self.encoding_format != "base64":
+            return vector
+        order = ">" if self.endianness == "big" else "<"
+        kind = "e" if self.embed_dtype == "float16" else "f"
+        try:
+            return b64encode(pack(f"{order}{len(vector)}{kind}", *vector)).decode()
+        except OverflowError:
+            raise bad_field("embed_dtype", "this model's vectors do not fit float16") from None

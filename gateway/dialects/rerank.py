@@ -39,11 +39,13 @@ class RerankBody(Truncating, kw_only=True):
     max_tokens_per_query: Count | None = None
     max_tokens_per_doc: Count | None = None
     use_activation: bool | None = None
+    instruction: str | None = None
+    instruct: str | None = None  # SGLang's name for it
 
     REFUSED: ClassVar[Refused] = {
         **Truncating.REFUSED,
-        "instruction": ("", "a cross-encoder has no template, so write it into `query`"),
-        "chat_template_kwargs": ({}, "a cross-encoder has no template"),
+        "chat_template_kwargs": ({}, "use `instruction`"),
+        "add_special_tokens": (True, "a pair always has the model's separators"),
         "rank_fields": (["text"], "join the fields into each document's `text`"),
         "max_chunks_per_doc": (1, "only the start of a long document is read, so send its chunks as documents"),
         "return_embeddings": (False, "a cross-encoder makes none"),

@@ -13,6 +13,7 @@ from tokenway.gateway.fleet.replica import Replica
 class _Lack(IntEnum):
     """Something that a replica does not have. They are checked in this order, so a higher one is a nearer miss."""
 
+    LOGPROBS_MODE = auto()
     PROMPT_LOGPROBS = auto()
     TOP_LOGPROBS = auto()
     CONSTRAINT = auto()
@@ -30,6 +31,8 @@ class Needs(Struct, frozen=True, kw_only=True):
     prompt_tokens: int
     answer_tokens: int = 0
     top_logprobs: int = 0
+    raw_logprobs: bool = False  # of its answer
+    processed_logprobs: bool = False  # likewise, where those are not the same
     prompt_logprobs: bool = False
     images: int = 0
     constraint: ConstraintKind | None = None
@@ -64,6 +67,9 @@ class Needs(Struct, frozen=True, kw_only=True):
         lack = max((lack for lack, _ in lacks), default=_Lack.CONSTRAINT)
         nearest = [capabilities for other, capabilities in lacks if other is lack]
         match lack:
+            case _Lack.LOGPROBS_MODE:
+                mode = "processed_logprobs" if self.processed_logprobs else "raw_logprobs"
+                return _unsupported("logprobs_mode", f"no engine of this model gives {mode}")
             case _Lack.PROMPT_LOGPROBS:
                 return _unsupported("prompt_logprobs", "no engine of this model gives prompt logprobs")
             case _Lack.TOP_LOGPROBS:
@@ -80,6 +86,10 @@ class Needs(Struct, frozen=True, kw_only=True):
                 return self._overflow(max(capabilities.context_length for capabilities in nearest))
 
     def _first_lack(self, capabilities: Capabilities) -> _Lack | None:
+        if self.processed_logprobs and not capabilities.processed_logprobs:
+            return _Lack.LOGPROBS_MODE
+        if self.raw_logprobs and not capabilities.raw_logprobs:
+            return _Lack.LOGPROBS_MODE
         if self.prompt_logprobs and not capabilities.prompt_logprobs:
             return _Lack.PROMPT_LOGPROBS
         if self.top_logprobs > capabilities.max_top_logprobs:

@@ -56,12 +56,13 @@ class TokenSequence:
         self.lease = lease
         self.request = request  # for the whole answer
         self.ids: list[int] = []
-        self.scores: list[Score] = []  # of the ids from the start, for as far as they have any. See `keep_scores`
         self.cached_tokens = 0  # of the prompt
         self.provenance = Provenance()
         self._adjustments = adjustments
         self._options = options
         self._keeps_scores = False
+        self._scores: list[Score] = []  # of the ids from `_scores_start`, for as far as they have any
+        self._scores_start = 0
         self._broken_off_by: list[Capabilities] = []  # those of each replica that failed in mid-answer
 
     async def extend(self, request: TokenRequest, *, restarts_constraint: bool = False) -> AsyncGenerator[Step, None]:
@@ -93,7 +94,7 @@ class TokenSequence:
                                 self.provenance.engine_tokens += len(step.ids)
                                 self.ids += step.ids
                                 if self._keeps_scores:
-                                    self.scores += step.scores
+                                    self._scores += step.scores
                                 if step.finish:
                                     replica.watchdog.note_pace(time.monotonic() - sent_at, self._added_by(remainder))
                                     yield step
@@ -115,16 +116,25 @@ class TokenSequence:
         """Adds tokens, with no engine asked."""
         self.ids += ids
         if self._keeps_scores:
-            self.scores += scores
+            self._scores += scores
 
     def keep_scores(self, keeps: bool) -> None:
         """Starts or stops keeping the tokens' scores, which only a reader that may go back needs."""
+        if keeps and not self._keeps_scores:
+            self._scores = []
+            self._scores_start = len(self.ids)
         self._keeps_scores = keeps
+
+    def step_at(self, position: int) -> Step:
+        """One of its tokens, with its score if that has been kept."""
+        kept = position - self._scores_start
+        return Step(self.ids[position : position + 1], self._scores[kept : kept + 1])
 
     def truncate(self, length: int) -> None:
         """Takes back all but the first `length` tokens."""
         del self.ids[length:]
-        del self.scores[length:]
+        del self._scores[max(0, length - self._scores_start) :]
+        self._scores_start = min(self._scores_start, length)
         if not self.ids and not self.provenance.prompt_scored:
             self.provenance.checkpoint = None
 
@@ -189,12 +199,15 @@ class TokenSequence:
         prompt_scored: bool = False,
     ) -> Needs:
         whole = self.request
+        scores_answer = whole.top_logprobs is not None and whole.max_tokens > 0
         return Needs(
             work=whole,
             position=position,
             prompt_tokens=len(whole.prompt),
             answer_tokens=min(position + 1, whole.max_tokens) if self._options.open_ended else whole.max_tokens,
             top_logprobs=whole.top_logprobs or 0,
+            raw_logprobs=scores_answer and not whole.processed_logprobs,
+            processed_logprobs=scores_answer and whole.processed_logprobs and whole.sampling.changes_distribution,
             prompt_logprobs=whole.score_prompt_from is not None and not prompt_scored,
             images=len(whole.images),
             constraint=constraint.kind if constraint else None,

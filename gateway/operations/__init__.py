@@ -3,13 +3,14 @@
 from tokenway.gateway.operations.generation import generate, likelihoods, respond
 from tokenway.gateway.operations.prepared import Operation, Prepared, Stream, context_for
 from tokenway.gateway.operations.retrieval import embeddings, rerank
-from tokenway.gateway.operations.tokens import count_tokens, detokenize, tokenize
+from tokenway.gateway.operations.tokens import count_input_tokens, count_tokens, detokenize, tokenize
 
 __all__ = [
     "Operation",
     "Prepared",
     "Stream",
     "context_for",
+    "count_input_tokens",
     "count_tokens",
     "detokenize",
     "embeddings",

@@ -31,6 +31,7 @@ async def generate(body: GenerationBody, context: Context, on_finish: OnFinish |
         created=int(time.time()),
         prompts=generation.prompts,
         labels=model.tokenizer.labels,
+        sampling=generation.sampling,
         collect=encoded_list if context.replies_in_json and generation.has_large_reply else list,
     )
     writer = body.writer(envelope)

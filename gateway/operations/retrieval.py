@@ -3,16 +3,24 @@
 import secrets
 from functools import partial
 
-from tokenway.gateway.core import Context, Embedding, PairWriter, Reranking, make_batch
+from tokenway.gateway.core import Context, Embedding, EmbeddingOptions, PairWriter, Reranking, Verdicts, make_batch
 from tokenway.gateway.dialects.embeddings import EmbeddingsBody
 from tokenway.gateway.dialects.rerank import RerankBody
 from tokenway.gateway.operations.prepared import Prepared, check_task
+from tokenway.gateway.text.loading.purpose import ACTIVATIONS
 
 
 async def embeddings(body: EmbeddingsBody, context: Context) -> Prepared:
     check_task(context.model, "embed")
     caller = context.caller
-    embedding = await caller.compute(lambda: Embedding(context, body.inputs(), body.kept_tokens()))
+    options = EmbeddingOptions(
+        keep=body.kept_tokens(),
+        prompt_name=body.prompt_name,
+        input_type=body.input_type,
+        add_special_tokens=body.add_special_tokens,
+        dimensions=body.dimensions,
+    )
+    embedding = await caller.compute(lambda: Embedding(context, body.inputs(), options))
 
     async def reply() -> object:
         write = partial(body.reply, context.model.name, await embedding.run(), embedding.known_tokens)
@@ -23,9 +31,10 @@ async def embeddings(body: EmbeddingsBody, context: Context) -> Prepared:
 
 async def rerank(body: RerankBody, context: Context) -> Prepared:
     check_task(context.model, "rerank")
+    purpose = context.model.purpose
     reply_id = secrets.token_hex(12)
 
-    def prepare() -> Reranking:
+    def prepare() -> Reranking | Verdicts:
         texts = body.texts()
         writer = PairWriter(
             context,
@@ -33,12 +42,16 @@ async def rerank(body: RerankBody, context: Context) -> Prepared:
             pair_tokens=body.kept_tokens(),
             query_tokens=body.max_tokens_per_query,
             document_tokens=body.max_tokens_per_doc,
+            instruction=body.instruction or body.instruct,
         )
         pairs = (writer.pair(text, f"documents[{i}]") for i, text in enumerate(texts))
-        return Reranking(context, make_batch(pairs, "documents"))
+        work = Verdicts if purpose.verdict else Reranking
+        return work(context, make_batch(pairs, "documents"))
 
     async def reply() -> object:
-        scores = await reranking.run(activated=body.use_activation is not False)
+        scores = await reranking.logits()
+        if body.use_activation is not False:
+            scores = list(map(ACTIVATIONS[purpose.activation], scores))
         return body.reply(reply_id, context.model.name, scores, reranking.known_tokens)
 
     reranking = await context.caller.compute(prepare)

@@ -97,18 +97,22 @@ class AnswerReader:
 
     def _end(self, reason: FinishReason) -> list[Event]:
         stops = self._stops
-        events = [] if stops and stops.matched else self._events(self._detokenizer.flush(), last=True)
+        events = [] if stops and stops.matched else self._events(self._detokenizer.flush(), ending=reason)
         matched = stops.matched if stops else None
         reason = "stop" if matched else reason
+        if self.parser and self.parser.has_cut_call:
+            reason = "length"  # clients know no other finish for a call that they must not run
         self.finish = "tool_calls" if reason == "stop" and self.called else reason
         return [*events, Finish(index=self._index, reason=self.finish, stop_string=matched)]
 
-    def _events(self, text: str, *, last: bool = False) -> list[Event]:
+    def _events(self, text: str, *, ending: FinishReason | None = None) -> list[Event]:
         """At least one, and the first has the entries that are certain by now."""
-        parser, stops = self.parser, self._stops
+        parser = self.parser
+        stops = self._stops
+        last = ending is not None
         if parser:
             was_thinking = parser.thinking
-            events = parser.feed(text, last=last)
+            events = parser.feed(text, last=last, is_cut=ending == "length")
             if was_thinking or parser.thinking:
                 self.reasoning_tokens = self.tokens
         else:

@@ -33,6 +33,6 @@ class TorchModel(Model):
 
     @torch.inference_mode()
     def pick(self, spans: Sequence[Span], picks: Sequence[Pick]) -> Sequence[Picked]:
-        if self.picks_on_device and picks:
+        if self.picks_on_device and picks and not any(pick.is_processed for pick in picks):
             return pick_on_device(self.logits(spans).float(), picks)
         return super().pick(spans, picks)

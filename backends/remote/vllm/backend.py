@@ -45,6 +45,8 @@ class Vllm(RemoteEngine):
             context_length=self.context_length,
             max_top_logprobs=min(self._features.max_logprobs, wire.MAX_TOP_LOGPROBS),
             prompt_logprobs=True,
+            raw_logprobs=not self._features.processes_logprobs,
+            processed_logprobs=self._features.processes_logprobs,
             max_images=self._features.max_images,
             constraints=frozenset({"json_schema", "regex", "choice"}),
             separates_caches=True,

@@ -74,7 +74,10 @@ async def find_features(engine: RemoteEngine) -> Features:
 
 
 async def _check_logprobs(engine: RemoteEngine, assumed: Features) -> Features:
-    """Raises SetupError unless logprobs are raw. Gives `assumed`, corrected by what vLLM says in refusing the check."""
+    """Raises SetupError unless logprobs are raw, or are processed for a model that wants that.
+
+    Gives `assumed`, corrected by what the check shows, and by what vLLM says in refusing it.
+    """
     try:
         forced = await _force_unlikely_token(engine, assumed)
     except RefusalError as refusal:
@@ -85,6 +88,8 @@ async def _check_logprobs(engine: RemoteEngine, assumed: Features) -> Features:
         if "speculative decoding" in report and not assumed.speculates:
             return await _check_logprobs(engine, replace(assumed, speculates=True))
         raise
+    if engine.spec.processed_logprobs and -0.01 < forced.logprob <= 0:  # forcing the token has made it certain
+        return replace(assumed, processes_logprobs=True)
     if not _is_raw(forced, engine.spec.vocabulary.size):
         remedy = "the engine's logprobs are not raw: start vLLM with --logprobs-mode raw_logprobs"
         raise SetupError(remedy, cause=Cause.LOGPROBS_NOT_RAW)

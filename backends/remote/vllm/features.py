@@ -11,6 +11,7 @@ class Features(Struct, frozen=True, kw_only=True):
     """What the checks found on connecting."""
 
     max_logprobs: int = MAX_TOP_LOGPROBS
+    processes_logprobs: bool = False  # it runs with `--logprobs-mode processed_logprobs`, and so gives no raw ones
     speculates: bool = False
     speculates_on_cpu: bool = False  # such a build checks drafts against a `top_k` from uninitialised memory, and dies
     has_token_route: bool = False

@@ -121,6 +121,8 @@ def _free_port() -> int:
 def _model_flags(spec: EngineSpec, options: Options) -> list[str]:
     flags = ["--model", spec.model, "--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
     flags += TOKEN_ROUTE_FLAGS if spec.task == "generate" else ["--runner", "pooling"]
+    if spec.processed_logprobs:
+        flags += ["--logprobs-mode", "processed_logprobs"]
     if options.dtype:
         flags += ["--dtype", options.dtype]
     if options.context_length:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, closing
+from math import inf
 
 from msgspec.structs import replace
 
@@ -10,17 +11,19 @@ from tokenway.backends import Step, TokenRequest
 from tokenway.gateway.core.context import Context
 from tokenway.gateway.core.generating.conformance import check_calls, check_content
 from tokenway.gateway.core.generating.forcing import ForcedCalls
+from tokenway.gateway.core.generating.loops import LEAST_TOKENS, LOOK_EVERY, ends_in_loop
 from tokenway.gateway.core.generating.phases import Constrained, Forced, Free, Phase, Written
 from tokenway.gateway.core.generating.rollouts import record_rollout
 from tokenway.gateway.core.generating.steering import Phases, Steering
 from tokenway.gateway.core.generating.transcript import Transcript
 from tokenway.gateway.core.generating.validation import ValidRequest
 from tokenway.gateway.errors import renaming
-from tokenway.gateway.events import Content, Event, Finish, PromptScores, coalesce
+from tokenway.gateway.events import CallPiece, Content, Event, Finish, Intervention, PromptScores, coalesce
 from tokenway.gateway.fleet import StartOverError, TokenSequence
 from tokenway.gateway.fleet.writing import write
 
 SIGN_OF_LIFE_SECONDS = 1.0
+WHOLE_CALL_SECONDS = 1.0  # a stream sends a call in pieces once it has taken this long
 
 
 class Answer:
@@ -34,6 +37,10 @@ class Answer:
         self._context = context
         self._keeps_events = context.model.settings.rollouts
         self._last_sign_of_life: float | None = None
+        # A call that has to be checked, or whose turn may be taken back, is always sent whole.
+        self._streams_calls = not (request.tool_constraints or request.content_constraint)
+        self._open_call: object | None = None
+        self._open_call_began = 0.0
         self._begin()
 
     async def events(self) -> AsyncGenerator[Event, None]:
@@ -67,11 +74,18 @@ class Answer:
     async def whole(self, grow: Callable[[int], None]) -> list[Event]:
         """Runs it to the end, and returns all its events. `grow` is told how many tokens each one adds."""
         self._keeps_events = True
+        self._streams_calls = False
         async with aclosing(self.events()) as events:
             async for event in events:
                 if event.ids:
                     grow(len(event.ids))
         return coalesce(self._kept_events)
+
+    @property
+    def interventions(self) -> list[Intervention]:
+        """What the gateway has done to the answer unasked."""
+        done: list[Intervention] = ["looping_thought_ended"] if self._has_ended_loop else []
+        return done + ["broken_call_dropped"] * self.transcript.count_broken_calls
 
     def _begin(self) -> None:
         """Puts it in its first state. A whole reply that loses its replica may come back to that."""
@@ -80,6 +94,8 @@ class Answer:
         self._kept_events: list[Event] = []
         self._steering: Phases | None = None  # None once the phase is the last
         self._phase: Phase = Free()
+        self._has_ended_loop = False
+        self._next_look_for_loop = LEAST_TOKENS if self._request.ends_loops else inf  # as a length of the answer
         if self._request.is_steered:
             self.sequence.keep_scores(True)
             self._steering = Steering(self.transcript, self._request, model).phases()
@@ -100,9 +116,15 @@ class Answer:
 
     def _read(self, step: Step) -> list[Event]:
         """Reads a step, and returns the events that may be sent."""
+        up_to_loop = self._up_to_loop(step) if len(self.sequence.ids) >= self._next_look_for_loop else None
+        step = up_to_loop or step
         events = self._read_and_steer(step) if self._steering else self.transcript.read_step(step)
-        if self._request.toolset and self._owes_sign_of_life(step):
-            events.insert(0, Content(index=self.index))
+        if up_to_loop:
+            self._end_loop()
+        if self._request.toolset:
+            self._stream_long_call()
+            if self._owes_sign_of_life(step, events):
+                events.insert(0, Content(index=self.index))
         if step.prompt_scores is not None:
             events.insert(0, PromptScores(index=self.index, scores=step.prompt_scores))
         if self._keeps_events:
@@ -137,11 +159,42 @@ class Answer:
             self._phase = following
         return self._phase == current and not self.transcript.finish
 
-    def _owes_sign_of_life(self, step: Step) -> bool:
-        """Whether an empty event is due. A call is sent whole, and clients give up on a stream of mere comments."""
+    def _up_to_loop(self, step: Step) -> Step | None:
+        """The step as far as the token after which the thinking counts as a loop, if it has that token."""
+        ids = self.sequence.ids
+        read = self.transcript.length
+        while self._next_look_for_loop <= len(ids):
+            length = int(self._next_look_for_loop)
+            self._next_look_for_loop += LOOK_EVERY
+            if length > read and self.transcript.is_inside_thought and ends_in_loop(ids[:length]):
+                return replace(step, ids=step.ids[: length - read], scores=step.scores[: length - read], finish=None)
+        return None
+
+    def _end_loop(self) -> None:
+        """Has the block of reasoning closed next. It may have ended meanwhile, with its budget."""
         transcript = self.transcript
-        is_inside_call = transcript.is_inside_calls and transcript.unfinished_call is not None
-        has_nothing_to_show = is_inside_call or not step.ids
+        self.sequence.truncate(transcript.length)
+        if transcript.finish or not isinstance(self._phase, Free):
+            return
+        self.sequence.keep_scores(True)
+        self._steering = Steering(transcript, self._request, self._context.model).close_thought_then(self._steering)
+        self._phase = next(self._steering)
+        self._has_ended_loop = True
+
+    def _stream_long_call(self) -> None:
+        call = self.transcript.open_call
+        if call is not self._open_call:
+            self._open_call = call
+            self._open_call_began = time.monotonic()
+        elif call and self._streams_calls and time.monotonic() >= self._open_call_began + WHOLE_CALL_SECONDS:
+            self.transcript.stream_open_call()
+
+    def _owes_sign_of_life(self, step: Step, events: list[Event]) -> bool:
+        """Whether an empty event is due. Clients give up on a stream of mere comments, as while a call is held back."""
+        transcript = self.transcript
+        if any(event.text or isinstance(event, CallPiece) for event in events):
+            self._last_sign_of_life = time.monotonic()
+        has_nothing_to_show = transcript.is_inside_calls or not step.ids
         silent_since = self._last_sign_of_life or self.sequence.provenance.first_step_at
         if transcript.finish or not has_nothing_to_show or silent_since is None:
             return False

@@ -1,7 +1,7 @@
 """What a tool's schema allows when its arguments are written one by one, in a syntax that is not JSON."""
 
 from tokenway.backends.json_schema import Schema
-from tokenway.gateway.text.formats.argument_types import alternatives, types_of
+from tokenway.gateway.text.formats.argument_types import ValueSchema, alternatives
 
 _OF_A_CLOSED_OBJECT = frozenset({"type", "properties", "required", "additionalProperties", "$defs", "definitions"})
 _REMARKS = frozenset({"title", "description", "default", "examples", "nullable"})  # these constrain nothing
@@ -23,7 +23,7 @@ def takes_bare_text(property_schema: object, schema: Schema) -> bool:
     A string with a pattern or a length is rehearsed as JSON instead, since that is what every grammar can enforce.
     """
     for alternative in alternatives(property_schema, schema):
-        if alternative.keys() <= _OF_A_PLAIN_TYPE and "string" in types_of(alternative, schema):
+        if alternative.keys() <= _OF_A_PLAIN_TYPE and "string" in ValueSchema.of([alternative], schema).types:
             return True
     return bool(allowed_words(property_schema, schema))
 

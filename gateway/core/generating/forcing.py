@@ -35,7 +35,7 @@ from tokenway.gateway.core.models.model import ServedModel
 from tokenway.gateway.fleet import TokenSequence
 from tokenway.gateway.fleet.writing import write
 from tokenway.gateway.schema import ToolCall
-from tokenway.gateway.text.formats.argument_types import typed, types_of
+from tokenway.gateway.text.formats.argument_types import ValueSchema
 from tokenway.gateway.text.formats.literals import as_json, as_object
 
 MOST_CALLS = 64
@@ -74,7 +74,7 @@ class ForcedCalls:
             text = self._phase.text_before + self._call_writer.write_exactly(self._calls, self._toolset.tools)
             ids = self._model.tokenizer.encode_continuation(text)
             last_step = Step(finish="stop")
-        except OutOfRoomError:  # the client gets the call as far as it came, as with any answer that is cut
+        except OutOfRoomError:  # the answer ends inside a call, as a free one may
             ids = sequence.ids[start:]
             last_step = Step(finish="length")
         finally:
@@ -165,7 +165,7 @@ class ForcedCalls:
             return as_json(word)
         rehearsal.write(span_to_value)
         text = await rehearsal.text_until(closer)
-        return typed(text, types_of(property_schema, schema))  # the text as JSON, of a type that the schema allows
+        return ValueSchema.of([property_schema], schema).typed(text)
 
     def _new_id(self, function: str) -> str:
         """Makes the next call's id, in the model's own shape. Some models number calls through the whole chat."""

@@ -12,7 +12,7 @@ from tokenway.gateway.core.generating.validation import ValidRequest, compiles_g
 from tokenway.gateway.core.prompting.sizes import check_entries
 from tokenway.gateway.core.work import Work
 from tokenway.gateway.errors import renaming
-from tokenway.gateway.events import Event, FinishReason
+from tokenway.gateway.events import Event, FinishReason, Intervention
 from tokenway.gateway.fleet import SequenceOptions, TokenSequence
 from tokenway.gateway.fleet.watchdog import longest_step
 from tokenway.gateway.schema import Prompt, Request, Usage
@@ -38,6 +38,7 @@ class Generation(Work):
         super().__init__(context, prompt_tokens, valid.prompt_entries)
         self.request = request
         self.prompts = valid.prompts
+        self.sampling = valid.sampling
         self._valid = valid
         self._choices = len(valid.prompts) * request.n
         self._answers: list[Answer] = []  # those that have begun
@@ -88,6 +89,10 @@ class Generation(Work):
     def finishes(self) -> list[FinishReason]:
         return [answer.transcript.finish for answer in self._answers if answer.transcript.finish]
 
+    @property
+    def interventions(self) -> list[Intervention]:
+        return [intervention for answer in self._answers for intervention in answer.interventions]
+
     def _begin_answer(self, index: int, *, whole: bool) -> Answer:
         context = self._context
         valid = self._valid
@@ -114,6 +119,7 @@ class Generation(Work):
             sampling=seeded(valid.sampling, request.seed, choice),
             stop_ids=valid.stop_ids,
             top_logprobs=max(alternatives, default=None),
+            processed_logprobs=valid.processed_logprobs,
             score_prompt_from=1 if scores_prompt else None,
             constraint=valid.constraint_for_routing,
             images=prompt.images,

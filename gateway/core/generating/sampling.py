@@ -5,7 +5,8 @@ from hashlib import blake2b
 from msgspec.structs import replace
 
 from tokenway.backends import Sampling
-from tokenway.gateway.schema import Request, SamplingChoices
+from tokenway.gateway.errors import bad_field
+from tokenway.gateway.schema import LogprobsMode, Request, SamplingChoices
 
 
 def settle(request: Request, defaults: SamplingChoices) -> Sampling:
@@ -29,3 +30,13 @@ def seeded(sampling: Sampling, seed: int | None, choice: int) -> Sampling:
     if choice:  # the first keeps the client's seed, so it is the answer that `n: 1` would give
         seed = int.from_bytes(blake2b(f"{seed} {choice}".encode(), digest_size=8).digest())
     return replace(sampling, seed=seed % 2**63)
+
+
+def wants_processed_logprobs(request: Request, default: LogprobsMode, *, is_steered: bool) -> bool:
+    """Whether the answer's logprobs are to be those of the distribution that it is sampled from."""
+    if request.top_logprobs is None or (request.logprobs_mode or default) == "raw_logprobs":
+        return False
+    if is_steered:  # the gateway writes some tokens of such an answer, and samples others from changed distributions
+        cause = "processed logprobs cannot go with a constraint, a forced or strict tool, `min_tokens` or a budget"
+        raise bad_field("logprobs_mode", cause, code="unsupported")
+    return True

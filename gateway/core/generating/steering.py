@@ -44,6 +44,11 @@ class Steering:
         else:
             yield from self._call_or_answer(request.content_constraint)
 
+    def close_thought_then(self, rest: Phases | None) -> Phases:
+        """Closes the block of reasoning now, and then goes on with the `rest` of the answer's phases, if any."""
+        yield from self._close_thought()
+        yield from rest or [Free()]
+
     def _think(self) -> Phases:
         """Lets the model write a block of reasoning, within its budget. It returns at once if the model writes none."""
         transcript = self._transcript
@@ -74,7 +79,7 @@ class Steering:
             yield from self._take_back_overrun()
 
     def _close_thought(self) -> Phases:
-        """Writes the end of the block for a model that has used up its budget.
+        """Writes the end of the block for a model that has used up its budget, or is in a loop.
 
         In most formats that is just a closer, such as `</think>`. In gpt-oss's, the closer `<|end|>` is followed by a
         joint that starts a new message, and by an opener that names the final channel.
@@ -130,17 +135,15 @@ class Steering:
         transcript = self._transcript
         start = transcript.length
         preamble = 0  # characters
-        latest_content = ""
+        broken_before = transcript.count_broken_calls
         with transcript.withholding():
             while not (transcript.finish or transcript.has_called or preamble > MAX_PREAMBLE):
                 events_before = len(transcript.events)
                 yield from self._next_token_or_calls()
-                latest_content = text_of(transcript.events[events_before:], Content)
-                preamble += len(latest_content)
+                preamble += len(text_of(transcript.events[events_before:], Content))
 
-        # The parser keeps back text that may be a call, and gives it as content when the answer ends. So content that
-        # came with the finish was the start of a call. That must not become an answer made up without the tool.
-        is_cut_inside_call = transcript.finish == "length" and latest_content.strip()
+        # A call that was cut short must not become an answer made up without the tool.
+        is_cut_inside_call = transcript.finish == "length" and transcript.count_broken_calls > broken_before
         if transcript.has_called:
             transcript.send_content_as_reasoning()  # clients would parse content as the constrained answer
             while not transcript.finish:
@@ -157,6 +160,7 @@ class Steering:
         request = self._request
         start = transcript.length
         events_before = len(transcript.events)
+        broken_before = transcript.count_broken_calls
         yield self._free()
         if not (request.tool_constraints and transcript.is_inside_calls):
             return
@@ -169,7 +173,7 @@ class Steering:
         if len(good_calls) < len(calls):
             failed_function: str | None = calls[len(good_calls)].name
         else:
-            failed_function = transcript.unfinished_call  # None if every call is complete
+            failed_function = transcript.first_broken_call(since=broken_before)
 
         can_force = transcript.finish != "length" and self._model.fleet.enforces("json_schema")
         if failed_function in request.tool_constraints and can_force:

@@ -9,11 +9,13 @@ from tokenway.gateway.core.generating.validation import ValidRequest
 from tokenway.gateway.core.models.model import ServedModel
 from tokenway.gateway.events import Call, Content, Event, FinishReason, Reasoning
 from tokenway.gateway.fleet import TokenSequence
-from tokenway.gateway.schema import ToolCall
+from tokenway.gateway.schema import ToolCall, Toolset
 from tokenway.gateway.text.formats.output import OutputParser
 from tokenway.gateway.text.reader import AnswerReader
 from tokenway.gateway.text.tokens.stop_strings import StopMatcher
 from tokenway.gateway.text.tokens.token_bytes import WithoutTokens
+
+_NO_TOOLS = Toolset([], "none")
 
 
 class Transcript:
@@ -73,9 +75,23 @@ class Transcript:
         return self._parser is not None and self._parser.in_calls
 
     @property
-    def unfinished_call(self) -> str | None:
-        """The name of the function in a call that has begun and is not complete."""
-        return self._parser.calls.unfinished if self._parser and self._parser.calls else None
+    def open_call(self) -> object | None:
+        """The call that the model is in the middle of, to tell it from the next."""
+        return self._parser.open_call if self._parser else None
+
+    @property
+    def count_broken_calls(self) -> int:
+        """How many calls have been dropped, since they were cut short, unreadable or of no tool on offer."""
+        return len(self._parser.broken_calls) if self._parser else 0
+
+    def first_broken_call(self, since: int) -> str | None:
+        """The function of the first call that was dropped after this many. It is empty if that is not known."""
+        return next(iter(self._parser.broken_calls[since:]), None) if self._parser else None
+
+    def stream_open_call(self) -> None:
+        """Has the call that the model is in the middle of sent in pieces, from the next token on."""
+        assert self._parser
+        self._parser.stream_open_call()
 
     def last_ids(self, count: int) -> list[int]:
         return self._sequence.ids[max(0, self.length - count) : self.length]
@@ -90,8 +106,7 @@ class Transcript:
 
     def read_token(self) -> None:
         """Reads the sequence's next token."""
-        next_one = slice(self.length, self.length + 1)
-        self.events += self._reader.read(Step(self._sequence.ids[next_one], self._sequence.scores[next_one]))
+        self.events += self._reader.read(self._sequence.step_at(self.length))
 
     def read_finish(self, finish: Literal["stop", "length"]) -> None:
         self.events += self._reader.read(Step(finish=finish))
@@ -157,12 +172,13 @@ class Transcript:
 
     def _new_parser(self) -> OutputParser | None:
         request = self._request
-        if not (request.may_think or request.toolset or request.needs_answer_marker):
+        if not (request.may_think or request.toolset or request.drops_calls or request.needs_answer_marker):
             return None
         return self._model.format.parser(
-            request.toolset,
+            _NO_TOOLS if request.drops_calls else request.toolset,
             may_think=request.may_think,
             opened=request.starts_in_thought,
+            mid_thought=request.prompts[0].ends_in_thought,
             earlier_calls=request.earlier_calls,
         )
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from tokenway.backends import Constraint, Sampling
 from tokenway.gateway.core.context import Context
 from tokenway.gateway.core.generating.constraints import settle_constraints
-from tokenway.gateway.core.generating.sampling import settle
+from tokenway.gateway.core.generating.sampling import settle, wants_processed_logprobs
 from tokenway.gateway.core.models.model import ServedModel
 from tokenway.gateway.core.prompting.history import History
 from tokenway.gateway.core.prompting.infilling import infilling_end_ids, with_suffix
@@ -31,6 +31,7 @@ class ValidRequest(Struct, frozen=True, kw_only=True):
     prompt_entries: int = 0  # tokens and alternatives that the reply repeats or scores
     is_chat: bool = False
     sampling: Sampling
+    processed_logprobs: bool = False  # those of the distribution that is sampled from
     field_names: Mapping[str, str] = {}
     is_steered: bool = False  # an answer may take several phases
 
@@ -52,6 +53,7 @@ class ValidRequest(Struct, frozen=True, kw_only=True):
     tool_constraints: Mapping[str, Enforcement] = {}  # on the arguments of the tools that are strict or forced
     barred_backends: frozenset[str] = frozenset()  # backends that cannot enforce these constraints
     toolset: Toolset | None = None  # when the answer may have calls
+    drops_calls: bool = False  # there are tools, and it may call none. It may try to all the same
     earlier_calls: int = 0  # in the conversation
 
     # Its thinking.
@@ -59,6 +61,7 @@ class ValidRequest(Struct, frozen=True, kw_only=True):
     starts_in_thought: bool = False  # the template has opened that block already
     needs_answer_marker: bool = False  # the format has a marker ahead of any answer, which a grammar would bar
     reasoning_budget: int | None = None
+    ends_loops: bool = False  # a block that only repeats itself is closed
 
     @property
     def constraint_for_routing(self) -> Constraint | None:
@@ -105,8 +108,9 @@ def validate(request: Request, context: Context) -> ValidRequest:
     constraints = settle_constraints(None if forces_calls else request.constraint, _constrained_tools(toolset), context)
 
     text = prompts[0].text
-    may_think = chat is not None and _may_think(model, text, is_constrained=is_constrained)
-    starts_in_thought = may_think and model.format.reasoning.opened_by(text)
+    is_prefilled_thought = prompts[0].ends_in_thought and model.settings.reasoning
+    may_think = is_prefilled_thought or (chat is not None and _may_think(model, text, is_constrained=is_constrained))
+    starts_in_thought = is_prefilled_thought or (may_think and model.format.reasoning.opened_by(text))
     # Where the template opens a block whatever it is told, closing that at once is the only way to turn thinking off.
     must_close_block = starts_in_thought and chat is not None and chat.reasoning_effort == "none"
     starts_a_turn = chat is not None and not chat.continue_final_message
@@ -114,13 +118,16 @@ def validate(request: Request, context: Context) -> ValidRequest:
 
     reasoning_budget = 0 if must_close_block else request.reasoning_budget
     has_rules = bool(constraints.arguments) or request.min_tokens > 0 or reasoning_budget is not None
+    is_steered = is_constrained or has_rules
+    is_processed = wants_processed_logprobs(request, model.settings.logprobs_mode, is_steered=is_steered)
     return ValidRequest(
         prompts=prompts,
         prompt_entries=prompt_entries,
         is_chat=chat is not None,
         sampling=settle(request, model.defaults),
+        processed_logprobs=is_processed,
         field_names=_with_images(request.field_names) if prompts[0].images else request.field_names,
-        is_steered=is_constrained or has_rules,
+        is_steered=is_steered,
         stop_ids=stop_ids,
         stop_strings=[] if is_constrained else [stop for stop in request.stop if stop],
         open_ended=open_ended,
@@ -134,11 +141,13 @@ def validate(request: Request, context: Context) -> ValidRequest:
         tool_constraints=constraints.arguments,
         barred_backends=constraints.barred_backends,
         toolset=toolset,
+        drops_calls=toolset is None and chat is not None and chat.toolset is not None and bool(chat.toolset.tools),
         earlier_calls=sum(len(message.tool_calls) for message in chat.messages) if chat and toolset else 0,
         may_think=may_think,
         starts_in_thought=starts_in_thought,
         needs_answer_marker=needs_answer_marker,
         reasoning_budget=reasoning_budget,
+        ends_loops=may_think and model.settings.end_thought_loops and not (model.settings.rollouts or is_processed),
     )
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 
 import msgspec
@@ -15,6 +16,8 @@ from tokenway.gateway.core.models.settings import Defaults, ModelSettings
 from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.fleet import Fleet, Observer, ReplicaSettings
 from tokenway.gateway.text.formats.model_format import ModelFormat
+from tokenway.gateway.text.formats.pair_template import PairTemplate
+from tokenway.gateway.text.formats.template import ChatTemplate
 from tokenway.gateway.text.loading.gguf import find_gguf, names_gguf
 from tokenway.gateway.text.loading.model_files import ModelFiles, read_purpose
 from tokenway.gateway.text.loading.purpose import ACTIVATIONS, Purpose
@@ -51,12 +54,22 @@ class ServedModel:
             reasoning_format=settings.reasoning_format,
             parse_control_tokens=settings.parse_control_tokens,
         )
+        self.pair_template = self._pair_template(templates.get("default")) if self.task == "rerank" else None
         self.defaults = self._own_defaults() if settings.defaults == "model" else settings.defaults
         self.fingerprint = fingerprint(settings, templates, self.defaults)
 
     @property
     def task(self) -> Task:
         return self.purpose.task
+
+    @property
+    def prompts(self) -> dict[str, str]:
+        """Those of a model that embeds or reranks, by name. As in sentence-transformers, it always has two."""
+        return {"query": "", "document": "", **self.purpose.prompts, **self.settings.prompts}
+
+    @property
+    def default_prompt(self) -> str:
+        return self.prompts.get(self.purpose.default_prompt_name or "", "")
 
     @property
     def max_images(self) -> int:
@@ -97,7 +110,8 @@ class ServedModel:
             model=_weights(source),
             vocabulary=self.files.tokenizer,
             embeddings=self.task == "embed",
-            rerank=self.task == "rerank",
+            rerank=self.task == "rerank" and self.purpose.verdict is None,  # one that gives a verdict generates it
+            processed_logprobs=settings.logprobs_mode == "processed_logprobs",
         )
         self.fleet = Fleet(self.name, spec, observer)
 
@@ -111,23 +125,37 @@ class ServedModel:
 
     def _find_purpose(self, source: str) -> Purpose:
         """Settles what the model is for: as its settings say, or else as its files do."""
-        if self.settings.embeddings:
-            return Purpose("embed")
         purpose = self.files.purpose
         # With a tokenizer from elsewhere, `files` are not those of the weights.
         if self.settings.tokenizer and self._is_at_hand(source):
             with suppress(ConfigError):  # an engine that needs those files says what is wrong with them
                 purpose = read_purpose(source)
+        if self.settings.embeddings:
+            return purpose if purpose.task == "embed" else Purpose("embed")
         if purpose.task == "embed" and self.settings.embeddings is False:
             return Purpose("generate")
-        if purpose.task == "rerank" and self.files.templates(None):
-            cause = "it scores text that a chat template has written, which tokenway does not do"
-            raise ConfigError(f"{self.name}: {cause}: to rerank, name a cross-encoder that has no template")
+        if purpose.verdict and purpose.verdict.false_token_id is None:
+            cause = "its score is one token's logit, and engines give only logprobs"
+            raise ConfigError(f"{self.name}: {cause}: name a reranker that has a `false_token_id` too")
         if purpose.activation not in ACTIVATIONS:
             cause = f"its scores go through {purpose.activation}, which tokenway does not compute"
             remedy = f"set its activation_fn to one of torch.nn's {', '.join(ACTIVATIONS)}"
             raise ConfigError(f"{self.name}: {cause}: {remedy}")
         return purpose
+
+    def _pair_template(self, template: ChatTemplate | None) -> PairTemplate | None:
+        """For a reranker: what writes its pairs, unless its tokenizer's separators do."""
+        if template is None and self.purpose.verdict is None:
+            return None
+        adds_prompt = self.purpose.adds_generation_prompt
+        pairs = PairTemplate(template, self.tokenizer, add_generation_prompt=adds_prompt) if template else None
+        if pairs is None or not (pairs.shows("query") and pairs.shows("document")):
+            cause = "it has no chat template that takes the roles `query` and `document`"
+            raise ConfigError(f"{self.name}: {cause}: give it one with `template`")
+        if self.purpose.verdict is None and any(replica.backend == "vllm" for replica in self._replicas):
+            cause = "vLLM scores a classifier's pairs from their texts, without the gateway's template"
+            raise ConfigError(f"{self.name}: {cause}: use the transformers engine, or the model's original form")
+        return pairs
 
     def _is_at_hand(self, source: str) -> bool:
         """Whether `source` names real files. Where all engines are remote it may be only a name, unknown to the Hub."""
@@ -157,5 +185,6 @@ def _weights(source: str) -> str:
 
 
 def _has_same_files(old: ModelSettings, new: ModelSettings) -> bool:
-    """Whether both name the same files, for the same task."""
-    return (old.source, old.tokenizer, old.embeddings) == (new.source, new.tokenizer, new.embeddings)
+    """Whether both name the same files, and ask the same of engines."""
+    of_engines = attrgetter("source", "tokenizer", "embeddings", "logprobs_mode")
+    return bool(of_engines(old) == of_engines(new))

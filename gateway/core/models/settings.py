@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from tokenway.gateway.fleet import FleetSettings, ReplicaSettings
-from tokenway.gateway.schema import SamplingChoices
+from tokenway.gateway.schema import LogprobsMode, SamplingChoices
 from tokenway.gateway.text.formats.families import CALL_FORMATS, REASONING_FORMATS
 from tokenway.gateway.text.formats.syntax import CallSyntax, ReasoningFormat
 
@@ -33,7 +33,11 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     tool_format: str | CallSyntax | None = None
     reasoning_format: str | ReasoningFormat | None = None
     reasoning: bool = True
+    end_thought_loops: bool = True
+    logprobs_mode: LogprobsMode = "raw_logprobs"
     embeddings: bool | None = None
+    prompts: dict[Name, str] = {}
+    truncate_inputs: bool = False
     rollouts: bool = False
     shared_cache: bool = False
     image_hosts: tuple[Name, ...] = ()

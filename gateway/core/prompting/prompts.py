@@ -44,9 +44,11 @@ def make_prompt(
     return _with_offsets(prompt, model) if echo else prompt
 
 
-def make_raw_prompt(model: ServedModel, given: str | Sequence[int], param: str) -> Prompt:
+def make_raw_prompt(
+    model: ServedModel, given: str | Sequence[int], param: str, *, add_special_tokens: bool = True
+) -> Prompt:
     """Tokenizes and checks an input that is unlikely to come again, and so is left out of the tokenizer's cache."""
-    prompt = _of_text_or_ids(model, given, param, add_special_tokens=True, cache_salt=None)
+    prompt = _of_text_or_ids(model, given, param, add_special_tokens, cache_salt=None)
     _check_length(prompt, model, param)
     return prompt
 
@@ -82,6 +84,7 @@ def _of_chat(context: Context, chat: Chat, history: History | None, *, may_overf
         affinity=_affinity(context, rendered),
         images=_placed(rendered.images, ids, model),
         first_image=rendered.images[0].digest if rendered.images and _opens_with_image(chat) else b"",
+        ends_in_thought=rendered.ends_in_thought,
         extends=extends,
     )
 

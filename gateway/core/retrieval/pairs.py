@@ -1,9 +1,12 @@
 """A query and its documents, as the pairs that a cross-encoder reads."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
 from tokenway.backends import Pair
 from tokenway.gateway.core.context import Context
+from tokenway.gateway.core.prompting.sizes import check_text_length
 from tokenway.gateway.errors import bad_field
 
 UNKNOWN_CONTEXT = 2**20  # while no engine has been reached; one that comes up refuses what is too long for it
@@ -28,6 +31,7 @@ class PairWriter:
         pair_tokens: int | None,
         query_tokens: int | None,
         document_tokens: int | None,
+        instruction: str | None = None,
     ) -> None:
         """The three limits are the client's. A cut that only the model's context calls for is an adjustment."""
         self._adjustments = context.adjustments
@@ -36,27 +40,55 @@ class PairWriter:
         self._client_allows_cuts = pair_tokens is not None
         self._document_tokens = document_tokens
 
-        limit = self._context_length
+        limit = self._context_length - 1 if context.model.purpose.verdict else self._context_length  # room to answer
         if pair_tokens and pair_tokens > 0:  # -1 is as many as fit
             limit = min(pair_tokens, limit)
-        separators = self._tokenizer.pair_frame.size
+        self._limit = limit
+        self._template = context.model.pair_template
+        self._instruction = instruction or context.model.default_prompt
+        if instruction and not (self._template and self._template.shows("system")):
+            cause = "is not supported: this model has no place for one, so write it into `query`"
+            raise bad_field("instruction", cause, code="unsupported")
+        if self._template:
+            check_text_length(context.model, self._instruction, "instruction")
+            separators = len(self._template.encode("", "", self._instruction))
+        else:
+            separators = self._tokenizer.pair_frame.size
+            query = self._instruction + query  # as sentence-transformers applies a default prompt
         self._room = limit - separators
         if self._room < 2:
+            if instruction:
+                raise bad_field("instruction", "leaves no room for the query and the document")
             raise bad_field("truncate_prompt_tokens", f"must be at least {separators + 2} for this model")
         self._query = self._read(query, query_tokens)
         self._cut_queries: dict[int, _Part] = {}  # by their most tokens
 
     def pair(self, text: str, param: str) -> Pair:
-        document = self._read(text, self._document_tokens)
-        query_tokens, document_tokens = _shares(len(self._query.ids), len(document.ids), self._room)
-        if query_tokens not in self._cut_queries:
-            self._cut_queries[query_tokens] = self._cut(self._query, query_tokens)
-        query = self._cut_queries[query_tokens]
-        document = self._cut(document, document_tokens)
+        whole_document = self._read(text, self._document_tokens)
+        room = self._room
+        while True:
+            query, document = self._fit(whole_document, room)
+            ids, second_segment = self._join(query, document)
+            if len(ids) <= self._limit or room < 2:
+                break
+            room -= len(ids) - self._limit  # inside a template, a text may be spelled in more tokens than alone
         self._report_if_cut(query, "query")
         self._report_if_cut(document, param)
-        ids, second_segment = self._tokenizer.pair_frame.around(query.ids, document.ids)
         return Pair(ids=ids, second_segment=second_segment, query=query.text, document=document.text)
+
+    def _fit(self, document: _Part, room: int) -> tuple[_Part, _Part]:
+        """Gives the query and the document, cut to this many tokens together."""
+        query_tokens, document_tokens = _shares(len(self._query.ids), len(document.ids), max(0, room))
+        if query_tokens not in self._cut_queries:
+            self._cut_queries[query_tokens] = self._cut(self._query, query_tokens)
+        return self._cut_queries[query_tokens], self._cut(document, document_tokens)
+
+    def _join(self, query: _Part, document: _Part) -> tuple[Sequence[int], int]:
+        """Gives a pair's ids, and where its second segment begins."""
+        if self._template is None:
+            return self._tokenizer.pair_frame.around(query.ids, document.ids)
+        ids = self._template.encode(query.text, document.text, self._instruction)
+        return ids, len(ids)
 
     def _read(self, text: str, most_tokens: int | None) -> _Part:
         """Tokenizes a text. Megabytes would take seconds, so no more is read than the longest tokens could cover."""

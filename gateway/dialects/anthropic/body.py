@@ -10,7 +10,8 @@ from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.dialects.anthropic.content import PlainBlock, Turn, read_turns, system_messages
 from tokenway.gateway.dialects.anthropic.reply import MessageWriter
 from tokenway.gateway.dialects.shared.chat_tools import FunctionName
-from tokenway.gateway.dialects.shared.decoding import shallow
+from tokenway.gateway.dialects.shared.decoding import convert, shallow
+from tokenway.gateway.dialects.shared.peer_fields import REFUSED_EVERYWHERE
 from tokenway.gateway.dialects.shared.settings import (
     StopStrings,
     TokenCount,
@@ -20,7 +21,7 @@ from tokenway.gateway.dialects.shared.settings import (
 )
 from tokenway.gateway.dialects.shared.tools import forced_hosted, leave_out_hosted
 from tokenway.gateway.dialects.shared.turns import join_turns, required
-from tokenway.gateway.dialects.shared.unsupported import Refused
+from tokenway.gateway.dialects.shared.unsupported import Adjusted, Refused
 from tokenway.gateway.dialects.shared.writer import Envelope, encode
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.schema import (
@@ -65,10 +66,10 @@ class ToolUseChoice(Struct):
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
-    def among(self, listed: list[ClientTool], adjustments: Adjustments) -> Toolset:
-        tools = [tool for i, each in enumerate(listed) if (tool := each.tool(f"tools[{i}]", adjustments))]
+    def among(self, listed: list[tuple[str, ClientTool]], adjustments: Adjustments) -> Toolset:
+        tools = [tool for param, each in listed if (tool := each.tool(param, adjustments))]
         if self.type == "tool":
-            for each in listed:
+            for _, each in listed:
                 if each.name == self.name and each.hosted_type:
                     raise forced_hosted(each.hosted_type, "tool_choice.name")
             return Toolset(tools, "required", required(self.name, "tool_choice.name"), parallel=False)
@@ -77,7 +78,7 @@ class ToolUseChoice(Struct):
 
 
 class Thinking(Struct, frozen=True):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: TokenCount | None = None
     display: str | None = None  # anything but "omitted" shows it in full
 
@@ -90,6 +91,7 @@ class OutputFormat(Struct):
 class OutputConfig(Struct):
     effort: str | None = None
     format: OutputFormat | None = None
+    task_budget: Any = None
 
 
 class ContextEdit(Struct):
@@ -116,12 +118,16 @@ class CountTokensBody(Struct, kw_only=True):
     context_management: ContextManagement | None = None
     mcp_servers: list[Any] | None = None
     cache_salt: CacheSalt | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
     REFUSED: ClassVar[Refused] = {
         "container": (None, "this server runs no code"),
         "thread": (None, "send the whole conversation in `messages`"),
         "compaction": (None, "shorten `messages`"),
+        "min_tokens": (0, "use /v1/chat/completions"),
+        **{name: REFUSED_EVERYWHERE[name] for name in ("watermarking", "vllm_xargs", "kv_transfer_params")},
     }
+    ADJUSTED: ClassVar[Adjusted] = {"resumption": ({"type": "disabled"}, "history"), "inference_geo": (None, "routing")}
     FIELD_NAMES: ClassVar[Mapping[str, str]] = {
         "continue_final_message": "messages",
         "reasoning_effort": "output_config.effort",
@@ -134,17 +140,56 @@ class CountTokensBody(Struct, kw_only=True):
         if self.mcp_servers:
             leave_out_hosted("mcp", "mcp_servers", adjustments)
         messages = self._messages(adjustments)
-        effort = self.output_config.effort if self.output_config else None
-        variables: dict[str, Any] = {"enable_thinking": bool(self.thinking and self.thinking.type != "disabled")}
+        if self.output_config and self.output_config.task_budget:
+            adjustments.add("output_config.task_budget", "effort", "this model has no setting for it")
+        configs = [self.output_config, *(turn.output_config for turn in self.messages)]
+        effort = next((config.effort for config in reversed(configs) if config and config.effort), None)
+        variables: dict[str, Any] = {"enable_thinking": self._thinks}
         if effort == "high":  # the API's default, so a template with no such setting needs no adjustment
             variables["reasoning_effort"], effort = effort, None
         return Chat(
             messages,
-            (self.tool_choice or ToolUseChoice("auto")).among(self.tools or [], adjustments),
+            (self.tool_choice or ToolUseChoice("auto")).among(self._tools_in_force(adjustments), adjustments),
             continue_final_message=messages[-1].role == "assistant",
             reasoning_effort=effort,
-            template_variables=variables,
+            template_variables=variables | shallow(self.chat_template_kwargs or {}, "chat_template_kwargs"),
         )
+
+    @property
+    def _thinks(self) -> bool:
+        if self.thinking and self.thinking.type == "between_tools":
+            spoken = [turn.speaker for turn in self.messages if turn.role != "system"]
+            return spoken[-1:] == ["tool"]
+        return self.thinking is not None and self.thinking.type != "disabled"
+
+    def _tools_in_force(self, adjustments: Adjustments) -> list[tuple[str, ClientTool]]:
+        """Gives the tools after all the conversation's additions and removals, each with its place in the request."""
+        listed = [(f"tools[{i}]", tool) for i, tool in enumerate(self.tools or [])]
+        defined: dict[str | None, tuple[str, ClientTool]] = {}
+        removed: set[str | None] = set()
+        for i, turn in enumerate(self.messages):
+            for j, block in enumerate(turn.blocks):
+                if block.type not in ("tool_addition", "tool_removal"):
+                    continue
+                param = f"messages[{i}].content[{j}].tool"
+                changed = required(block.tool, param)
+                name = changed.name
+                if changed.type == "tool_definition":
+                    param += ".definition"
+                    tool = convert(required(changed.definition, param), ClientTool, param)
+                    name = tool.name
+                    defined[name] = param, tool
+                elif changed.type != "tool_reference":
+                    leave_out_hosted(changed.type, f"{param}.type", adjustments)
+                    continue
+                if block.type == "tool_removal":
+                    removed.add(name)
+                else:
+                    removed.discard(name)
+        tools = [defined.pop(tool.name, (param, tool)) for param, tool in listed] + list(defined.values())
+        if len(tools) > limits.MAX_TOOLS:
+            raise bad_field("messages", f"they add up to {len(tools)} tools, and the most is {limits.MAX_TOOLS}")
+        return [(param, tool) for param, tool in tools if tool.name not in removed]
 
     def _messages(self, adjustments: Adjustments) -> list[Message]:
         pieces = read_turns(self.messages, adjustments)
@@ -196,8 +241,8 @@ class MessagesBody(CountTokensBody, kw_only=True):
         return MessageWriter(envelope, unless_minus_one(self.max_tokens), omits_thinking=omits_thinking)
 
     def _budget(self) -> int | None:
-        if self.thinking is None or self.thinking.type == "adaptive":
+        if self.thinking is None:
             return None
-        return (
-            0 if self.thinking.type == "disabled" else required(self.thinking.budget_tokens, "thinking.budget_tokens")
-        )
+        if self.thinking.type == "enabled":
+            return required(self.thinking.budget_tokens, "thinking.budget_tokens")
+        return None if self._thinks else 0

@@ -54,6 +54,12 @@ class PlainBlock(Struct):
         return [Attachment(self.type, param, essential)]
 
 
+class ChangedTool(Struct):
+    type: str
+    name: str | None = None
+    definition: dict[str, Any] | None = None
+
+
 class InputBlock(PlainBlock):
     thinking: str | None = None
     signature: str | None = None
@@ -62,6 +68,7 @@ class InputBlock(PlainBlock):
     input: Any = None
     tool_use_id: str | None = None
     is_error: bool | None = None
+    tool: ChangedTool | None = None  # of a tool's addition or removal
 
     def messages(self, role: Role, param: str, adjustments: Adjustments, *, newest: bool) -> Iterator[Message]:
         if (speaker := _SPEAKERS.get(self.type, role)) != role:
@@ -81,34 +88,50 @@ class InputBlock(PlainBlock):
                 parts = _parts(self.content, f"{param}.content", essential=False)
                 # Templates have no other place to say that the tool failed.
                 yield with_parts(Message("tool", tool_call_id=call_id), ["Error: ", *parts] if self.is_error else parts)
+            case "tool_addition" | "tool_removal":
+                pass  # they change the list of tools, which templates show only once
             case _ if role == "assistant" and self.type != "text":  # a note here would teach the model to write notes
                 leave_out(self.type, param, adjustments)
             case _:
                 yield with_parts(Message(role), self.parts(param, essential=newest))
 
 
+class TurnConfig(Struct):
+    effort: str | None = None
+
+
 class Turn(Struct):
     role: Role
-    content: str | list[InputBlock]
+    content: str | list[InputBlock] | None = None
+    # These two are of a system message.
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: TurnConfig | None = None
+
+    @property
+    def blocks(self) -> list[InputBlock]:
+        return self.content if isinstance(self.content, list) else []
 
     @property
     def speaker(self) -> str:
-        has_results = not isinstance(self.content, str) and any(block.type == "tool_result" for block in self.content)
-        return "tool" if has_results else self.role
+        return "tool" if any(block.type == "tool_result" for block in self.blocks) else self.role
 
     def messages(self, param: str, adjustments: Adjustments, *, newest: bool) -> Iterator[Message]:
+        if self.role != "system":
+            required(self.content, f"{param}.content")
         if isinstance(self.content, str):
             yield Message(self.role, self.content)
-        else:
-            for i, block in enumerate(self.content):
-                yield from block.messages(self.role, f"{param}.content[{i}]", adjustments, newest=newest)
+        for i, block in enumerate(self.blocks):
+            yield from block.messages(self.role, f"{param}.content[{i}]", adjustments, newest=newest)
 
 
 def read_turns(turns: Sequence[Turn], adjustments: Adjustments) -> list[Message]:
     before_prefill = turns[:-1] if turns[-1].role == "assistant" else turns
     newest = newest_user_turn([turn.speaker for turn in before_prefill])
     pieces: list[Message] = []
+    last_of_user = max((i for i, turn in enumerate(turns) if turn.role == "user"), default=0)
     for i, turn in enumerate(turns):
+        if turn.clear_at == "next_user_message" and i < last_of_user:
+            continue
         pieces += turn.messages(f"messages[{i}]", adjustments, newest=i == newest)
     return pieces
 

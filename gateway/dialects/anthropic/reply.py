@@ -130,7 +130,8 @@ class MessageWriter(BlockWriter):
     def _stop_reason(self, usage: Usage) -> StopReason:
         if self.finish == "length":
             at_limit = self._max_tokens is not None and usage.completion_tokens >= self._max_tokens
-            return "max_tokens" if at_limit else "model_context_window_exceeded"
+            has_cut_call = any(block.call and block.cut_short for block in self.blocks)
+            return "max_tokens" if at_limit or has_cut_call else "model_context_window_exceeded"
         if self.finish == "tool_calls":
             return "tool_use"
         return "stop_sequence" if self.stop_string else "end_turn"

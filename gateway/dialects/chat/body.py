@@ -13,12 +13,16 @@ from tokenway.gateway.dialects.shared.chat_tools import (
     read_toolset,
 )
 from tokenway.gateway.dialects.shared.conversation import Messages, read_chat
-from tokenway.gateway.dialects.shared.settings import Settings, TokenLimit, TopLogprobs, check_verbosity
+from tokenway.gateway.dialects.shared.reasoning import ReasoningWishes, ThinkingSwitch, check_reasoning_style
+from tokenway.gateway.dialects.shared.settings import Settings, TokenLimit, TopLogprobs, check_verbosity, first_given
 from tokenway.gateway.dialects.shared.tools import leave_out_hosted
-from tokenway.gateway.dialects.shared.unsupported import Refused
+from tokenway.gateway.dialects.shared.unsupported import Adjusted, Refused
+from tokenway.gateway.dialects.shared.usage import RunningUsage
 from tokenway.gateway.dialects.shared.writer import Envelope
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.schema import Request, Toolset
+
+_NO_REASONING = "reasoning comes in `reasoning_content`, unless the operator sets `reasoning: false`"
 
 
 class ChatBody(Settings, kw_only=True):
@@ -34,6 +38,10 @@ class ChatBody(Settings, kw_only=True):
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     enable_thinking: bool | None = None
+    thinking: ThinkingSwitch | bool | None = None
+    reasoning: ReasoningWishes | None = None
+    include_reasoning: bool | None = None
+    thinking_budget_tokens: TokenLimit | None = None  # llama.cpp's name for `thinking_token_budget`
     functions: Functions | None = None
     function_call: FunctionChoice | None = None
     web_search_options: dict[str, Any] | None = None
@@ -46,19 +54,36 @@ class ChatBody(Settings, kw_only=True):
         "chat_template": (None, "the operator sets each model's template"),
         "documents": ([], "put them in `chat_template_kwargs`"),
         "add_special_tokens": (False, "in chat, the template adds them"),
+        "generation_prompt": (None, "use `continue_final_message`"),
+        "separate_reasoning": (True, _NO_REASONING),
+        "reasoning_format": ("auto", _NO_REASONING),
+        "parse_tool_calls": (True, "use /v1/completions"),
+        "task": (None, "use `chat_template_kwargs`"),
+        "image_config": (None, "this server makes text only"),
     }
+    ADJUSTED: ClassVar[Adjusted] = {**Settings.ADJUSTED, "store": (False, "store")}
 
     def request(self, adjustments: Adjustments) -> Request:
         check_verbosity(self.verbosity, "verbosity", adjustments)
         if self.web_search_options is not None:
             leave_out_hosted("web_search", "web_search_options", adjustments)
+        if wishes := self.reasoning:
+            check_reasoning_style(wishes.summary, wishes.context, wishes.mode, adjustments)
         newer = self.max_completion_tokens is not None
         field_names = {"max_tokens": "max_completion_tokens"} if newer else {}
+        if self.reasoning and not self.reasoning_effort:
+            field_names["reasoning_effort"] = "reasoning.effort"
         if self.functions:
             field_names |= {"tools": "functions", "tool_choice": "function_call"}
         return self.build_request(
             read_chat(self.messages, self._toolset(adjustments), self, adjustments),
-            max_tokens=self.max_completion_tokens if newer else self.max_tokens,
+            max_tokens=first_given(self.max_completion_tokens, self.max_tokens, self.n_predict),
+            reasoning_budget=first_given(
+                self.thinking_token_budget,
+                self.thinking_budget_tokens,
+                self.reasoning.max_tokens if self.reasoning else None,
+                self.thinking.budget_tokens if isinstance(self.thinking, ThinkingSwitch) else None,
+            ),
             top_logprobs=self._alternatives(),
             field_names=field_names,
         )
@@ -73,6 +98,8 @@ class ChatBody(Settings, kw_only=True):
             options=self.logprob_options(self._alternatives()),
             custom_tools={tool.custom.name for tool in self.tools if tool.custom} if self.tools else (),
             function_call=bool(self.functions),
+            hides_reasoning=self.include_reasoning is False or bool(self.reasoning and self.reasoning.exclude),
+            running_usage=RunningUsage(envelope.prompts) if self.has_usage_in_every_chunk else None,
         )
 
     def _toolset(self, adjustments: Adjustments) -> Toolset:

@@ -36,6 +36,22 @@ class MessageCustomCall(Struct, omit_defaults=True):
     index: int | None = None  # in a stream
 
 
+class MoreArguments(Struct):
+    arguments: str
+
+
+class MoreInput(Struct):
+    input: str
+
+
+class MoreOfCall(Struct, omit_defaults=True):
+    """In a stream: a later piece of a call. Clients join the strings of a call's pieces, so it repeats none."""
+
+    index: int
+    function: MoreArguments | None = None
+    custom: MoreInput | None = None
+
+
 class ChatMessage(Struct, omit_defaults=True):
     role: Literal["assistant"]
     content: str | None
@@ -54,8 +70,8 @@ class Delta(Struct, omit_defaults=True, gc=False):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[MessageToolCall | MessageCustomCall] | None = None
-    function_call: CalledFunction | None = None
+    tool_calls: list[MessageToolCall | MessageCustomCall | MoreOfCall] | None = None
+    function_call: CalledFunction | MoreArguments | None = None
 
 
 class Choice(Struct, omit_defaults=True, gc=False):

@@ -12,10 +12,10 @@ from tokenway.gateway.dialects.shared.logprobs import (
     Translator,
     prompt_scores,
 )
-from tokenway.gateway.dialects.shared.tools import custom_input
-from tokenway.gateway.dialects.shared.usage import usage_reply
+from tokenway.gateway.dialects.shared.tools import CallStream, custom_input
+from tokenway.gateway.dialects.shared.usage import RunningUsage, usage_reply
 from tokenway.gateway.dialects.shared.writer import ChunkWriter, Envelope, Heartbeats, encode, fingerprint_of, sse
-from tokenway.gateway.events import Call, Content, Entry, Event, Finish, FinishReason, Reasoning, fold
+from tokenway.gateway.events import Call, CallPiece, Content, Entry, Event, Finish, FinishReason, Reasoning, fold
 from tokenway.gateway.schema import ToolCall, Usage
 
 
@@ -31,6 +31,8 @@ class ChatWriter(ChunkWriter):
         options: LogprobOptions = DEFAULT_OPTIONS,
         custom_tools: Collection[str] = (),
         function_call: bool = False,  # the older shape of a call
+        hides_reasoning: bool = False,
+        running_usage: RunningUsage | None = None,  # for every chunk
     ) -> None:
         self.reply_id = f"chatcmpl-{envelope.id}"
         self._heading = self.reply_id, envelope.created, envelope.model
@@ -38,7 +40,10 @@ class ChatWriter(ChunkWriter):
         self._translator = Translator(envelope.labels, envelope.collect, with_ids=token_ids, options=options)
         self._custom_tools, self._function_call = custom_tools, function_call
         self._shape, self._echo, self._token_ids, self._include_usage = logprobs, echo, token_ids, include_usage
+        self._hides_reasoning = hides_reasoning
+        self._running_usage = running_usage
         self._heartbeats = Heartbeats()
+        self._open_calls: dict[int, CallStream] = {}  # by choice: the call that it has sent in part
         self._calls_sent: dict[int, int] = {}  # by choice, once it has had its first chunk
         self._heads: dict[int, bytes] = {}  # by choice: all that comes before the text, in a chunk of content
 
@@ -52,7 +57,7 @@ class ChatWriter(ChunkWriter):
         if type(event) is Content and (event.text or event.entries) and (head := self._heads.get(event.index)):
             logprobs = encode(self._logprobs(event.entries)) if self._shape else b"null"
             return b'%b%b},"logprobs":%b,"finish_reason":null}]}\n\n' % (head, encode(event.text), logprobs)
-        if not (self._token_ids or event.index in self._heads):
+        if not (self._token_ids or self._running_usage or event.index in self._heads):
             empty = self._chunk(wire.ChunkChoice(event.index, wire.Delta(content=""), None, None))
             self._heads[event.index] = sse(empty).rpartition(b'""')[0]
         return super().stream(event)
@@ -60,13 +65,18 @@ class ChatWriter(ChunkWriter):
     def chunks(self, event: Event) -> list[wire.ChatChunk]:
         chunks = [] if event.index in self._calls_sent else [self._open(event)]
         ids = event.ids if self._token_ids else None
+        is_call = isinstance(event, (Call, CallPiece))
         if isinstance(event, Finish):
             last = wire.ChunkChoice(event.index, wire.Delta(), None, self._finish(event.reason), rollout=event.rollout)
             chunks.append(self._chunk(last))
             chunks[-1].system_fingerprint = event.checkpoint or None
-        elif event.text or event.entries or ids or isinstance(event, Call) or self._heartbeats.is_due(event):
+        elif event.text or event.entries or ids or is_call or self._heartbeats.is_due(event):
             choice = wire.ChunkChoice(event.index, self._delta(event), self._logprobs(event.entries), None, ids)
             chunks.append(self._chunk(choice))
+        if self._running_usage:
+            usage = self._running_usage.after(event)
+            for chunk in chunks:
+                chunk.usage = usage
         return chunks
 
     def closing_chunks(self, usage: Usage) -> list[wire.ChatChunk]:
@@ -84,34 +94,61 @@ class ChatWriter(ChunkWriter):
         return chunk
 
     def _delta(self, event: Event) -> wire.Delta:
-        if isinstance(event, Call):
-            if self._function_call:
-                return wire.Delta(content="", function_call=_function(event.call))
-            self._calls_sent[event.index] += 1
-            return wire.Delta(content="", tool_calls=[self._call(event.call, self._calls_sent[event.index] - 1)])
-        return (
-            wire.Delta(None, "", event.text, event.text) if type(event) is Reasoning else wire.Delta(None, event.text)
-        )
+        if isinstance(event, Call | CallPiece):
+            return self._call_delta(event)
+        if type(event) is not Reasoning:
+            return wire.Delta(content=event.text)
+        if self._hides_reasoning:
+            return wire.Delta(content="")
+        return wire.Delta(content="", reasoning_content=event.text, reasoning=event.text)
+
+    def _call_delta(self, event: Call | CallPiece) -> wire.Delta:
+        call = event.call
+        is_custom = call.name in self._custom_tools
+        is_first = event.index not in self._open_calls
+        stream = self._open_calls.pop(event.index, None) or CallStream(is_custom=is_custom)
+        if isinstance(event, CallPiece):
+            self._open_calls[event.index] = stream
+            text = stream.add(call.arguments)
+        else:
+            text = stream.rest(call.arguments)
+        self._calls_sent[event.index] += is_first
+        number = self._calls_sent[event.index] - 1
+
+        if self._function_call:
+            function = wire.CalledFunction(call.name, text) if is_first else wire.MoreArguments(text)
+            return wire.Delta(content="", function_call=function)
+        if is_first:
+            return wire.Delta(content="", tool_calls=[self._call(call, text, number)])
+        if is_custom:
+            return wire.Delta(content="", tool_calls=[wire.MoreOfCall(number, custom=wire.MoreInput(text))])
+        return wire.Delta(content="", tool_calls=[wire.MoreOfCall(number, function=wire.MoreArguments(text))])
 
     def _choice(self, events: Sequence[Event]) -> wire.Choice:
         whole = fold(events)
-        content, reasoning = None if whole.calls and not whole.content else whole.content, whole.reasoning or None
+        content = None if whole.calls and not whole.content else whole.content
+        reasoning = None if self._hides_reasoning else whole.reasoning or None
         message = wire.ChatMessage("assistant", content, None, reasoning, reasoning)
         if whole.calls and self._function_call:
-            message.function_call = _function(whole.calls[0])
+            message.function_call = wire.CalledFunction(whole.calls[0].name, whole.calls[0].arguments)
         elif whole.calls:
-            message.tool_calls = [*map(self._call, whole.calls)]
+            message.tool_calls = [*map(self._whole_call, whole.calls)]
         ids = whole.ids if self._token_ids else None
         if whole.rollout and ids is not None:
             message.token_ids, message.trajectory_digest = ids, whole.rollout.trajectory_digest
         logprobs = self._logprobs(whole.entries)
         return wire.Choice(events[0].index, message, logprobs, self._finish(whole.finish), ids, whole.rollout)
 
-    def _call(self, call: ToolCall, index: int | None = None) -> wire.MessageToolCall | wire.MessageCustomCall:
+    def _whole_call(self, call: ToolCall) -> wire.MessageToolCall | wire.MessageCustomCall:
+        return self._call(call, custom_input(call.arguments) if call.name in self._custom_tools else call.arguments)
+
+    def _call(
+        self, call: ToolCall, text: str, index: int | None = None
+    ) -> wire.MessageToolCall | wire.MessageCustomCall:
+        """`text` is the arguments, or a custom tool's input."""
         if call.name in self._custom_tools:
-            custom = wire.CalledCustom(call.name, custom_input(call.arguments))
-            return wire.MessageCustomCall("custom", call.id, custom, index)
-        return wire.MessageToolCall("function", call.id, _function(call), index)
+            return wire.MessageCustomCall("custom", call.id, wire.CalledCustom(call.name, text), index)
+        return wire.MessageToolCall("function", call.id, wire.CalledFunction(call.name, text), index)
 
     def _finish(self, reason: FinishReason) -> wire.ChatFinish:
         return "function_call" if self._function_call and reason == "tool_calls" else reason
@@ -130,7 +167,3 @@ class ChatWriter(ChunkWriter):
         if self._token_ids:
             reply.prompt_token_ids = self._prompt.ids
         reply.prompt_logprobs = self._translator.prompt_logprobs(self._prompt, first)
-
-
-def _function(call: ToolCall) -> wire.CalledFunction:
-    return wire.CalledFunction(call.name, call.arguments)

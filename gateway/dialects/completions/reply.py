@@ -12,7 +12,7 @@ from tokenway.gateway.dialects.shared.logprobs import (
     Translator,
     prompt_scores,
 )
-from tokenway.gateway.dialects.shared.usage import UsageReply, usage_reply
+from tokenway.gateway.dialects.shared.usage import RunningUsage, UsageReply, usage_reply
 from tokenway.gateway.dialects.shared.writer import ChunkWriter, Envelope, fingerprint_of
 from tokenway.gateway.events import Content, Event, Finish, FinishReason, Rollout, fold
 from tokenway.gateway.schema import Usage
@@ -43,7 +43,15 @@ class CompletionReply(Struct, omit_defaults=True, gc=False):
 
 class CompletionWriter(ChunkWriter):
     def __init__(
-        self, envelope: Envelope, *, n: int, echo: bool, token_ids: bool, include_usage: bool, options: LogprobOptions
+        self,
+        envelope: Envelope,
+        *,
+        n: int,
+        echo: bool,
+        token_ids: bool,
+        include_usage: bool,
+        options: LogprobOptions,
+        running_usage: RunningUsage | None = None,
     ) -> None:
         self.reply_id = f"cmpl-{envelope.id}"
         self._heading = self.reply_id, envelope.created, envelope.model
@@ -51,6 +59,7 @@ class CompletionWriter(ChunkWriter):
         self._translator = Translator(envelope.labels, envelope.collect, with_ids=token_ids, options=options)
         self._logprobs = options.alternatives is not None
         self._echo, self._token_ids, self._include_usage = echo, token_ids, include_usage
+        self._running_usage = running_usage
         self._begun: set[int] = set()
 
     def whole(self, choices: Sequence[Sequence[Event]], usage: Usage) -> CompletionReply:
@@ -68,6 +77,10 @@ class CompletionWriter(ChunkWriter):
         if isinstance(event, Finish):
             last = CompletionChoice(event.index, "", None, event.reason, rollout=event.rollout)
             chunks.append(self._reply([last], fingerprint=event.checkpoint or None))
+        if self._running_usage:
+            usage = self._running_usage.after(event)
+            for chunk in chunks:
+                chunk.usage = usage
         return chunks
 
     def closing_chunks(self, usage: Usage) -> list[CompletionReply]:

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
+from msgspec.structs import replace
 
+from tokenway.backends import Sampling
 from tokenway.gateway import limits
 from tokenway.gateway.adjustments import Adjustments
-from tokenway.gateway.dialects.responses.items import InputItem, read_items
-from tokenway.gateway.dialects.responses.options import ReasoningOptions, TextFormat, TextOptions
+from tokenway.gateway.dialects.responses.items import InputItem, read_items, updated_reasoning
+from tokenway.gateway.dialects.responses.options import ReasoningOptions, TextOptions
 from tokenway.gateway.dialects.responses.reply import ResponseReply
 from tokenway.gateway.dialects.responses.tools import (
     OfferedTool,
@@ -28,11 +30,12 @@ from tokenway.gateway.dialects.shared.settings import (
     unless_minus_one,
 )
 from tokenway.gateway.dialects.shared.turns import join_turns
-from tokenway.gateway.dialects.shared.unsupported import LEAVE_OUT, Refused
+from tokenway.gateway.dialects.shared.unsupported import LEAVE_OUT, Adjusted, Refused
 from tokenway.gateway.dialects.shared.writer import Envelope
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.schema import Chat, Message, Request, Usage
 
+_USE_CHAT = "use /v1/chat/completions"
 _FIELD_NAMES = {
     "messages": "input",
     "max_tokens": "max_output_tokens",
@@ -60,30 +63,57 @@ class ResponsesBody(SamplingFields, kw_only=True):
     previous_response_id: str | None = None
     truncation: str | None = None
     context_management: list[Any] | None = None
+    max_tool_calls: int | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
 
     REFUSED: ClassVar[Refused] = {
+        **SamplingFields.REFUSED,
         "conversation": (None, "use `previous_response_id`"),
         "prompt": (None, "send the prompt's text in `instructions`"),
         "background": (False, "use `stream`"),
-        "moderation": (None, LEAVE_OUT),
+        "background_options": (None, "use `stream`"),
+        "storage_routing": (None, LEAVE_OUT),
         "response_format": (None, "use `text.format`"),
         "max_tokens": (None, "use `max_output_tokens`"),
-        "stop": ([], "use /v1/chat/completions"),
+        "structured_outputs": (None, "use `text.format`"),
+        "previous_input_messages": (None, "use `input`"),
+        "enable_response_messages": (False, LEAVE_OUT),
+        "stop": ([], _USE_CHAT),
+        "stop_token_ids": ([], _USE_CHAT),
+        "ignore_eos": (False, _USE_CHAT),
+        "min_tokens": (0, _USE_CHAT),
+        "skip_special_tokens": (False, _USE_CHAT),
+        "include_reasoning": (True, _USE_CHAT),
+    }
+    ADJUSTED: ClassVar[Adjusted] = {
+        **SamplingFields.ADJUSTED,
+        "image": ({}, "media"),
+        "personality": (None, "verbosity"),
+        "access_programs": ({}, "routing"),
     }
 
     @property
     def items(self) -> list[InputItem]:
         return [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input or []
 
-    def request(self, pieces: Sequence[Message], tools: Sequence[OfferedTool], adjustments: Adjustments) -> Request:
+    def request(
+        self,
+        pieces: Sequence[Message],
+        tools: Sequence[OfferedTool],
+        reasoning: ReasoningOptions | None,
+        adjustments: Adjustments,
+    ) -> Request:
         self._check_wishes(adjustments)
+        if reasoning:
+            reasoning.check(adjustments)
         messages = join_turns([Message("system", self.instructions), *pieces] if self.instructions else pieces)
         if not messages:
             raise bad_field("input", "give a string, or at least one message")
         chat = Chat(
             messages,
             read_toolset(tools, self.tool_choice or "auto", parallel=self.parallel_tool_calls is not False),
-            reasoning_effort=self.reasoning.effort if self.reasoning else None,
+            reasoning_effort=reasoning.effort if reasoning else None,
             template_variables=shallow(self.chat_template_kwargs or {}, "chat_template_kwargs"),
         )
         scored = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
@@ -92,6 +122,8 @@ class ResponsesBody(SamplingFields, kw_only=True):
             input=chat,
             stream=bool(self.stream),
             max_tokens=unless_minus_one(self.max_output_tokens),
+            reasoning_budget=unless_minus_one(self.thinking_token_budget),
+            logprobs_mode=self.logprobs_mode,
             sampling=self.sampling(),
             seed=unless_minus_one(self.seed),
             logit_bias=self.logit_bias or {},
@@ -100,7 +132,7 @@ class ResponsesBody(SamplingFields, kw_only=True):
             field_names=_FIELD_NAMES,
         )
 
-    def blank_reply(self, response_id: str, model: str, created: int) -> ResponseReply:
+    def blank_reply(self, response_id: str, model: str, created: int, sampling: Sampling) -> ResponseReply:
         """It repeats the settings, and has no output yet."""
         return ResponseReply(
             id=response_id,
@@ -108,22 +140,25 @@ class ResponsesBody(SamplingFields, kw_only=True):
             model=model,
             instructions=self.instructions,
             max_output_tokens=unless_minus_one(self.max_output_tokens),
-            temperature=self.temperature,
-            top_p=self.top_p,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p if self.top_p is None else self.top_p,  # engines are given 0 in another way
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
             top_logprobs=self.top_logprobs or 0,
-            tools=[tool for tool in self.tools or () if not tool.is_hosted],
+            tools=[tool.as_repeated() for tool in self.tools or () if not tool.is_hosted],
             tool_choice=self.tool_choice or "auto",
             parallel_tool_calls=self.parallel_tool_calls is not False,
-            text=self.text or TextOptions(TextFormat("text")),
+            text=(self.text or TextOptions()).as_repeated(),
             reasoning=self.reasoning,
             metadata=self.metadata or {},
             previous_response_id=self.previous_response_id,
+            max_tool_calls=self.max_tool_calls,
+            safety_identifier=self.safety_identifier,
+            prompt_cache_key=self.prompt_cache_key,
         )
 
     def _check_wishes(self, adjustments: Adjustments) -> None:
         check_verbosity(self.text.verbosity if self.text else None, "text.verbosity", adjustments)
-        if self.reasoning and self.reasoning.summary not in (None, "auto", "none"):
-            adjustments.add("reasoning.summary", "verbosity", "reasoning comes in full, with no summary")
         if self.truncation not in (None, "disabled"):
             adjustments.add("truncation", "context", "this server drops nothing: shorten `input`")
         if self.context_management:
@@ -144,10 +179,13 @@ class ResolvedBody:
     def request(self, adjustments: Adjustments) -> Request:
         pieces, added = read_items(self._earlier, self._items, adjustments)
         self._tools = with_added(list(read_tools(self._body.tools or (), "tools", adjustments)), added)
-        return self._body.request(pieces, self._tools, adjustments)
+        reasoning = self._body.reasoning
+        if update := updated_reasoning([*self._earlier, *self._items]):
+            reasoning = replace(reasoning or update, effort=update.effort, experimental=update.experimental)
+        return self._body.request(pieces, self._tools, reasoning, adjustments)
 
     def writer(self, envelope: Envelope) -> ResponseWriter:
-        reply = self._body.blank_reply(f"resp_{envelope.id}", envelope.model, envelope.created)
+        reply = self._body.blank_reply(f"resp_{envelope.id}", envelope.model, envelope.created, envelope.sampling)
         reply.store = self._stores
         self._writer = ResponseWriter(reply, envelope.labels, self._tools)
         return self._writer

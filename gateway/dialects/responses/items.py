@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tokenway.gateway.adjustments import Adjustments
+from tokenway.gateway.dialects.responses.options import ReasoningOptions
 from tokenway.gateway.dialects.responses.tools import TOOL_SEARCH, OfferedTool, ToolOrNamespace, qualified, read_tools
 from tokenway.gateway.dialects.shared.decoding import convert
 from tokenway.gateway.dialects.shared.history import call_arguments, leave_out, newest_user_turn
@@ -64,6 +65,7 @@ class InputItem(Struct, omit_defaults=True):
     output: Content | None = None
     execution: str | None = None
     tools: list[dict[str, Any]] | None = None
+    reasoning: ReasoningOptions | None = None  # of a configuration update
 
     @property
     def kind(self) -> str:
@@ -101,7 +103,7 @@ class InputItem(Struct, omit_defaults=True):
             case "tool_search_output" if self._is_clients_search:
                 names = ", ".join(each.tool.name for each in added)
                 return self._result([f"These tools can now be called: {names}" if names else "No tools found."], param)
-            case "additional_tools" | "tool_search_output":
+            case "additional_tools" | "tool_search_output" | "configuration_update":
                 return None
             case "compaction_trigger":
                 raise bad_field(f"{param}.type", "compaction is not supported: shorten `input`", code="unsupported")
@@ -148,7 +150,7 @@ def read_items(
 ) -> tuple[list[Message], list[OfferedTool]]:
     """The pieces of a conversation, and the tools that it has added. `earlier` is from stored responses."""
     items = [*earlier, *given]
-    newest = newest_user_turn([item.speaker for item in items])
+    newest = newest_user_turn(["system" if it.type == "configuration_update" else it.speaker for it in items])
     pieces, tools = [], []
     for i, item in enumerate(items):
         param = f"input[{i - len(earlier)}]" if i >= len(earlier) else "previous_response_id"
@@ -157,6 +159,12 @@ def read_items(
         if piece := item.message(param, added, adjustments, newest=i == newest):
             pieces.append(piece)
     return pieces, tools
+
+
+def updated_reasoning(items: Sequence[InputItem]) -> ReasoningOptions | None:
+    """The settings of the latest `configuration_update` that has an effort, which stand in place of the request's."""
+    updates = [item.reasoning for item in items if item.type == "configuration_update" and item.reasoning]
+    return next((update for update in reversed(updates) if update.effort or update.experimental), None)
 
 
 def _parts(content: Content | None, param: str, *, essential: bool = False) -> list[Part]:

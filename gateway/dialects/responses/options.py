@@ -2,9 +2,12 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import replace
 
 from tokenway.backends import Constraint
+from tokenway.gateway.adjustments import Adjustments
+from tokenway.gateway.dialects.shared.reasoning import check_reasoning_style
 from tokenway.gateway.dialects.shared.settings import ANY_OBJECT, schema_constraint
 from tokenway.gateway.dialects.shared.turns import required
 
@@ -21,6 +24,14 @@ class TextOptions(Struct, omit_defaults=True):
     format: TextFormat | None = None
     verbosity: str | None = None
 
+    def as_repeated(self) -> "TextOptions":
+        """A reply always names the format, and has every field of a schema's."""
+        format = self.format or TextFormat("text")
+        if format.type == "json_schema":
+            format = replace(format, name=format.name or "response", description=format.description or "")
+            format.strict = bool(format.strict)
+        return TextOptions(format, self.verbosity)
+
     def constraint(self) -> Constraint | None:
         if self.format is None or self.format.type == "text":
             return None
@@ -32,3 +43,13 @@ class TextOptions(Struct, omit_defaults=True):
 class ReasoningOptions(Struct):
     effort: str | None = None
     summary: str | None = None
+    generate_summary: str | UnsetType | None = UNSET  # the earlier name of `summary`
+    context: str | UnsetType | None = UNSET
+    mode: str | UnsetType | None = UNSET
+    experimental: dict[str, Any] | UnsetType | None = UNSET
+
+    def check(self, adjustments: Adjustments) -> None:
+        summary = self.summary or self.generate_summary or None
+        check_reasoning_style(summary, self.context or None, self.mode or None, adjustments)
+        if self.experimental:
+            adjustments.add("reasoning.experimental", "effort", "this model has no setting for it")

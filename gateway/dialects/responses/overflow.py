@@ -3,6 +3,7 @@
 import secrets
 import time
 
+from tokenway.backends import Sampling
 from tokenway.gateway.dialects.responses.body import ResponsesBody
 from tokenway.gateway.dialects.responses.writer import ResponseWriter
 from tokenway.gateway.http_errors import HttpError
@@ -15,5 +16,5 @@ def overflow_stream(body: ResponsesBody, client: str, model: str, error: HttpErr
     """
     if not (error.code == "context_length_exceeded" and body.stream and "codex" in client.lower()):
         return None
-    reply = body.blank_reply(f"resp_{secrets.token_hex(12)}", model, int(time.time()))
+    reply = body.blank_reply(f"resp_{secrets.token_hex(12)}", model, int(time.time()), Sampling())
     return ResponseWriter(reply, labels={}).failure(error)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from tokenway.gateway.dialects.responses.options import ReasoningOptions, TextOptions
-from tokenway.gateway.dialects.responses.tools import ResponsesToolChoice, ToolOrNamespace
+from tokenway.gateway.dialects.responses.tools import ResponsesToolChoice
 from tokenway.gateway.dialects.shared.errors import ErrorDetail
 from tokenway.gateway.dialects.shared.logprobs import TokenLogprob
 from tokenway.gateway.events import Rollout
@@ -96,6 +96,7 @@ class Failure(Struct):
 class ResponseReply(Struct, tag_field="object", tag="response", kw_only=True):
     id: str
     created_at: int
+    completed_at: int | None = None
     model: str
     status: Literal["in_progress", "completed", "incomplete", "failed"] = "in_progress"
     output: list[OutputItem] = []
@@ -104,18 +105,30 @@ class ResponseReply(Struct, tag_field="object", tag="response", kw_only=True):
     incomplete_details: Incomplete | None = None
     instructions: str | None
     max_output_tokens: int | None
-    temperature: float | None
-    top_p: float | None
+    temperature: float
+    top_p: float
+    presence_penalty: float
+    frequency_penalty: float
     top_logprobs: int
-    tools: Sequence[ToolOrNamespace]
+    tools: Sequence[dict[str, Any]]
     tool_choice: ResponsesToolChoice
     parallel_tool_calls: bool
     text: TextOptions
     reasoning: ReasoningOptions | None
     metadata: dict[str, str]
     previous_response_id: str | None = None
+    max_tool_calls: int | None = None  # of hosted tools, so it is only repeated, as the next two are
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
     store: bool = False
+    truncation: Literal["disabled"] = "disabled"
+    background: bool = False
+    service_tier: str = "default"
     rollout: Rollout | UnsetType = UNSET
+
+
+class InputTokensReply(Struct, tag_field="object", tag="response.input_tokens"):
+    input_tokens: int
 
 
 class DeletedResponse(Struct, tag_field="object", tag="response"):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.dialects.shared.chat_tools import FunctionName
@@ -62,6 +62,11 @@ class ToolOrNamespace(ToolDefinition, omit_defaults=True):
     @property
     def is_hosted(self) -> bool:
         return self.type != "namespace" and super().is_hosted
+
+    def as_repeated(self) -> dict[str, Any]:
+        """A reply has every field of a function, if only as null."""
+        nulls = dict.fromkeys(("description", "parameters", "strict")) if self.type == "function" else {}
+        return {**nulls, **to_builtins(self)}
 
 
 class ChosenTool(Struct, omit_defaults=True):

@@ -1,5 +1,6 @@
 """/v1/responses: blocks as output items, whole or streamed."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ from tokenway.gateway.dialects.responses.tools import TOOL_SEARCH, OfferedTool
 from tokenway.gateway.dialects.shared.blocks import Block, BlockWriter
 from tokenway.gateway.dialects.shared.errors import openai_error
 from tokenway.gateway.dialects.shared.logprobs import Translator
-from tokenway.gateway.dialects.shared.tools import custom_input
+from tokenway.gateway.dialects.shared.tools import CallStream, custom_input
 from tokenway.gateway.dialects.shared.writer import sse
 from tokenway.gateway.events import Entry
 from tokenway.gateway.http_errors import HttpError
@@ -49,6 +50,7 @@ class ResponseWriter(BlockWriter):
         self._translator = Translator(labels)
         self._tools = {each.tool.name: each for each in tools}
         self._sent = 0
+        self._custom_input = CallStream(is_custom=True)  # of the block that is open
 
     def reply(self, usage: Usage) -> ResponseReply:
         reply = self._reply
@@ -58,6 +60,8 @@ class ResponseWriter(BlockWriter):
         reply.status, reply.rollout = "completed", self.rollout
         if self.finish == "length":
             reply.status, reply.incomplete_details = "incomplete", Incomplete()
+        else:
+            reply.completed_at = int(time.time())
         reply.usage = ResponseUsage(
             usage.prompt_tokens,
             usage.completion_tokens,
@@ -74,6 +78,7 @@ class ResponseWriter(BlockWriter):
         item = self._item(block, "in_progress")
         events = self._event(ItemEvent("response.output_item.added", output_index=block.index, item=item))
         if block.call:
+            self._custom_input = CallStream(is_custom=True)
             return events
         part = OutputText("") if block.kind == "text" else ReasoningText("")
         return events + self._part_event("response.content_part.added", block, part=part)
@@ -88,12 +93,18 @@ class ResponseWriter(BlockWriter):
             case "function":
                 return self._content_event("response.function_call_arguments.delta", block, delta=text)
             case "custom":
-                return self._content_event("response.custom_tool_call_input.delta", block, delta=custom_input(text))
+                more = self._custom_input.rest(block.text) if block.is_whole_call else self._custom_input.add(text)
+                return self._content_event("response.custom_tool_call_input.delta", block, delta=more)
         return b""
 
     def closed(self, block: Block) -> bytes:
         item = self._finished_item(block)
-        if isinstance(item, CallItem):
+        if block.call and not block.is_whole_call:
+            # Agents run a call once its item is done. Cut JSON does not parse, but other input might pass for whole.
+            if not isinstance(item, CallItem):
+                return b""
+            events = b""
+        elif isinstance(item, CallItem):
             done = "response.function_call_arguments.done"
             events = self._content_event(done, block, name=item.name, arguments=item.arguments)
         elif isinstance(item, CustomCallItem):
@@ -139,21 +150,24 @@ class ResponseWriter(BlockWriter):
     def _item(self, block: Block, status: ItemStatus) -> OutputItem:
         item_id, empty = self._item_id(block), status == "in_progress"
         if block.call:
-            return self._call_item(block.call, item_id, status)
+            return self._call_item(block, block.call, item_id, status)
         if block.kind == "reasoning":
             return ReasoningItem(item_id, status, [] if empty else [ReasoningText(block.text)])
         return MessageItem(
             item_id, status, [] if empty else [OutputText(block.text, self._translator.tokens(block.entries))]
         )
 
-    def _call_item(self, call: ToolCall, item_id: str, status: ItemStatus) -> OutputItem:
-        tool, empty = self._tool(call), status == "in_progress"
+    def _call_item(self, block: Block, call: ToolCall, item_id: str, status: ItemStatus) -> OutputItem:
+        tool = self._tool(call)
+        namespace = tool.namespace or UNSET
+        arguments = "" if status == "in_progress" else block.text
+        is_whole = block.is_whole_call and status != "in_progress"
         if tool.type == TOOL_SEARCH:
-            return SearchCallItem(item_id, status, call.id, Raw("{}" if empty else call.arguments))
+            return SearchCallItem(item_id, status, call.id, Raw(arguments if is_whole else "{}"))
         if tool.type == "custom":
-            text = "" if empty else custom_input(call.arguments)
-            return CustomCallItem(item_id, status, call.id, tool.name, text, tool.namespace or UNSET)
-        return CallItem(item_id, status, call.id, tool.name, "" if empty else call.arguments, tool.namespace or UNSET)
+            text = custom_input(arguments) if is_whole else CallStream(is_custom=True).add(arguments)
+            return CustomCallItem(item_id, status, call.id, tool.name, text, namespace)
+        return CallItem(item_id, status, call.id, tool.name, arguments, namespace)
 
     def _tool(self, call: ToolCall) -> OfferedTool:
         return self._tools.get(call.name) or OfferedTool(Tool(call.name), "function", call.name, None)

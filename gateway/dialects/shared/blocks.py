@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from tokenway.gateway.dialects.shared.writer import Heartbeats, Writer
-from tokenway.gateway.events import Call, Entry, Event, Finish, FinishReason, Reasoning, Rollout
+from tokenway.gateway.events import Call, CallPiece, Entry, Event, Finish, FinishReason, Reasoning, Rollout
 from tokenway.gateway.schema import ToolCall, Usage
 
 Kind = Literal["reasoning", "text", "call"]
@@ -16,7 +16,8 @@ Kind = Literal["reasoning", "text", "call"]
 class Block(Struct):
     index: int
     kind: Kind
-    call: ToolCall | None = None
+    call: ToolCall | None = None  # for its name and id. Its arguments are the block's text
+    is_whole_call: bool = False
     pieces: list[str] = []
     entries: list[Entry] = []  # only text has them
     cut_short: bool = False
@@ -90,8 +91,11 @@ class BlockWriter(Writer):
 
     def _changes(self, event: Event) -> Iterator[Change]:
         self._unplaced += event.entries
-        if isinstance(event, Call):
+        if isinstance(event, CallPiece):
             yield from self._add("call", event.call.arguments, event.call)
+        elif isinstance(event, Call):
+            sent = self._open.text if self._open and self._open.kind == "call" else ""
+            yield from self._add("call", event.call.arguments[len(sent) :], event.call, completes_call=True)
             yield from self._close()
         elif isinstance(event, Reasoning):
             yield from self._add("reasoning", event.text)
@@ -105,7 +109,9 @@ class BlockWriter(Writer):
                 self._open.cut_short = event.reason == "length"
             yield from self._close()
 
-    def _add(self, kind: Kind, text: str, call: ToolCall | None = None) -> Iterator[Change]:
+    def _add(
+        self, kind: Kind, text: str, call: ToolCall | None = None, *, completes_call: bool = False
+    ) -> Iterator[Change]:
         block = self._open
         if block is None or block.kind != kind:
             yield from self._close()
@@ -117,6 +123,7 @@ class BlockWriter(Writer):
             entries, self._unplaced = self._unplaced, []
             block.entries += entries
         block.pieces.append(text)
+        block.is_whole_call = completes_call
         yield "grow", block, text, entries
 
     def _close(self) -> Iterator[Change]:

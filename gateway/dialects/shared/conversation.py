@@ -1,5 +1,6 @@
 """OpenAI's messages, as clients really send them."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Protocol
 
 from msgspec import Meta, Struct
@@ -10,10 +11,13 @@ from tokenway.gateway.dialects.shared.chat_tools import Tools, read_toolset
 from tokenway.gateway.dialects.shared.decoding import shallow
 from tokenway.gateway.dialects.shared.history import call_arguments, leave_out, newest_user_turn
 from tokenway.gateway.dialects.shared.parts import join_parts, with_parts
+from tokenway.gateway.dialects.shared.reasoning import ReasoningWishes, ThinkingSwitch, Thought
 from tokenway.gateway.dialects.shared.tools import custom_arguments
 from tokenway.gateway.dialects.shared.turns import required
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.schema import Attachment, CacheSalt, Chat, Message, Part, ToolCall, Toolset
+
+_THOUGHT_PARTS = ("thinking", "redacted_thinking", "reasoning")
 
 
 class ImageUrl(Struct):
@@ -21,9 +25,8 @@ class ImageUrl(Struct):
     detail: str | None = None
 
 
-class ContentPart(Struct):
+class ContentPart(Thought, kw_only=True):
     type: str
-    text: str | None = None
     refusal: str | None = None
     image_url: ImageUrl | str | None = None
 
@@ -64,6 +67,11 @@ class MessageBody(Struct):
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    reasoning_text: str | None = None
+    thinking: str | None = None
+    tool_plan: str | None = None
+    reasoning_details: list[Thought] | None = None
+    thinking_blocks: list[Thought] | None = None
     tool_calls: list[CallBody] | None = None
     tool_call_id: str | None = None
     function_call: FunctionCall | None = None
@@ -84,13 +92,28 @@ class MessageBody(Struct):
         message = Message(
             role="system" if self.role == "developer" else self.role,
             name=self.name,
-            reasoning=self.reasoning_content or self.reasoning,
+            reasoning=self._reasoning(param, adjustments) if self.role == "assistant" else None,
             tool_calls=calls,
             tool_call_id=self.tool_call_id,
             token_ids=self.token_ids,
             trajectory_digest=self.trajectory_digest,
         )
         return with_parts(message, parts)
+
+    def _reasoning(self, param: str, adjustments: Adjustments) -> str | None:
+        """Clients often send the same thought in several spellings, so only the first counts."""
+        if text := self.reasoning_content or self.reasoning or self.reasoning_text or self.thinking or self.tool_plan:
+            return text
+        lists: dict[str, Sequence[Thought] | None] = {
+            "content": None if isinstance(self.content, str) else self.content,
+            "thinking_blocks": self.thinking_blocks,
+            "reasoning_details": self.reasoning_details,
+        }
+        for field, items in lists.items():
+            thoughts = [(i, it) for i, it in enumerate(items or ()) if field != "content" or it.type in _THOUGHT_PARTS]
+            if text := "".join(thought.read(f"{param}.{field}[{i}]", adjustments) for i, thought in thoughts):
+                return text
+        return None
 
     def _parts(self, param: str, adjustments: Adjustments, *, newest: bool) -> list[Part]:
         if isinstance(self.content, str):
@@ -106,7 +129,8 @@ class MessageBody(Struct):
             elif part.type == "refusal":
                 parts.append(required(part.refusal, f"{param}[{i}].refusal"))
             elif self.role == "assistant":  # a note here would teach the model to write notes
-                leave_out(part.type, f"{param}[{i}]", adjustments)
+                if part.type not in _THOUGHT_PARTS:
+                    leave_out(part.type, f"{param}[{i}]", adjustments)
             else:
                 parts.append(part.attachment(f"{param}[{i}]", essential=newest))
         return join_parts(([part] for part in parts), "\n")
@@ -123,14 +147,16 @@ class TemplateFields(Protocol):
     add_generation_prompt: bool | None
     reasoning_effort: str | None
     enable_thinking: bool | None
+    thinking: ThinkingSwitch | bool | None
+    reasoning: ReasoningWishes | None
 
 
 def read_chat(messages: Messages, toolset: Toolset, body: TemplateFields, adjustments: Adjustments) -> Chat:
     if body.continue_final_message and body.add_generation_prompt:
         raise bad_field("continue_final_message", "cannot be combined with add_generation_prompt")
     variables = body.chat_template_kwargs
-    if body.enable_thinking is not None:
-        variables = {"enable_thinking": body.enable_thinking, **(variables or {})}
+    if (thinks := _wish_to_think(body)) is not None:
+        variables = {"enable_thinking": thinks, **(variables or {})}
     roles = [message.role for message in messages]
     newest = newest_user_turn(roles[:-1] if body.continue_final_message and roles[-1] == "assistant" else roles)
     return Chat(
@@ -138,9 +164,17 @@ def read_chat(messages: Messages, toolset: Toolset, body: TemplateFields, adjust
         toolset,
         continue_final_message=bool(body.continue_final_message),
         add_generation_prompt=body.add_generation_prompt is not False,
-        reasoning_effort=body.reasoning_effort,
+        reasoning_effort=body.reasoning_effort or (body.reasoning.effort if body.reasoning else None),
         template_variables=shallow(variables, "chat_template_kwargs") if variables else {},
     )
+
+
+def _wish_to_think(body: TemplateFields) -> bool | None:
+    if body.enable_thinking is not None:
+        return body.enable_thinking
+    if body.thinking is not None:
+        return body.thinking if isinstance(body.thinking, bool) else body.thinking.type != "disabled"
+    return body.reasoning.enabled if body.reasoning else None
 
 
 class MessagesOrPrompt(Struct, kw_only=True):
@@ -153,6 +187,8 @@ class MessagesOrPrompt(Struct, kw_only=True):
     add_generation_prompt: bool | None = None
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
+    thinking: ThinkingSwitch | bool | None = None
+    reasoning: ReasoningWishes | None = None
     cache_salt: CacheSalt | None = None
 
     def model_input(self, adjustments: Adjustments) -> Chat | str | list[int]:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from tokenway.gateway.adjustments import Adjustments
-from tokenway.gateway.dialects.shared.unsupported import refuse_unsupported
+from tokenway.gateway.dialects.shared.unsupported import check_unsupported
 from tokenway.gateway.errors import InvalidRequestError, bad_field
 from tokenway.gateway.limits import MAX_CONTAINERS, MAX_NESTING, MAX_STRINGS, MAX_VALUES
 
@@ -82,13 +82,13 @@ def _count_values(raw: bytes) -> None:
 def _parse(raw: bytes, body_type: type[T], adjustments: Adjustments) -> T:
     """Parses a body, and once more if it has half of a surrogate pair."""
     try:
-        return _parse_supported(raw, body_type)
+        return _parse_supported(raw, body_type, adjustments)
     except msgspec.ValidationError:
         raise
     except msgspec.DecodeError:
         if not (mended := mend_surrogates(raw)):
             raise
-    body = _parse_supported(mended, body_type)
+    body = _parse_supported(mended, body_type, adjustments)
     # The fields that had one are those that change with the replacement.
     fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
     one = fields(mended)
@@ -99,9 +99,9 @@ def _parse(raw: bytes, body_type: type[T], adjustments: Adjustments) -> T:
     return body
 
 
-def _parse_supported(raw: bytes, body_type: type[T]) -> T:
+def _parse_supported(raw: bytes, body_type: type[T], adjustments: Adjustments) -> T:
     body = _parse_taking_whole_floats(raw, body_type)
-    refuse_unsupported(raw, body_type)
+    check_unsupported(raw, body_type, adjustments)
     return body
 
 

@@ -130,23 +130,38 @@ class Translator:
         ids, offsets = [entry.id for entry in entries], [start + entry.offset for entry in entries]
         if prompt:
             ids, offsets = [*prompt.ids, *ids], [*prompt.offsets, *offsets]
-        logprobs = CompletionLogprobs(self.names(ids), _logprobs(scores()), self._alternatives(scores()), offsets)
+
+        def listed() -> Iterator[dict[str, tuple[int, float]] | None]:
+            """Each position's alternatives and, as at OpenAI, its own token where that is not among them."""
+            for token_id, score in zip(ids, scores(), strict=True):
+                if score is None:
+                    yield None
+                    continue
+                top = dict(score.top[: self._options.alternatives])
+                top.setdefault(token_id, score.logprob)
+                yield self._by_name(top.items())
+
+        top_logprobs = self._collect(top and {name: it[1] for name, it in top.items()} for top in listed())
+        logprobs = CompletionLogprobs(self.names(ids), _logprobs(scores()), top_logprobs, offsets)
         if self._with_ids:
-            logprobs.top_token_ids = self._collect(score and self._ids_by_name(score) for score in scores())
+            logprobs.top_token_ids = self._collect(
+                top and {name: it[0] for name, it in top.items()} for top in listed()
+            )
         return logprobs
 
     def _alternatives(self, scores: Iterable[Score | None]) -> list[dict[str, float] | None]:
-        return self._collect(score and self._by_name(score) for score in scores)
+        def by_name(score: Score) -> dict[str, float]:
+            top = self._by_name(score.top[: self._options.alternatives])
+            return {name: logprob for name, (_, logprob) in top.items()}
 
-    def _ids_by_name(self, score: Score) -> dict[str, int]:
-        return {name: token_id for name, (token_id, _) in zip(self._by_name(score), score.top, strict=False)}
+        return self._collect(score and by_name(score) for score in scores)
 
-    def _by_name(self, score: Score) -> dict[str, float]:
-        top: dict[str, float] = {}
-        for token_id, logprob in score.top[: self._options.alternatives]:
+    def _by_name(self, alternatives: Iterable[tuple[int, float]]) -> dict[str, tuple[int, float]]:
+        top: dict[str, tuple[int, float]] = {}
+        for token_id, logprob in alternatives:
             name = self._name(token_id)
             # Two tokens can have one name: SentencePiece has both "A" and <0x41>.
-            top[f"token_id:{token_id}" if name in top else name] = finite(logprob)
+            top[f"token_id:{token_id}" if name in top else name] = token_id, finite(logprob)
         return top
 
     def _ranked(self, token_id: int, score: Score) -> dict[int, RankedLogprob]:

@@ -1,7 +1,7 @@
 """The fields that chat and completions have in common."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -10,12 +10,14 @@ from tokenway.gateway import limits
 from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.dialects.shared.decoding import shallow
 from tokenway.gateway.dialects.shared.logprobs import LogprobOptions
-from tokenway.gateway.dialects.shared.unsupported import LEAVE_OUT, Refused
+from tokenway.gateway.dialects.shared.peer_fields import ADJUSTED_EVERYWHERE, REFUSED_EVERYWHERE
+from tokenway.gateway.dialects.shared.unsupported import Adjusted, Refused
 from tokenway.gateway.dialects.shared.writer import encode
 from tokenway.gateway.errors import bad_field
 from tokenway.gateway.schema import (
     CacheSalt,
     Chat,
+    LogprobsMode,
     Penalty,
     Repetition,
     Request,
@@ -25,6 +27,7 @@ from tokenway.gateway.schema import (
     TopK,
 )
 
+T = TypeVar("T")
 TokenCount = Annotated[int, Meta(ge=0, le=2**31)]
 TokenLimit = Annotated[int, Meta(ge=-1, le=2**31)]  # -1 is no limit, as in llama.cpp
 TopLogprobs = Annotated[int, Meta(ge=0, le=limits.MAX_TOP_LOGPROBS)]
@@ -56,6 +59,7 @@ def check_verbosity(verbosity: str | None, param: str, adjustments: Adjustments)
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class JsonSchemaFormat(Struct):
@@ -100,6 +104,11 @@ class SamplingFields(Struct, kw_only=True):
     logit_bias: LogitBias | None = None
     cache_salt: CacheSalt | None = None
     user: Any = None  # the client's name for its end user, which goes into the log
+    logprobs_mode: LogprobsMode | None = None
+    thinking_token_budget: TokenLimit | None = None
+
+    REFUSED: ClassVar[Refused] = REFUSED_EVERYWHERE
+    ADJUSTED: ClassVar[Adjusted] = ADJUSTED_EVERYWHERE
 
     def sampling(self) -> SamplingChoices:
         return SamplingChoices(
@@ -119,6 +128,7 @@ class Settings(SamplingFields, kw_only=True):
     stream_options: StreamOptions | None = None
     n: Annotated[int, Meta(ge=1, le=limits.MAX_CHOICES)] | None = None
     max_tokens: TokenLimit | None = None
+    n_predict: TokenLimit | None = None  # llama.cpp's name for it
     stop: StopString | StopStrings | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=limits.MAX_LISTED_TOKENS)] | None = None
     ignore_eos: bool | None = None
@@ -128,35 +138,24 @@ class Settings(SamplingFields, kw_only=True):
     structured_outputs: StructuredOutputs | None = None
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
+    regex: str | None = None  # SGLang's name for it
     guided_choice: Choices | None = None
     best_of: int | None = None
     min_tokens: TokenCount | None = None
     prompt_logprobs: TopLogprobs | None = None
     truncate_prompt_tokens: TokenLimit | None = None
     include_stop_str_in_output: bool | None = None
+    no_stop_trim: bool | None = None  # SGLang's name for it
     skip_special_tokens: bool | None = None
     return_tokens_as_token_ids: bool | None = None
-
-    REFUSED: ClassVar[Refused] = {
-        "truncation_side": ("left", "`truncate_prompt_tokens` keeps the end of the prompt"),
-        "context_length_exceeded_behavior": ("error", "shorten the prompt; /tokenize counts it"),
-        "use_beam_search": (False, LEAVE_OUT),
-        "length_penalty": (1, LEAVE_OUT),
-        "bad_words": ([], "use `logit_bias`"),
-        "allowed_token_ids": (None, "use `logit_bias` or `guided_choice`"),
-        "grammar": ("", "use `response_format`, `guided_regex` or `guided_choice`"),
-        "guided_grammar": ("", "use `response_format`, `guided_regex` or `guided_choice`"),
-        "json_schema": (None, "use `response_format`"),
-        "typical_p": (1, LEAVE_OUT),
-        "tfs_z": (1, LEAVE_OUT),
-        "mirostat": (0, LEAVE_OUT),
-        "mirostat_mode": (0, LEAVE_OUT),
-        "logit_bias_type": ("input_ids", "give `logit_bias` by token id"),
-    }
 
     @property
     def include_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
+
+    @property
+    def has_usage_in_every_chunk(self) -> bool:
+        return bool(self.stream_options and self.stream_options.continuous_usage_stats)
 
     def build_request(
         self,
@@ -166,6 +165,7 @@ class Settings(SamplingFields, kw_only=True):
         top_logprobs: int | None,
         add_special_tokens: bool = True,
         suffix: str | None = None,
+        reasoning_budget: int | None = None,
         field_names: Mapping[str, str],
     ) -> Request:
         if self.best_of and self.best_of > (self.n or 1):
@@ -185,6 +185,7 @@ class Settings(SamplingFields, kw_only=True):
             token_ids=bool(self.return_token_ids),
             n=self.n or 1,
             max_tokens=unless_minus_one(max_tokens),
+            reasoning_budget=unless_minus_one(reasoning_budget),
             sampling=self.sampling(),
             seed=unless_minus_one(self.seed),
             logit_bias=self.logit_bias or {},
@@ -193,10 +194,11 @@ class Settings(SamplingFields, kw_only=True):
             ignore_eos=bool(self.ignore_eos),
             add_special_tokens=add_special_tokens,
             top_logprobs=top_logprobs,
+            logprobs_mode=self.logprobs_mode,
             echo=bool(self.echo),
             prompt_logprobs=self.prompt_logprobs,
             min_tokens=self.min_tokens or 0,
-            keeps_stop_string=bool(self.include_stop_str_in_output),
+            keeps_stop_string=bool(self.include_stop_str_in_output or self.no_stop_trim),
             hides_control_tokens=bool(self.skip_special_tokens),
             prompt_limit=self.truncate_prompt_tokens,
             suffix=suffix,
@@ -227,6 +229,16 @@ class Settings(SamplingFields, kw_only=True):
                 found.append((f"{prefix}regex", Constraint("regex", regex)))
             if choice is not None:
                 found.append((f"{prefix}choice", Constraint("choice", encode(choice).decode())))
+        if self.regex is not None:
+            found.append(("regex", Constraint("regex", self.regex)))
         if nested.json_object:
             found.append(("structured_outputs.json_object", schema_constraint(ANY_OBJECT, "structured_outputs")))
         return found
+
+
+def first_given(*values: T | None) -> T | None:
+    """For a setting with several spellings."""
+    for value in values:
+        if value is not None:
+            return value
+    return None

@@ -1,6 +1,6 @@
 """Fields that other servers know, and that this one cannot honour.
 
-A body's struct lists them in a class variable `REFUSED`, and has no attributes for them.
+A body's struct has no attributes for them. It lists them in the class variables `REFUSED` and `ADJUSTED`.
 """
 
 from collections.abc import Mapping
@@ -9,10 +9,13 @@ from typing import Any
 
 import msgspec
 
+from tokenway.gateway.adjustments import Adjustments, Kind
 from tokenway.gateway.errors import bad_field
 
 # By field: the one value that does nothing and so passes, as null does; and what to do instead.
 Refused = Mapping[str, tuple[object, str]]
+# For wishes, without which the answer is still the one that the client is after. By field: that value, and the kind.
+Adjusted = Mapping[str, tuple[object, Kind]]
 LEAVE_OUT = "leave it out"
 
 
@@ -20,18 +23,26 @@ def refused_of(body_type: type) -> Refused:
     return getattr(body_type, "REFUSED", {})
 
 
-def refuse_unsupported(raw: bytes, body_type: type) -> None:
-    """Raises if a body's JSON gives a refused field a value that would do something."""
-    if not refused_of(body_type):
-        return
-    given = msgspec.to_builtins(_decoder_of_refused(body_type).decode(raw))
+def adjusted_of(body_type: type) -> Adjusted:
+    return getattr(body_type, "ADJUSTED", {})
+
+
+def check_unsupported(raw: bytes, body_type: type, adjustments: Adjustments) -> None:
+    """Refuses or adjusts each such field to which a body's JSON gives a value that would do something."""
+    decoder = _decoder_of_unsupported(body_type)
+    given = msgspec.to_builtins(decoder.decode(raw)) if decoder else {}
     for field, value in given.items():
-        harmless, remedy = refused_of(body_type)[field]
-        if value != harmless:
-            raise bad_field(field, f"is not supported: {remedy}", code="unsupported")
+        if field in refused_of(body_type):
+            harmless, remedy = refused_of(body_type)[field]
+            if value != harmless:
+                raise bad_field(field, f"is not supported: {remedy}", code="unsupported")
+        else:
+            harmless, kind = adjusted_of(body_type)[field]
+            if value != harmless:
+                adjustments.add(field, kind, "has no effect on this server")
 
 
 @cache
-def _decoder_of_refused(body_type: type) -> msgspec.json.Decoder[Any]:
-    fields = [(field, Any, None) for field in refused_of(body_type)]
-    return msgspec.json.Decoder(msgspec.defstruct("Refused", fields, omit_defaults=True))
+def _decoder_of_unsupported(body_type: type) -> msgspec.json.Decoder[Any] | None:
+    fields = [(field, Any, None) for field in (*refused_of(body_type), *adjusted_of(body_type))]
+    return msgspec.json.Decoder(msgspec.defstruct("Unsupported", fields, omit_defaults=True)) if fields else None

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import msgspec
 from msgspec import Struct
 
+from tokenway.backends import Sampling
 from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.dialects.shared.errors import openai_error
 from tokenway.gateway.events import Content, Event, Finish
@@ -54,6 +55,7 @@ class Envelope(Struct, frozen=True):
     created: int
     prompts: Sequence[Prompt]
     labels: TokenLabels
+    sampling: Sampling = Sampling()  # with the model's defaults filled in
     collect: Collect = list  # makes the lists that have an item for each token of a prompt
 
 

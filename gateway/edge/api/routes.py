@@ -20,7 +20,13 @@ from tokenway.gateway.dialects.embeddings import EmbeddingsBody, EmbeddingsReply
 from tokenway.gateway.dialects.likelihoods import LikelihoodsBody, LikelihoodsReply
 from tokenway.gateway.dialects.models import ModelCard, ModelList
 from tokenway.gateway.dialects.rerank import RerankBody, RerankReply
-from tokenway.gateway.dialects.responses import DeletedResponse, ResponseReply, ResponsesBody, overflow_stream
+from tokenway.gateway.dialects.responses import (
+    DeletedResponse,
+    InputTokensReply,
+    ResponseReply,
+    ResponsesBody,
+    overflow_stream,
+)
 from tokenway.gateway.dialects.shared.errors import openai_error
 from tokenway.gateway.dialects.tokens import DetokenizeBody, DetokenizeReply, TokenizeBody, TokenizeReply, TokenizerInfo
 from tokenway.gateway.edge.api import listings
@@ -83,6 +89,9 @@ API: list[GetRoute | PostRoute] = [
     PostRoute("/v1/completions", CompletionReply, CompletionBody, operations.generate),
     PostRoute(
         "/v1/responses", ResponseReply, ResponsesBody, operations.respond, stores=True, error_stream=overflow_stream
+    ),
+    PostRoute(
+        "/v1/responses/input_tokens", InputTokensReply, ResponsesBody, operations.count_input_tokens, stores=True
     ),
     GetRoute("/v1/responses/{response_id}", ResponseReply, listings.show_response, metered=True),
     DeleteRoute("/v1/responses/{response_id}", DeletedResponse, listings.delete_response, metered=True),

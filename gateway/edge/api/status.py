@@ -46,7 +46,7 @@ def _model(fleet: Fleet, served: ServedModel | None) -> ModelStatus:
     replicas = fleet.status()
     return ModelStatus(
         name=fleet.model,
-        task=fleet.task,
+        task=served.task if served else fleet.task,
         format=_format(served) if served else None,
         abilities=_abilities(served) if served else None,
         ready=fleet.ready and served is not None,

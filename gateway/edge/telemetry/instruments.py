@@ -27,6 +27,7 @@ class Instruments:
         self.errors = counter("errors", "Requests that the gateway or its engines failed.", "model", "reason")
         self.cancellations = counter("cancellations", "Requests whose client left.", "model", "stage")
         self.adjustments = counter("adjustments", "Requests that were adjusted to be served.", "model", "kind")
+        self.interventions = counter("interventions", "Changes to answers that nobody asked for.", "model", "kind")
         self.model_up = gauge("model_up", "1 if every worker has a healthy replica of it.", "livemin", "model")
         self.running = gauge("running_requests", "Sequences on an engine.", "livesum", "model")
         self.queued = gauge("queued_requests", "Sequences that wait for an engine.", "livesum", "model")

@@ -65,6 +65,7 @@ def _fields_of(record: Record) -> dict[str, Any]:
         "code": record.code,
         "finish_reasons": list(dict.fromkeys(record.finishes)),
         "adjusted": [f"{each.field}: {each.kind}" for each in record.adjustments],
+        "interventions": list(dict.fromkeys(record.interventions)),
         "model": record.model,
         "key": record.key,
         "user": record.user,

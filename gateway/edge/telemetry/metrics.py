@@ -99,6 +99,8 @@ class Metrics(Observer):
         else:
             counter = instruments.refusals if outcome == "refused" else instruments.errors
             counter.labels(model, record.code or _REASONS.get(record.status, "invalid_request")).inc()
+        for intervention in record.interventions:
+            instruments.interventions.labels(model, intervention).inc()
         if record.adjustments and outcome != "refused":
             for kind in {each.kind for each in record.adjustments}:
                 instruments.adjustments.labels(model, kind).inc()

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from tokenway.gateway.adjustments import Adjustment
 from tokenway.gateway.core import Generation, Work
+from tokenway.gateway.events import Intervention
 from tokenway.gateway.fleet import Lease, Placement
 from tokenway.gateway.schema import Request, Usage
 
@@ -52,6 +53,7 @@ class Record(Struct, kw_only=True):
     placement: Placement = Placement()  # the attempts in brief: the last replica, the wait, the failovers
     attempts: Sequence[AttemptRecord] = ()
     adjustments: Sequence[Adjustment] = ()
+    interventions: Sequence[Intervention] = ()
 
     def note_user(self, user: object) -> None:
         if type(user) in (str, int):
@@ -66,6 +68,7 @@ class Record(Struct, kw_only=True):
             self.request = work.request
             self.first_token = work.first_token_at
             self.finishes = work.finishes
+            self.interventions = work.interventions
 
     @property
     def outcome(self) -> Outcome:

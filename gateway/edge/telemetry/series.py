@@ -8,6 +8,7 @@ from typing import get_args
 
 from tokenway.gateway.edge.telemetry.instruments import Instruments
 from tokenway.gateway.edge.telemetry.record import Outcome
+from tokenway.gateway.events import Intervention
 from tokenway.gateway.fleet import ReplicaStatus
 
 
@@ -28,6 +29,8 @@ class ModelSeries:
         # These are only made here, and looked up when they are counted.
         for stage in ("waiting", "generating"):
             instruments.cancellations.labels(model, stage)
+        for intervention in get_args(Intervention):
+            instruments.interventions.labels(model, intervention)
         instruments.refusals.labels(model, "overloaded")
         for reason in ("no_healthy_replica", "engine_failed", "constraint_not_enforced", "internal"):
             instruments.errors.labels(model, reason)

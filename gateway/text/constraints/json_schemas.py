@@ -24,6 +24,9 @@ def modernize(schema: Schema) -> None:
             schema[exclusive] = schema.pop(bound)
     if str(schema.get("$id")).startswith("#/"):  # generators wrote these as labels
         del schema["$id"]
+    elif str(schema.get("$id")).startswith("#"):  # up to draft 7, that was how an anchor was written
+        anchor = schema.pop("$id")[1:]
+        schema.update({"$anchor": anchor} if anchor else {})
 
 
 def as_definition(schema: Mapping[str, Any], name: str) -> Schema:

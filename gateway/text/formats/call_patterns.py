@@ -25,12 +25,17 @@ def _write_arguments(syntax: CallSyntax, arguments: dict[str, object]) -> str:
         return ", ".join(f"{key}={_literal(value, syntax)}" for key, value in arguments.items())
     if syntax.arguments == "quoted":
         return _literal(arguments, syntax)
-    return "".join(
-        _filled(syntax.argument, key=key, value=value, type="true")
-        if isinstance(value, str)
-        else _filled(syntax.argument, key=key, value=as_json(value), type="false")
-        for key, value in arguments.items()
-    )
+    return "".join(_tagged(key, value, syntax) for key, value in arguments.items())
+
+
+def _tagged(key: str, value: object, syntax: CallSyntax) -> str:
+    if isinstance(value, str):
+        return _filled(syntax.argument, key=key, value=value, type="true")
+    text = as_json(value)
+    if syntax.nested and value and isinstance(value, dict | list):
+        children = value.items() if isinstance(value, dict) else (("item", item) for item in value)
+        text = "".join(_tagged(inner_key, item, syntax) for inner_key, item in children)
+    return _filled(syntax.argument, key=key, value=text, type="false")
 
 
 def _literal(value: object, syntax: CallSyntax) -> str:
@@ -50,5 +55,5 @@ def _literal(value: object, syntax: CallSyntax) -> str:
     return as_json(value)
 
 
-def _filled(pattern: str, **slots: str) -> str:
-    return PLACEHOLDER.sub(lambda slot: slots[slot[1]], pattern)
+def _filled(pattern: str, **values: str) -> str:
+    return PLACEHOLDER.sub(lambda placeholder: values[placeholder[1]], pattern)

@@ -1,80 +1,225 @@
 """Reads tool calls out of a streamed reply, in any syntax."""
 
-import html
 import re
-from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from enum import Enum, auto
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from tokenway.gateway.schema import Tool, Toolset
-from tokenway.gateway.text.formats.argument_types import typed, types_of
-from tokenway.gateway.text.formats.literals import LiteralReader, as_object, read_raw, skip_json, valid_json
-from tokenway.gateway.text.formats.scanner import SPACE, Reading, Scanner
+from tokenway.gateway.text.formats.argument_types import ValueSchema
+from tokenway.gateway.text.formats.call_headers import ARGUMENTS_KEYS, NAME_KEYS, OTHER_KEYS, Header, HeaderReader
+from tokenway.gateway.text.formats.literals import LiteralReader, valid_json
+from tokenway.gateway.text.formats.scanner import EVERYTHING, SPACE, Reading, Scanner, run_without
 from tokenway.gateway.text.formats.stand_ins import ORDINARY
-from tokenway.gateway.text.formats.syntax import PLACEHOLDER, CallSyntax
+from tokenway.gateway.text.formats.syntax import CallSyntax
+from tokenway.gateway.text.formats.tags import TagReader
 
-_MOST_SKIPPED = 100  # characters of an {id}, an {any} or a {type}
-_LONGEST_KEY = 256
 _SEPARATORS = re.compile(r"[\s,;]*")
-_NAME_IN_JSON = re.compile(r'name"\s*:\s*"([^"]{1,256})"')
-_CDATA = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.DOTALL)
-
-Found = tuple[str, str]  # a call's name and arguments
+_SPARE_BRACES = re.compile(r"[\s}]*")
+_SHORTEST_MARKER = 4  # a shorter one, such as `]`, says nothing by itself
 
 
-class _Header(Struct, frozen=True):
-    name: str = ""  # not known yet in an {object}
-    start: int = 0  # the mark at which that begins
+class WrittenCall(Struct, eq=False):
+    """A call as far as it has been read."""
+
+    tool: Tool | None = None  # None until its name is known, and for a tool that is not on offer
+    arguments: list[str] = []  # pieces that join to JSON. They are only ever added to
 
 
-class _WrittenCall(Struct, forbid_unknown_fields=True):
-    """With any other key it is not taken for a call, because that key would be lost."""
+class Markup(Enum):
+    """Text that belongs to calls, and gives none."""
 
-    name: str = ""
-    tool_name: str = ""
-    arguments: Raw = Raw()
-    parameters: Raw = Raw()
-    id: str | int | None = None
-    tool_call_id: str | int | None = None
-    type: str | None = None
+    SYNTAX = auto()  # what stands around calls
+    BROKEN_CALL = auto()  # one that is cut short, cannot be read, or names a tool that is not on offer
 
 
-_KEYS = [f'"{key}"' for key in _WrittenCall.__struct_fields__]
+Piece = WrittenCall | Markup
 
 
 class CallReader:
-    """A syntax that fails before a tool's name leaves the text unread, for the next one to try."""
+    """Reads runs of calls. Text that does not begin one is left unread."""
 
     def __init__(
         self, scanner: Scanner, syntaxes: Sequence[CallSyntax], toolset: Toolset, restore: Callable[[str], str]
     ) -> None:
-        self.unfinished: str | None = None  # the name of the call that is being read or did not parse; "" if not known
-        self._scanner, self._syntaxes, self._restore = scanner, syntaxes, restore
-        self._tools = {
-            tool.name: tool for tool in toolset.tools if toolset.mode != "none" and toolset.only in (None, tool.name)
-        }
-        self._names = {name.lower(): name for name in self._tools}
-        self._sorted_names = sorted(self._names)
+        self.current: WrittenCall | None = None  # the call that is being read
+        self._scanner = scanner
+        self._syntaxes = syntaxes
+        self._restore = restore
+        allowed = [tool for tool in toolset.tools if toolset.mode != "none" and toolset.only in (None, tool.name)]
+        self._headers = HeaderReader(scanner, {tool.name: tool for tool in allowed})
+        self._openers = [syntax.opener for syntax in syntaxes if not syntax.at_start]
+        self._has_no_more_closers = False
 
-    def read(self, *, at_start: bool) -> Iterator[Found | bool | None]:
-        """Read one run of calls. Yields None to wait, each call, and True after text that is only syntax."""
-        scanner, mark = self._scanner, self._scanner.mark()
-        for syntax in self._syntaxes:
-            if (at_start or not syntax.at_start) and (yield from scanner.marker(syntax.begin)):
-                if header := (yield from self._read_header(syntax)):
-                    yield from self._read_run(syntax, header)
-                    return
+    def sees_opener(self) -> Reading[bool]:
+        return (yield from self._scanner.sees(*self._openers))
+
+    def read(self, *, at_start: bool, at_line_start: bool = False) -> Iterator[Piece | None]:
+        """Reads one run of calls. It yields None to wait for text, and each piece once its text has been read."""
+        scanner = self._scanner
+        mark = scanner.mark()
+        syntaxes = [syntax for syntax in self._syntaxes if at_start or not syntax.at_start]
+        unmistakable = [syntax for syntax in syntaxes if syntax.is_unmistakable]
+        is_cut_in_header = False
+        for any_name in (False, True):
+            for syntax in unmistakable if any_name else syntaxes:
+                scanner.has_run_out = False
+                if (yield from scanner.marker(syntax.begin)):
+                    header = yield from self._headers.read(syntax, any_name=any_name)
+                    if header:
+                        yield from self._read_run(syntax, header, mark)
+                        return
+                is_cut_in_header |= scanner.has_run_out and syntax.is_unmistakable
                 scanner.back(mark)
-        for syntax in self._syntaxes:
+        for syntax in unmistakable:
             if (yield from self._read_empty_run(syntax)):
-                yield True
+                yield Markup.SYNTAX
                 return
+        is_cut = is_cut_in_header and (yield from self._read_cut_header())
+        if is_cut or (yield from self._read_damaged_header(unmistakable, at_line_start=at_line_start)):
+            yield Markup.BROKEN_CALL
+
+    def _read_run(self, syntax: CallSyntax, header: Header | None, mark: int) -> Iterator[Piece | None]:
+        """Reads calls for as long as they follow one another. `mark` is where the first one's text begins."""
+        scanner = self._scanner
+        while header:
+            call = self.current = WrittenCall()
+            is_whole = yield from self._read_call(syntax, header, call)
+            if not (call.tool or syntax.is_unmistakable):
+                self.current = None
+                scanner.back(mark)
+                return
+            yield call if is_whole and call.tool else Markup.BROKEN_CALL
+            self.current = None
+            if not is_whole:
+                yield from self._skip_rest_of_call(syntax)
+                yield Markup.SYNTAX
+            yield from self._skip(syntax.suffix.split())
+            mark = scanner.mark()
+            header = yield from self._read_next_header(syntax)
+        yield from self._skip(syntax.end.split())
+        # A model may repeat a closer, or write them in the wrong order.
+        spare = [closer for closer in (*syntax.closers, syntax.value_closer.strip()) if len(closer) >= _SHORTEST_MARKER]
+        while (yield from scanner.marker(*spare)):
+            yield Markup.SYNTAX
+        if (yield from self._read_cut_closer(syntax)):
+            yield Markup.SYNTAX
+
+    def _read_next_header(self, syntax: CallSyntax) -> Reading[Header | None]:
+        scanner = self._scanner
+        mark = scanner.mark()
+        if syntax.end.strip() and (yield from scanner.sees(syntax.end)):
+            return None
+        for any_name in (False, True) if syntax.is_unmistakable else (False,):
+            if not (yield from scanner.marker(syntax.between)) or not syntax.between.strip():
+                yield from scanner.span(_SEPARATORS)
+            if header := (yield from self._headers.read(syntax, any_name=any_name)):
+                return header
+            scanner.back(mark)
+        return None
+
+    def _skip(self, words: Sequence[str]) -> Iterator[Markup | None]:
+        """Reads those of these words that come next. All are optional, since a model may end its turn first."""
+        for word in words:
+            if (yield from self._scanner.marker(word)):
+                yield Markup.SYNTAX
+
+    def _read_call(self, syntax: CallSyntax, header: Header, call: WrittenCall) -> Reading[bool]:
+        """Reads a call's arguments into `call`, and says whether they are whole."""
+        scanner = self._scanner
+        if not header.name:
+            return (yield from self._read_object(syntax, call))
+        call.tool = self._headers.tool_named(header.name)
+        if syntax.arguments == "python":
+            return (yield from self._literals(call.arguments).members(")"))
+        if (yield from scanner.marker("{")):  # whatever the syntax, a model may fall back to JSON
+            reader = self._literals(call.arguments, quote=syntax.quote, is_json=not syntax.quote)
+            closers = _clear_closers(syntax)
+            is_whole = yield from reader.members("}", or_before=closers)
+            return is_whole and (yield from self._read_last_brace(syntax, may_lack_it=not reader.has_inner_object))
+        if syntax.arguments != "tags":  # a closer follows the name
+            call.arguments.append("{}")
+            return True
+        document = (call.tool.parameters if call.tool else None) or {}
+        schema = ValueSchema.of([document], document)
+        return (yield from TagReader(scanner, syntax, schema, call.arguments, self._restore).read())
+
+    def _read_object(self, syntax: CallSyntax, call: WrittenCall) -> Reading[bool]:
+        """Reads the inside of a JSON object that has both the name and the arguments."""
+        scanner = self._scanner
+        arguments = self._literals(call.arguments, is_json=True)
+        closers = _clear_closers(syntax)
+        while not (yield from scanner.sees("}", *closers)):
+            key = yield from self._read_scalar()
+            if not (yield from scanner.marker(":")):
+                return False
+            if key in ARGUMENTS_KEYS and not call.arguments:
+                is_read = yield from self._read_arguments(arguments, call)
+            elif key in NAME_KEYS and call.tool is None:
+                call.tool = self._headers.tool_named(str((yield from self._read_scalar())))
+                is_read = call.tool is not None or syntax.is_unmistakable
+            else:
+                is_read = key in OTHER_KEYS and (yield from self._literals([]).value())
+            if not is_read:
+                return False
+            yield from scanner.marker(",")
+        if not call.arguments:
+            call.arguments.append("{}")
+        return (yield from self._read_last_brace(syntax, may_lack_it=not arguments.has_inner_object))
+
+    def _read_arguments(self, reader: LiteralReader, call: WrittenCall) -> Reading[bool]:
+        """Reads an object, or a string that has one, as in OpenAI's wire format."""
+        if (yield from self._scanner.span(SPACE)) == "{":
+            return (yield from reader.value())
+        start = self._scanner.mark()
+        text = yield from self._read_scalar()
+        if self._scanner.since(start) == "null" or text == "":
+            text = "{}"
+        arguments = valid_json(text.strip()) if isinstance(text, str) else None
+        if arguments is None or not arguments.startswith("{"):
+            return False
+        call.arguments.append(arguments)
+        return True
+
+    def _read_scalar(self) -> Reading[object]:
+        out: list[str] = []
+        if (yield from self._scanner.span(SPACE)) in ("{", "[") or not (yield from self._literals(out).value()):
+            return None
+        try:
+            return msgspec.json.decode("".join(out))
+        except msgspec.DecodeError:  # a number beyond any range
+            return None
+
+    def _read_last_brace(self, syntax: CallSyntax, *, may_lack_it: bool) -> Reading[bool]:
+        """Reads the brace that ends a call, and says whether the call does end there.
+
+        With an inner object, a brace that is missing could belong in several places.
+        """
+        scanner = self._scanner
+        if not (yield from scanner.marker("}")):
+            return may_lack_it
+        if not syntax.terminator.startswith("}"):
+            mark = scanner.mark()
+            yield from scanner.span(_SPARE_BRACES)
+            if "}" not in scanner.since(mark):
+                scanner.back(mark)
+        return not (yield from scanner.sees('"', ', "'))  # otherwise a brace too many has ended it early
+
+    def _skip_rest_of_call(self, syntax: CallSyntax) -> Reading[None]:
+        """Reads on to a closer, or to the end of the reply. A call before that may be one that this call quotes."""
+        closers = _clear_closers(syntax)
+        if (yield from self.sees_opener()):
+            return
+        ends = closers or [opener for opener in self._openers if len(opener) >= _SHORTEST_MARKER]
+        yield from self._read_up_to(ends)
 
     def _read_empty_run(self, syntax: CallSyntax) -> Reading[bool]:
-        """A control token that opens calls, with none after it, is no text for a client."""
-        scanner, mark, opener = self._scanner, self._scanner.mark(), syntax.begin.strip() or syntax.opener
+        """Reads a control token that opens calls, if the reply ends with no call after it."""
+        scanner = self._scanner
+        mark = scanner.mark()
+        opener = syntax.begin.strip() or syntax.opener
         if opener and not ORDINARY.match(opener) and (yield from scanner.marker(opener)):
             yield from scanner.marker(syntax.end)
             if not (yield from scanner.span(SPACE)):
@@ -82,148 +227,65 @@ class CallReader:
         scanner.back(mark)
         return False
 
-    def _read_run(self, syntax: CallSyntax, header: _Header | None) -> Iterator[Found | bool | None]:
+    def _read_cut_header(self) -> Reading[bool]:
+        """Reads the end of a reply that stops inside a call's header, unless that may as well be a word or a sign."""
         scanner = self._scanner
-        while header:
-            self.unfinished = header.name
-            call = yield from (self._read_call(syntax, header.name) if header.name else self._read_object(header.start))
-            if call is None:
-                return
-            self.unfinished = None
-            yield call
-            yield from self._skip(syntax.suffix)
-            header = yield from self._read_next_header(syntax)
-        yield from self._skip(syntax.end)
         mark = scanner.mark()
-        if (yield from scanner.span(SPACE)):
+        text = (yield from scanner.read_run(EVERYTHING)).strip()
+        is_clear = len(text) >= _SHORTEST_MARKER and (not text[0].isalpha() or "=" in text or "{" in text)
+        if is_clear and (scanner.is_cut or text not in self._openers):
+            return True
+        scanner.back(mark)
+        return False
+
+    def _read_cut_closer(self, syntax: CallSyntax) -> Reading[bool]:
+        """Reads the end of a reply that has only white space, or the start of what follows or parts calls."""
+        scanner = self._scanner
+        mark = scanner.mark()
+        scanner.has_run_out = False
+        yield from scanner.span(SPACE)
+        yield from scanner.marker(*syntax.closers)
+        if not scanner.has_run_out:
             scanner.back(mark)
-        else:
-            yield True
-
-    def _read_next_header(self, syntax: CallSyntax) -> Reading[_Header | None]:
-        scanner, mark = self._scanner, self._scanner.mark()
-        if syntax.end.strip() and (yield from scanner.sees(syntax.end)):
-            return None
-        if not (yield from scanner.marker(syntax.between)) or not syntax.between.strip():
-            yield from scanner.span(_SEPARATORS)
-        if not (header := (yield from self._read_header(syntax))):
+            if not (yield from scanner.marker(syntax.between)):
+                yield from scanner.span(_SEPARATORS)
+            yield from self._headers.read(syntax, any_name=False)
+        if not scanner.has_run_out:
             scanner.back(mark)
-        return header
+            return False
+        yield from scanner.span(EVERYTHING)
+        return True
 
-    def _skip(self, syntax: str) -> Iterator[bool | None]:
-        """What follows a call is optional, since a model may end its turn first."""
-        for word in syntax.split():
-            if not (yield from self._scanner.marker(word)):
-                return
-            yield True
+    def _read_damaged_header(self, syntaxes: Sequence[CallSyntax], *, at_line_start: bool) -> Reading[bool]:
+        """Reads from an opener to its closer, where the text between is no call. Inside a line, it may be prose."""
+        scanner = self._scanner
+        mark = scanner.mark()
+        for syntax in syntaxes:
+            opener = syntax.opener.split()[0] if syntax.opener else ""
+            closer = "".join(syntax.closers[-1:])
+            is_plain_opener = len(opener) >= _SHORTEST_MARKER and not opener[0].isalpha()
+            if not is_plain_opener or len(closer) < _SHORTEST_MARKER or self._has_no_more_closers:
+                continue
+            if (at_line_start or not ORDINARY.match(opener)) and (yield from scanner.marker(opener)):
+                if (yield from self._read_up_to([closer])):
+                    return (yield from scanner.marker(closer))
+                self._has_no_more_closers = True  # so that no later opener looks through the rest again
+                scanner.back(mark)
+        return False
 
-    def _read_header(self, syntax: CallSyntax) -> Reading[_Header | None]:
-        """A call up to its arguments, or the first key of an {object}."""
-        scanner, name = self._scanner, None
-        first, *parts = PLACEHOLDER.split(syntax.call)
-        if not (yield from scanner.marker(first)):
-            return None
-        for slot, following in zip(parts[::2], parts[1::2], strict=True):
-            if slot == "object":
-                yield from scanner.span(SPACE)
-                start = scanner.mark()
-                # The first key gives away most JSON that is an answer and not a call, which then streams.
-                is_call = (yield from scanner.exactly("{")) and (yield from scanner.marker(*_KEYS))
-                return _Header(start=start) if is_call else None
-            if slot == "name":
-                if not ((name := (yield from self._read_name())) and (yield from scanner.marker(following))):
-                    return None
-            elif slot != "arguments" and (yield from scanner.until(following, ORDINARY, _MOST_SKIPPED)) is None:
-                return None
-        return _Header(name) if name else None
-
-    def _read_name(self) -> Reading[str | None]:
-        scanner, names, seen = self._scanner, self._sorted_names, ""
-        character = yield from scanner.span(SPACE)
-        while character:
-            longer = (seen + character).lower()
-            if not "".join(names[(at := bisect_left(names, longer)) : at + 1]).startswith(longer):
-                break
+    def _read_up_to(self, markers: Sequence[str]) -> Reading[bool]:
+        """Reads until one of `markers` is next, or else to the end of the reply."""
+        scanner = self._scanner
+        others = run_without("".join(marker[0] for marker in markers))
+        while (yield from scanner.span(others)):
+            if (yield from scanner.sees(*markers)):
+                return True
             scanner.step()
-            seen += character
-            character = yield from scanner.peek()
-        return self._known(seen)
+        return False
 
-    def _known(self, name: str) -> str | None:
-        """Small models get a name's letter case wrong."""
-        return name if name in self._tools else self._names.get(name.lower())
-
-    def _read_object(self, start: int) -> Reading[Found | None]:
-        whole = yield from skip_json(self._scanner)
-        text = self._restore(self._scanner.since(start))
-        if named := _NAME_IN_JSON.search(text):
-            self.unfinished = self._known(named[1]) or ""
-        try:
-            call = msgspec.json.decode((whole and valid_json(text)) or "", type=_WrittenCall)
-            arguments = bytes(call.arguments or call.parameters).decode() or "{}"
-            if arguments.startswith('"'):  # written as OpenAI's wire format has it
-                arguments = msgspec.json.decode(arguments, type=str).strip()
-        except msgspec.DecodeError:
-            return None
-        name, checked = self._known(call.name or call.tool_name), valid_json(arguments)
-        is_call = checked and checked.startswith("{") and not (call.arguments and call.parameters)
-        return (name, checked) if name and checked and is_call else None
-
-    def _read_call(self, syntax: CallSyntax, name: str) -> Reading[Found | None]:
-        scanner, arguments = self._scanner, None
-        if syntax.arguments == "tags":
-            arguments = yield from self._read_tags(syntax, self._tools[name])
-        elif syntax.arguments == "python":
-            arguments = yield from LiteralReader(scanner).members(")")
-        elif (yield from scanner.span(SPACE)) != "{":
-            return None
-        elif syntax.arguments == "quoted":
-            arguments = yield from LiteralReader(scanner, syntax.quote).value()
-        else:
-            start = scanner.mark()
-            scanner.step()
-            if (yield from skip_json(scanner)):
-                arguments = valid_json(self._restore(scanner.since(start)))
-        return None if arguments is None else (name, self._restore(arguments))
-
-    def _read_tags(self, syntax: CallSyntax, tool: Tool) -> Reading[str | None]:
-        scanner, members, schema = self._scanner, dict[str, str](), tool.parameters or {}
-        before, after = syntax.argument.split("{value}")
-        opener, *parts = PLACEHOLDER.split(before)
-        properties = listed if isinstance(listed := schema.get("properties"), dict) else {}
-        closed = True
-        while closed and not (yield from scanner.sees(syntax.terminator)):
-            if not (yield from scanner.marker(opener)):
-                return None
-            slots = {}
-            for slot, following in zip(parts[::2], parts[1::2], strict=True):
-                if (text := (yield from scanner.until(following, ORDINARY, _LONGEST_KEY))) is None:
-                    return None
-                slots[slot] = text.strip()
-            key, closer = slots["key"], after.replace("{key}", slots["key"]).strip()
-            key = key if key in properties else html.unescape(key)  # as an attribute's value may be escaped
-            start = scanner.mark()
-            text = yield from read_raw(scanner, closer, opener, syntax.terminator)
-            if not (closed := text is not None):
-                text = _left_open(scanner.since(start), closer, syntax)
-            if text is None:
-                return None
-            # Only the white space that the syntax puts around every value goes: the rest may be a file's indentation.
-            text = text.removeprefix(before[len(before.rstrip()) :]).removesuffix(
-                after[: len(after) - len(after.lstrip())]
-            )
-            types = types_of(properties.get(key), schema)
-            if "type" in slots:
-                types = {"string"} if slots["type"] in ("true", "string") else types - {"string"}
-            text = self._restore(text)
-            members[key] = typed(cdata[1] if (cdata := _CDATA.fullmatch(text)) and syntax.cdata else text, types)
-        return as_object(members)
+    def _literals(self, out: list[str], *, quote: str = "", is_json: bool = False) -> LiteralReader:
+        return LiteralReader(self._scanner, out, self._restore, quote=quote, is_json=is_json)
 
 
-def _left_open(rest: str, closer: str, syntax: CallSyntax) -> str | None:
-    """The last value, where a model has left out its closer and gone on to end the call and the reply."""
-    for word in reversed((syntax.suffix + " " + syntax.end).split()):
-        if not (rest := rest.rstrip()).endswith(word):
-            return None
-        rest = rest.removesuffix(word)
-    return None if closer in rest else rest
+def _clear_closers(syntax: CallSyntax) -> list[str]:
+    return [closer for closer in syntax.closers if len(closer) >= _SHORTEST_MARKER]

@@ -49,7 +49,7 @@ class Turns(Struct, frozen=True):
         """The calls that `text` starts with, and the token that ends their turn. Some templates write none."""
         if end := self.stops.search(text):
             return text[: end.start()], end[0]
-        closers = [word for word in (syntax.suffix + " " + syntax.end).split() if word in text]
+        closers = [word for word in syntax.closers if word in text]
         return "".join(text.rpartition(closers[-1])[:2]) if closers else text, ""
 
     def _after_question(self, messages: Sequence[Message], *, add_generation_prompt: bool = False) -> str:

@@ -34,6 +34,17 @@ def _dsml(section: str, space: str = "") -> CallSyntax:
     )
 
 
+def _self_closing(syntax: CallSyntax) -> CallSyntax:
+    """A call without arguments, as one empty XML element."""
+    return replace(syntax, call=syntax.call.partition('">')[0] + '"{arguments}/>')
+
+
+def _harmony(recipient: str) -> tuple[CallSyntax, ...]:
+    headers = (f" to={recipient}<|channel|>{{any}}", f"<|channel|>{{any}} to={recipient}{{any}}")
+    between = f"<|call|>{_HARMONY_JOINT}"
+    return tuple(CallSyntax(call=f"{it}<|message|>{{arguments}}", between=between, at_start=True) for it in headers)
+
+
 def _hunyuan(suffix: str) -> CallSyntax:
     return _tagged(
         f"<tool_calls{suffix}>\n",
@@ -65,9 +76,13 @@ _PYTHON: dict[str, Any] = {"call": "{name}({arguments})", "arguments": "python"}
 _LLAMA = CallSyntax(between="; ", keys=("name", "parameters"), at_start=True)
 _HARMONY_JOINT = "<|start|>assistant"
 _M3 = "]<]minimax[>["
+_HERMES = _objects("<tool_call>", "</tool_call>")[::-1]
+_DSML = _dsml("function_calls"), _dsml("tool_calls"), _dsml("calls", " ")
 
 CALL_FORMATS: dict[str, CallFormat] = {
-    "qwen-xml": CallFormat((_QWEN_XML, replace(_QWEN_XML, begin="", between="\n")), r"<tool_call>.{0,9}<function="),
+    "qwen-xml": CallFormat(
+        (_QWEN_XML, replace(_QWEN_XML, begin="", between="\n")), r"<tool_call>.{0,9}<function=", slips=_HERMES
+    ),
     "seed-xml": CallFormat(
         (
             _each_between(
@@ -89,6 +104,7 @@ CALL_FORMATS: dict[str, CallFormat] = {
             ),
         ),
         "<arg_key>",
+        slips=_HERMES,
     ),
     "hunyuan-tags": CallFormat((_hunyuan(":opensource"), _hunyuan(""))),
     "minimax-m2": CallFormat(
@@ -113,15 +129,18 @@ CALL_FORMATS: dict[str, CallFormat] = {
     ),
     "minimax-m3": CallFormat(
         (
-            _tagged(
-                f"{_M3}<tool_call>\n",
-                f'{_M3}<invoke name="{{name}}">{{arguments}}{_M3}</invoke>',
-                f"{_M3}<{{key}}>{{value}}{_M3}</{{key}}>",
-                f"\n{_M3}</tool_call>",
+            replace(
+                _tagged(
+                    f"{_M3}<tool_call>\n",
+                    f'{_M3}<invoke name="{{name}}">{{arguments}}{_M3}</invoke>',
+                    f"{_M3}<{{key}}>{{value}}{_M3}</{{key}}>",
+                    f"\n{_M3}</tool_call>",
+                ),
+                nested=True,
             ),
         )
     ),
-    "deepseek-dsml": CallFormat((_dsml("function_calls"), _dsml("tool_calls"), _dsml("calls", " "))),
+    "deepseek-dsml": CallFormat(_DSML, slips=tuple(map(_self_closing, _DSML))),
     "deepseek-v3": CallFormat(
         (_deepseek("function<｜tool▁sep｜>{name}\n```json\n{arguments}\n```"),), "<｜tool▁sep｜>.{0,200}```json"
     ),
@@ -140,12 +159,7 @@ CALL_FORMATS: dict[str, CallFormat] = {
             ),
         )
     ),
-    "harmony": CallFormat(
-        tuple(
-            CallSyntax(call=f"{header}<|message|>{{arguments}}", between=f"<|call|>{_HARMONY_JOINT}", at_start=True)
-            for header in (" to=functions.{name}<|channel|>{any}", "<|channel|>{any} to=functions.{name}{any}")
-        )
-    ),
+    "harmony": CallFormat(_harmony("functions.{name}"), slips=_harmony("{name}")),
     "muse": CallFormat(
         (
             replace(
@@ -181,6 +195,16 @@ CALL_FORMATS: dict[str, CallFormat] = {
     "gemma-4": CallFormat(
         (CallSyntax(call="<|tool_call>call:{name}{arguments}<tool_call|>", arguments="quoted", quote='<|"|>'),)
     ),
+    "functiongemma": CallFormat(
+        (
+            CallSyntax(
+                call="<start_function_call>call:{name}{arguments}<end_function_call>",
+                arguments="quoted",
+                quote="<escape>",
+            ),
+        ),
+        "<start_function_call>",
+    ),
     "mistral": CallFormat(
         (
             CallSyntax(call="[TOOL_CALLS]{name}[ARGS]{arguments}"),
@@ -190,6 +214,7 @@ CALL_FORMATS: dict[str, CallFormat] = {
         ),
         r"\[TOOL_CALLS\]",
         "nine characters",
+        slips=(CallSyntax(call="[TOOL_CALLS]{name}{arguments}"),),
     ),
     "cohere": CallFormat((_listed("<|START_ACTION|>", "<|END_ACTION|>", keys=("tool_name", "parameters")),)),
     "command-r": CallFormat(
@@ -215,7 +240,7 @@ CALL_FORMATS: dict[str, CallFormat] = {
     "olmo-3": CallFormat(
         (CallSyntax(begin="<function_calls>", between="\n", end="</function_calls>", **_PYTHON),), "<function_calls>"
     ),
-    "hermes": CallFormat(_objects("<tool_call>", "</tool_call>")[::-1], "<tool_call>"),
+    "hermes": CallFormat(_HERMES, "<tool_call>", slips=(_QWEN_XML,)),
     "llama3": CallFormat(
         (_LLAMA, replace(_LLAMA, begin="<|python_tag|>", at_start=False)), r'\{"name": function name, "parameters":'
     ),

@@ -16,6 +16,11 @@ class Fix(IntEnum):
     XML_TOOLS = auto()  # the tools in the variable `xml_tools` too
     TOOLS_IN_SYSTEM = auto()  # the tools as JSON, in a field of the system message
     COMPLETE_TOOLS = auto()  # each has a description and parameters, if only empty ones
+    INLINED_SCHEMAS = auto()  # see `tool_schemas.py`
+    BASIC_SCHEMAS = auto()  # likewise
+    IDS_COUNT_IN_TURN = auto()  # the template numbers the calls of each turn from 0, so results get those numbers
+    REASONING_AS_PART = auto()  # a `thinking` part of the content
+    REASONING_IN_CONTENT = auto()  # the gateway writes it there, for the turns since the user last spoke
     DESCRIBED_TOOLS = auto()  # the gateway describes them in the system message
     IMAGES_AS_TEXT = auto()  # the gateway writes their placeholders into the content
 

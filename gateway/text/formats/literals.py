@@ -1,28 +1,31 @@
 """Reads values as models write them: JSON, Python's literals, or JSON with bare keys and quotes of its own.
 
-Each reader returns JSON text, or None at the first character that cannot be there, so that a broken call does not hide
-the next.
+The usual slips are mended where they have one reading: a raw newline or an unknown escape in a string, a comma too many
+or too few, and the other language's quotes and constants.
 """
 
 import json
 import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import msgspec
 
-from tokenway.gateway.text.formats.scanner import SPACE, Reading, Scanner
+from tokenway.gateway.limits import MAX_NESTING
+from tokenway.gateway.text.formats.scanner import SPACE, Reading, Scanner, run_without
 
-MAX_NESTING = 64
-
-_IN_JSON_STRING = re.compile(r'[^"\\]*')
-_BETWEEN_JSON_STRINGS = re.compile(r"[ \t\r\n,:0-9+\-.Etruefalsn]*")
 _WORD = re.compile(r"[\w.+-]*")
-_BARE_KEY = re.compile("[^:=,(){}\\[\\]\"'\ud800-\udfff]*")
+_BARE_TEXT = re.compile("[^:=,<>(){}\\[\\]\"'\ud800-\udfff]*")
 _NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?", re.ASCII)
+_NOT_JSON_SPACE = re.compile(r"[^ \t\r\n]")
+_HEX_DIGIT = re.compile(r"[0-9a-fA-F]")
+_DRIVE = re.compile(r"[A-Za-z]:")
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
-_ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|.)", re.DOTALL)
-_ESCAPED = {"n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f", "\n": "", **{same: same for same in "\\'\"/"}}
 _CLOSERS = {"[": "]", "(": ")", "{": "}"}
+_QUOTES = ('"""', "'''", '"', "'")
+_DIGITS_OF_ESCAPES = {"x": 2, "u": 4, "U": 8}
+_HIGH_SURROGATES = range(0xD800, 0xDC00)
+_LOW_SURROGATES = range(0xDC00, 0xE000)
 
 
 def as_json(value: object) -> str:
@@ -34,19 +37,9 @@ def as_object(members: dict[str, str]) -> str:
     return "{" + ", ".join(f"{as_json(key)}: {value}" for key, value in members.items()) + "}"
 
 
-def skip_json(scanner: Scanner) -> Reading[bool]:
-    """Read to the end of a JSON object whose opening brace has been read."""
-    depth = 1
-    while 0 < depth <= MAX_NESTING:
-        character = yield from scanner.span(_BETWEEN_JSON_STRINGS)
-        if character not in ("{", "[", "]", "}", '"'):
-            return False
-        scanner.step()
-        if character != '"':
-            depth += 1 if character in "{[" else -1
-        elif (yield from _read_escaped(scanner, '"', _IN_JSON_STRING)) is None:
-            return False
-    return depth == 0
+def escaped(text: str) -> str:
+    """Text as it stands between the quotes of a JSON string."""
+    return as_json(text)[1:-1]
 
 
 def valid_json(text: str) -> str | None:
@@ -62,107 +55,214 @@ def valid_json(text: str) -> str | None:
 
 
 class LiteralReader:
-    def __init__(self, scanner: Scanner, quote: str = "") -> None:
-        """Nothing is escaped between two of `quote`."""
-        self._scanner, self._quote = scanner, quote
+    """Reads values from a scanner, and adds them to `out` as JSON, piece by piece. It never takes a piece back.
 
-    def members(self, closer: str, depth: int = 0) -> Reading[str | None]:
-        """The keys and values of an object or of a Python call, up to `closer`, which is left unread."""
-        scanner, members = self._scanner, dict[str, str]()
-        while (yield from scanner.span(SPACE)) != closer:
-            start = scanner.mark()
-            if (key := (yield from self._string())) is None:
-                yield from scanner.span(_BARE_KEY)
-                key = scanner.since(start).strip()
-            if not (yield from scanner.marker(":", "=")) or (value := (yield from self.value(depth))) is None:
-                return None
-            members[key] = value
-            if not ((yield from scanner.marker(",")) or (yield from scanner.sees(closer))):
-                return None
-        return as_object(members)
+    A method gives False at the first character that cannot be there, so that a broken call does not hide the next.
+    """
 
-    def value(self, depth: int = 0) -> Reading[str | None]:
+    def __init__(
+        self,
+        scanner: Scanner,
+        out: list[str],
+        restore: Callable[[str], str] = str,
+        *,
+        quote: str = "",  # a string may stand between two of these, with nothing escaped
+        is_json: bool = False,  # the model is to write JSON, so its own spacing is kept
+    ) -> None:
+        self.has_inner_object = False
+        self._scanner = scanner
+        self._out = out
+        self._restore = restore
+        self._quote = quote
+        self._is_json = is_json
+
+    def value(self, depth: int = 0) -> Reading[bool]:
         scanner = self._scanner
-        if closer := _CLOSERS.get((yield from scanner.span(SPACE))):
-            scanner.step()
-            if depth >= MAX_NESTING:
-                return None
-            value = yield from (self.members if closer == "}" else self._items)(closer, depth + 1)
-            return value if value and (yield from scanner.marker(closer)) else None
-        start = scanner.mark()
-        if (text := (yield from self._string())) is not None:
-            return as_json(text)
-        yield from scanner.span(_WORD)
-        word = scanner.since(start)
-        return word if _NUMBER.fullmatch(word) else _CONSTANTS.get(word.lower())
+        closer = _CLOSERS.get((yield from scanner.span(SPACE)))
+        if closer is None:
+            is_string = yield from self.string()
+            return (yield from self._word()) if is_string is None else is_string
+        scanner.step()
+        if depth >= MAX_NESTING:
+            return False
+        if closer == "}":
+            self.has_inner_object |= depth > 0
+            return (yield from self.members(closer, depth + 1)) and (yield from scanner.exactly(closer))
+        self._out.append("[")
+        if not (yield from self._sequence(closer, lambda: self.value(depth + 1))):
+            return False
+        self._out.append("]")
+        return (yield from scanner.exactly(closer))
 
-    def _items(self, closer: str, depth: int) -> Reading[str | None]:
-        scanner, items = self._scanner, []
-        while (yield from scanner.span(SPACE)) != closer:
-            item = yield from self.value(depth)
-            if item is None or not ((yield from scanner.marker(",")) or (yield from scanner.sees(closer))):
-                return None
-            items.append(item)
-        return f"[{', '.join(items)}]"
+    def members(self, closer: str, depth: int = 1, or_before: Sequence[str] = ()) -> Reading[bool]:
+        """Reads the inside of an object or a Python call. It leaves `closer` unread, or one of `or_before`."""
+        self._out.append("{")
+        if not (yield from self._sequence(closer, lambda: self._member(depth), or_before, is_object=True)):
+            return False
+        self._out.append("}")
+        return True
 
-    def _string(self) -> Reading[str | None]:
+    def string(self) -> Reading[bool | None]:
+        """Gives None if no string begins here."""
         scanner = self._scanner
         if self._quote and (yield from scanner.exactly(self._quote)):
-            return (yield from read_raw(scanner, self._quote))
-        for quote in ('"""', "'''", '"', "'"):
+            return (yield from self._rest_of_string(self._quote, has_escapes=False))
+        for quote in _QUOTES:
             if (yield from scanner.exactly(quote)):
-                text = yield from _read_escaped(scanner, quote, re.compile(rf"[^{quote[0]}\\]*"))
-                return None if text is None else _unescaped(text)
+                return (yield from self._rest_of_string(quote, has_escapes=True))
         return None
+
+    def _sequence(
+        self,
+        closer: str,
+        read_one: Callable[[], Reading[bool]],
+        or_before: Sequence[str] = (),
+        *,
+        is_object: bool = False,
+    ) -> Reading[bool]:
+        """Reads items or members, and the commas between them. A comma is written only once another one follows."""
+        scanner = self._scanner
+        comma = "," if self._is_json else ", "
+        separator = ""
+        is_first = True
+        while True:
+            space = yield from self._space()
+            following = yield from scanner.peek()
+            if following == closer:
+                self._out.append(space)
+                return True
+            if is_first or separator:
+                self._out.append(separator + space)
+            elif following == ",":
+                scanner.step()
+                separator = space + comma
+                continue
+            elif (yield from scanner.sees(*or_before)):
+                return True
+            elif is_object and (following == '"' or not self._is_json):  # the comma is missing
+                self._out.append(comma + space)
+            else:
+                return False
+            if not (yield from read_one()):
+                return False
+            separator = ""
+            is_first = False
+
+    def _member(self, depth: int) -> Reading[bool]:
+        scanner = self._scanner
+        has_key = yield from self.string()
+        if has_key is None:
+            key = (yield from scanner.read_run(_BARE_TEXT)).strip()
+            self._out.append(as_json(key))
+            has_key = bool(key) and "\n" not in key
+        before_colon = yield from self._space()
+        if not (has_key and (yield from scanner.marker(":", "="))):
+            return False
+        after_colon = yield from self._space()
+        self._out.append(f"{before_colon}:{after_colon}" if self._is_json else ": ")
+        return (yield from self.value(depth))
+
+    def _word(self) -> Reading[bool]:
+        """Reads a number or a constant. Where strings have quotes of the family's own, those may be missing."""
+        scanner = self._scanner
+        start = scanner.mark()
+        word = yield from scanner.read_run(_WORD)
+        value = word if _NUMBER.fullmatch(word) else _CONSTANTS.get(word.lower())
+        if self._quote and (value is None or word == "none"):
+            following = yield from scanner.span(_BARE_TEXT)
+            text = scanner.since(start).strip()
+            value = as_json(text) if text and following in (",", "}", "]") else None
+        self._out.append(value or "")
+        return value is not None
+
+    def _space(self) -> Reading[str]:
+        """Reads white space, and gives as much of it as is kept."""
+        space = yield from self._scanner.read_run(SPACE)
+        return _NOT_JSON_SPACE.sub("", space) if self._is_json else ""
+
+    def _rest_of_string(self, quote: str, *, has_escapes: bool) -> Reading[bool]:
+        scanner = self._scanner
+        plain = run_without(quote[0] + "\\" if has_escapes else quote[0])
+        self._out.append('"')
+        first_piece = len(self._out)
+        escapes: set[str] = set()
+        while True:
+            start = scanner.mark()
+            is_at_sign = scanner.advance(plain)
+            if text := scanner.since(start):
+                self._out.append(escaped(self._restore(text)))
+            if not (character := (yield from scanner.peek())):
+                return False
+            if not is_at_sign:
+                continue
+            if (yield from scanner.exactly(quote)):
+                break
+            scanner.step()
+            if character == "\\":
+                self._out.append((yield from self._escape(escapes)))
+            else:
+                self._out.append(escaped(self._restore(character)))
+        beginning = "".join(self._out[first_piece : first_piece + 2])
+        self._out.append('"')
+        # In C:\new\dir the second backslash is no escape, so the first may be none either.
+        return not (_DRIVE.match(beginning) and escapes == {"letter", "unknown"})
+
+    def _escape(self, kinds: set[str]) -> Reading[str]:
+        """Reads what follows a backslash, and gives the two as JSON. It adds the kind of escape to `kinds`."""
+        scanner = self._scanner
+        code = yield from scanner.peek()
+        if code in _DIGITS_OF_ESCAPES and (character := (yield from self._numbered_character())):
+            return character
+        if code and code in "bfnrt":
+            kinds.add("letter")
+        elif not code or code not in "\"\\/'\n":
+            kinds.add("unknown")
+            return "\\\\"
+        scanner.step()
+        return {"'": "'", "\n": ""}.get(code, "\\" + code)
+
+    def _numbered_character(self) -> Reading[str | None]:
+        """Reads an escape such as `u00e9`, or the two that JSON has for an emoji. Gives it as JSON."""
+        scanner = self._scanner
+        start = scanner.mark()
+        point = yield from self._code_point()
+        if point is None or point > 0x10FFFF:
+            scanner.back(start)
+            return None
+        if point in _HIGH_SURROGATES:
+            half = scanner.mark()
+            is_pair = (yield from scanner.exactly("\\")) and (yield from scanner.peek()) == "u"
+            if not (is_pair and (yield from self._code_point()) in _LOW_SURROGATES):
+                scanner.back(half)
+                return "\ufffd"
+        elif point in _LOW_SURROGATES:
+            return "\ufffd"
+        written = scanner.since(start)
+        if written.startswith("u"):
+            return "\\" + written
+        return "\ufffd" if point in _HIGH_SURROGATES else escaped(chr(point))
+
+    def _code_point(self) -> Reading[int | None]:
+        scanner = self._scanner
+        count = _DIGITS_OF_ESCAPES[(yield from scanner.peek())]
+        scanner.step()
+        start = scanner.mark()
+        for _ in range(count):
+            if not _HEX_DIGIT.fullmatch((yield from scanner.peek())):
+                return None
+            scanner.step()
+        return int(scanner.since(start), 16)
 
 
 def read_literal(text: str) -> str | None:
-    """All of `text` as one value."""
-    scanner, found = Scanner(), list[str | None]()
+    """Gives all of `text` as one JSON value, if it is one."""
+    scanner = Scanner()
+    out: list[str] = []
+    found: list[str] = []
 
     def read() -> Reading[None]:
-        value = yield from LiteralReader(scanner).value()
-        found.append(None if (yield from scanner.span(SPACE)) else value)
+        if (yield from LiteralReader(scanner, out).value()) and (yield from scanner.is_at_end()):
+            found.append("".join(out))
 
     scanner.resume(read(), text, last=True)
-    return found[0]
-
-
-def read_raw(scanner: Scanner, closer: str, *followers: str) -> Reading[str | None]:
-    """Text without escapes. With `followers`, only a `closer` that stands before one of them ends it."""
-    start, other = scanner.mark(), re.compile(f"[^{re.escape(closer[0])}]*")
-    while (yield from scanner.span(other)):
-        end = scanner.mark()
-        if (yield from scanner.marker(closer)) and (not followers or (yield from scanner.sees(*followers))):
-            return scanner.since(start, end)
-        scanner.back(end)
-        scanner.step()
-    return None
-
-
-def _read_escaped(scanner: Scanner, quote: str, plain: re.Pattern[str]) -> Reading[str | None]:
-    start = scanner.mark()
-    while character := (yield from scanner.span(plain)):
-        end = scanner.mark()
-        if (yield from scanner.exactly(quote)):
-            return scanner.since(start, end)
-        scanner.step()
-        if character == "\\" and (yield from scanner.peek()):
-            scanner.step()
-    return None
-
-
-def _unescaped(text: str) -> str:
-    def character(escape: re.Match[str]) -> str:
-        code = escape[1]
-        if len(code) == 1:
-            return _ESCAPED.get(code, escape[0])
-        return chr(point) if not 0xD800 <= (point := int(code[1:], 16)) <= 0xDFFF else escape[0]
-
-    paired = re.sub(r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|\\\\", _joined_pair, text)
-    return _ESCAPE.sub(character, paired)
-
-
-def _joined_pair(escape: re.Match[str]) -> str:
-    """JSON writes an emoji as two escapes."""
-    return escape[0] if len(escape[0]) == 2 else str(json.loads(f'"{escape[0]}"'))
+    return found[0] if found else None

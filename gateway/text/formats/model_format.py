@@ -38,6 +38,7 @@ class Rendered(Struct, frozen=True):
     messages: Sequence[Message]  # masked likewise
     images: Sequence[Image]  # in the order of the text
     adjustments: Adjustments
+    ends_in_thought: bool = False  # the client has written the start of the model's reasoning
 
     @property
     def opening(self) -> str:
@@ -98,6 +99,8 @@ class ModelFormat:
     def render(self, chat: Chat) -> Rendered:
         if reserved := _RESERVED_VARIABLES.intersection(chat.template_variables):
             raise bad_field("chat_template_kwargs", f"`{min(reserved)}` is set by the request itself")
+        if chat.continue_final_message and (thought := self._open_thought(chat.messages[-1])):
+            return self._render_into_thought(chat, thought)
         adjustments = Adjustments()
         chat, images = with_marks(chat)
         chat = self._masked(chat) if self._masks else chat
@@ -126,6 +129,27 @@ class ModelFormat:
             text = text if after.startswith(" ") else text.rstrip()
         return Rendered(text, chat.messages, [images[number] for number in image_order], adjustments)
 
+    def _open_thought(self, prefill: Message) -> str | None:
+        """The reasoning that a prefill ends inside of: it has reasoning alone, or an opener that is not closed."""
+        if prefill.role != "assistant" or prefill.tool_calls or prefill.parts:
+            return None
+        if not prefill.content:
+            return prefill.reasoning
+        opener = self.reasoning.opener.strip()
+        text = prefill.content.lstrip()
+        if not text.startswith(opener) or self.reasoning.closer.strip() in text:
+            return None
+        return text.removeprefix(opener).removeprefix("\n") or "\n"
+
+    def _render_into_thought(self, chat: Chat, thought: str) -> Rendered:
+        """Templates close every block that they write. So the thought goes after the prompt for a new turn."""
+        variables = {**chat.template_variables, **self._efforts.switched(True)}
+        asking = replace(chat, messages=chat.messages[:-1], continue_final_message=False, add_generation_prompt=True)
+        rendered = self.render(replace(asking, template_variables=variables))
+        prompt = rendered.text if self.reasoning.opened_by(rendered.text) else rendered.text + self.reasoning.opener
+        thought = self._tokenizer.controls.mask(thought) if self._masks else thought
+        return replace(rendered, text=prompt + thought.lstrip("\n"), ends_in_thought=True)
+
     def expects_reasoning(self, prompt: str) -> bool:
         """Whether the model is likely to think after this prompt."""
         answering = prompt.rstrip().endswith(
@@ -133,11 +157,22 @@ class ModelFormat:
         )
         return self.reasoning.opened_by(prompt) or bool(self.reasoning_name and not answering)
 
-    def parser(self, toolset: Toolset | None, *, may_think: bool, opened: bool, earlier_calls: int = 0) -> OutputParser:
-        numbers, format = count(earlier_calls), self.calls.format
-        return OutputParser(
-            self._output, toolset, lambda name: format.new_id(name, next(numbers)), may_think=may_think, opened=opened
-        )
+    def parser(
+        self,
+        toolset: Toolset | None,
+        *,
+        may_think: bool,
+        opened: bool,
+        mid_thought: bool = False,
+        earlier_calls: int = 0,
+    ) -> OutputParser:
+        """Makes the parser for one reply. `OutputParser` says what the flags mean."""
+        numbers = count(earlier_calls)
+
+        def new_id(name: str) -> str:
+            return self.calls.format.new_id(name, next(numbers))
+
+        return OutputParser(self._output, toolset, new_id, may_think=may_think, opened=opened, mid_thought=mid_thought)
 
     def lead_to_answer(self, prompt: str, *, thought: bool) -> str:
         """What stands between the answer and the closer of the model's reasoning, or else the prompt."""
@@ -240,8 +275,10 @@ class ModelFormat:
             renderer = replace(renderer, call_format=written.format)
         elif not chosen:  # the template's own calls, if it has any, could not be read
             renderer = self._plain.plus(Fix.DESCRIBED_TOOLS, Fix.CALLS_AS_TEXT, Fix.RESULTS_AS_USER)
-        self._with_tools = probing.fit_to_tools(renderer)
-        self._output = OutputSyntax(self.reasoning, self._with_tools.call_format.syntaxes, self._tokenizer.controls)
+        self._with_tools = probing.fit_to_tools(replace(renderer, reasoning=self.reasoning))
+        if self.reasoning_name:
+            self._with_tools = probing.fit_to_reasoning(self._with_tools, turns.variables)
+        self._output = OutputSyntax(self.reasoning, self._with_tools.call_format.readable, self._tokenizer.controls)
         ending = self.end_of_turn if self.end_of_turn in self.end_ids else min(self.end_ids, default=None)
         self.calls = CallWriter(
             replace(turns, renderer=self._with_tools),

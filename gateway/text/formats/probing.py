@@ -1,7 +1,7 @@
 """Learns what a template refuses or drops, by rendering small conversations with it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -12,12 +12,22 @@ from tokenway.gateway.text.formats.rendering import Renderer
 
 # Every text that has to show in a rendering is a word like these, which no template has of its own.
 _WORD = re.compile(r"[a-z]+_probe")
+_MISUNDERSTOOD = re.compile(r"""'type': '(text|thinking)'|"type": "thinking"|"\{\\"days""")
 QUESTION, THOUGHT, ANSWER, RESULT = "question_probe", "thought_probe", "answer_probe", "result_probe"
 _PROPERTIES = {
     "place": {"type": "string", "description": "Where."},
     "days": {"type": "integer", "description": "When."},
 }
 TOOL = Tool("forecast", "purpose_probe", {"type": "object", "properties": _PROPERTIES, "required": ["place"]})
+_TOOL_WITH_REFERENCE = Tool(
+    TOOL.name,
+    TOOL.description,
+    {
+        "type": "object",
+        "properties": {"place": {"$ref": "#/$defs/place"}},
+        "$defs": {"place": {"type": "string", "description": "defined_probe"}},
+    },
+)
 CALLS = [
     ToolCall(TOOL.name, '{"days": 2, "place": "first_probe"}', "probe0001"),
     ToolCall(TOOL.name, '{"days": 3, "place": "second_probe"}', "probe0002"),
@@ -54,6 +64,7 @@ _OF_TURNS: Sequence[tuple[list[Message], Choices]] = [
     ([USER, _RULE, REPLY, _MORE], [(Fix.LATE_SYSTEM_AS_USER,)]),
     ([_SYSTEM, REPLY, USER], [(Fix.USER_FIRST,)]),
     ([_SYSTEM], [(Fix.USER_FIRST,)]),
+    ([USER, Message("assistant", ANSWER, reasoning=THOUGHT)], [(Fix.REASONING_AS_PART,)]),
 ]
 _OF_TOOLS: Sequence[tuple[list[Message], Choices]] = [
     (_ONE_CALL, [*_SHAPES_OF_CALLS, (Fix.CALLS_AS_TEXT,), (Fix.CALLS_AS_TEXT, Fix.RESULTS_AS_USER)]),
@@ -69,6 +80,7 @@ _STRICT_ORDER = (Fix.ONE_SYSTEM, Fix.LATE_SYSTEM_AS_USER, Fix.USER_FIRST, Fix.ON
 # For a conversation that the template refuses in spite of all that.
 LAST_RESORTS: Choices = [
     (Fix.COMPLETE_TOOLS,),
+    (Fix.COMPLETE_TOOLS, Fix.INLINED_SCHEMAS, Fix.BASIC_SCHEMAS),
     _STRICT_ORDER,
     (*_STRICT_ORDER, Fix.DESCRIBED_TOOLS),
     (*_STRICT_ORDER, Fix.DESCRIBED_TOOLS, Fix.CALLS_AS_TEXT, Fix.RESULTS_AS_USER),
@@ -102,7 +114,24 @@ def fit_to_tools(renderer: Renderer) -> Renderer:
     renderer = next((it for it in listings if str(TOOL.description) in rendering(it, [USER], [TOOL])), renderer)
     for messages, choices in _OF_TOOLS:
         renderer = _mended(renderer, messages, [TOOL], choices)
+    if "defined_probe" not in rendering(renderer, [USER], [_TOOL_WITH_REFERENCE]):
+        renderer = renderer.plus(Fix.INLINED_SCHEMAS)
+    two_turns = rendering(renderer, [*_ONE_CALL, *tool_loop(CALLS[1:])[1:]], [TOOL])
+    if renderer.call_format.ids == "name and number" and two_turns.count(f"{TOOL.name}:0") > 2:
+        renderer = renderer.plus(Fix.IDS_COUNT_IN_TURN)
     return renderer
+
+
+def fit_to_reasoning(renderer: Renderer, variables: Mapping[str, object]) -> Renderer:
+    """For a model that thinks: has its reasoning written into the content, if the template has no field for it."""
+    messages = tool_loop(CALLS[:1], reasoning=THOUGHT)
+    if THOUGHT in rendering(renderer, messages, [TOOL], **variables):
+        return renderer
+    candidate = renderer.plus(Fix.REASONING_IN_CONTENT)
+    turn = rendering(candidate, messages, [TOOL], **variables).rpartition(QUESTION)[2].partition(RESULT)[0]
+    markers = renderer.reasoning.opener.strip(), renderer.reasoning.closer.strip()
+    is_one_block = THOUGHT in turn and all(turn.count(marker) == 1 for marker in markers)
+    return candidate if is_one_block else renderer
 
 
 def _mended(renderer: Renderer, messages: list[Message], tools: Sequence[Tool], choices: Choices) -> Renderer:
@@ -111,6 +140,6 @@ def _mended(renderer: Renderer, messages: list[Message], tools: Sequence[Tool], 
     for fixes in [(), *choices]:
         text = rendering(candidate := renderer.plus(*fixes), messages, tools)
         # A template that prints our list of parts, or quotes our JSON, has not understood it.
-        if all(word in text for word in words) and "'type': 'text'" not in text and '"{\\"days' not in text:
+        if all(word in text for word in words) and not _MISUNDERSTOOD.search(text):
             return candidate
     return renderer

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -15,9 +16,11 @@ from tokenway.gateway.text.formats.families import CALL_FORMATS
 from tokenway.gateway.text.formats.fixes import Fix
 from tokenway.gateway.text.formats.image_marks import IMAGE_MARK, has_image
 from tokenway.gateway.text.formats.literals import as_json
-from tokenway.gateway.text.formats.syntax import CallFormat
+from tokenway.gateway.text.formats.pairing import pair_results, with_ids
+from tokenway.gateway.text.formats.syntax import CallFormat, ReasoningFormat
 from tokenway.gateway.text.formats.template import ChatTemplate
 from tokenway.gateway.text.formats.tool_prompts import describe_tools
+from tokenway.gateway.text.formats.tool_schemas import with_basic_keywords, without_references
 from tokenway.gateway.text.tokens.tokenizer import Tokenizer
 
 _AROUND_CALLS: dict[Fix, Callable[[fit.Turns], fit.Turns]] = {
@@ -42,6 +45,7 @@ class Renderer(Struct, frozen=True):
     tokenizer: Tokenizer
     fixes: frozenset[Fix] = frozenset()
     call_format: CallFormat = CALL_FORMATS["hermes"]
+    reasoning: ReasoningFormat = ReasoningFormat()
     masks: bool = True  # control tokens in a call's arguments stay text
     image: str = ""  # what the template writes for one
 
@@ -50,20 +54,27 @@ class Renderer(Struct, frozen=True):
 
     def fitted(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[fit.Turns, bool]:
         """The turns for the template, and whether any had to be reordered."""
-        turns, fixes = list(messages), self.fixes
+        turns = list(messages)
+        fixes = self.fixes
+        has_changed = False
+        if tools or any(map(attrgetter("tool_calls"), turns)):
+            turns, has_changed = pair_results(turns)
+            turns = with_ids(turns, self._id_maker())
         if not fixes:
-            return turns, False
-        turns, changed_calls = self._apply(
-            _AROUND_CALLS, fit.name_results(turns) if Fix.NAMED_RESULTS in fixes else turns
-        )
+            return turns, has_changed
+        if Fix.NAMED_RESULTS in fixes:
+            turns = fit.name_results(turns)
+        turns, has_split_calls = self._apply(_AROUND_CALLS, turns)
+        if Fix.REASONING_IN_CONTENT in fixes:
+            turns = fit.reasoning_in_content(turns, self.reasoning.opener, self.reasoning.closer)
         if Fix.CALLS_AS_TEXT in fixes:
             turns = fit.calls_as_text(turns, self._write)
         if Fix.RESULTS_AS_USER in fixes:
             turns = fit.results_as_user(turns)
-        reordered = self._apply(_OF_ORDER, turns)
+        ordered, has_reordered = self._apply(_OF_ORDER, turns)
         if tools and Fix.DESCRIBED_TOOLS in fixes:
-            return self._apply(_OF_ORDER, describe_tools(turns, tools, self._write))[0], changed_calls or reordered[1]
-        return reordered[0], changed_calls or reordered[1]
+            ordered, _ = self._apply(_OF_ORDER, describe_tools(turns, tools, self._write))
+        return ordered, has_changed or has_split_calls or has_reordered
 
     def render(self, turns: fit.Turns, tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
         """`turns` have been fitted. A template is a program, so this can raise anything."""
@@ -90,6 +101,22 @@ class Renderer(Struct, frozen=True):
                 turns = fix(turns)
         return turns, turns != given
 
+    def _id_maker(self) -> Callable[[ToolCall, int, int], str]:
+        """Makes the function that gives each call of one conversation its id in the prompt."""
+        used = {""}
+
+        def id_of(call: ToolCall, number: int, number_in_turn: int) -> str:
+            if self.call_format.ids == "name and number":
+                return self.call_format.new_id(
+                    call.name, number_in_turn if Fix.IDS_COUNT_IN_TURN in self.fixes else number
+                )
+            # Some templates look a call up by its id, and some clients use the same ids in every turn.
+            unique = f"{call.id or 'call'}_{number}" if call.id in used else call.id
+            used.add(unique)
+            return unique
+
+        return id_of
+
     def _write(self, calls: Sequence[ToolCall]) -> str:
         syntax = self.call_format.syntaxes[0]
         if syntax.arguments != "json":  # they will be decoded, which can turn escapes into a control token
@@ -101,9 +128,13 @@ class Renderer(Struct, frozen=True):
         return self.tokenizer.controls.mask(arguments) if self.masks else arguments
 
     def _tool_data(self, tool: Tool) -> dict[str, Any]:
+        if tool.parameters and Fix.INLINED_SCHEMAS in self.fixes:
+            tool = msgspec.structs.replace(tool, parameters=without_references(tool.parameters))
         function = tool.signature()
         if Fix.COMPLETE_TOOLS in self.fixes:
             parameters = {"type": "object", "properties": {}, **(tool.parameters or {})}
+            if Fix.BASIC_SCHEMAS in self.fixes:
+                parameters = with_basic_keywords(parameters, parameters)
             function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
         return {"type": "function", "function": function}
 
@@ -117,11 +148,14 @@ class Renderer(Struct, frozen=True):
             data["content"] = [{"type": "text", "text": data["content"]}]
         if message.name:
             data["name"] = message.name
-        if message.reasoning:
+        if message.reasoning and Fix.REASONING_AS_PART in self.fixes:
+            texts = [{"type": "text", "text": message.content}] if message.content else []
+            data["content"] = [{"type": "thinking", "thinking": message.reasoning}, *texts]
+        elif message.reasoning:
             data["reasoning_content"] = data["reasoning"] = data["thinking"] = message.reasoning
         if message.tool_calls:
             data["tool_calls"] = [*map(self._call_data, message.tool_calls)]
-            if not message.content and Fix.NULL_BESIDE_CALLS in self.fixes:
+            if Fix.NULL_BESIDE_CALLS in self.fixes and not (message.content or Fix.REASONING_AS_PART in self.fixes):
                 data["content"] = None
         if message.tool_call_id:
             data["tool_call_id"] = self.call_format.prompt_id(message.tool_call_id)

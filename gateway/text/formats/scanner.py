@@ -1,18 +1,20 @@
 """Finding markers in text that arrives in pieces.
 
 A parser is a generator that reads from a `Scanner` and is suspended whenever the text runs out. It never learns where
-the pieces were cut and goes back over no more than a marker or a call's name. So every cutting gives
-the same result, in linear time.
+the pieces were cut and goes back over any text only a few times. So every cutting gives the same result, in linear
+time.
 """
 
 import re
 from collections.abc import Generator
+from functools import cache
 from typing import TypeAlias, TypeVar
 
 T = TypeVar("T")
 Reading: TypeAlias = Generator[None, None, T]
 
 SPACE = re.compile(r"\s*")
+EVERYTHING = re.compile(r".*", re.DOTALL)
 
 
 class Scanner:
@@ -24,6 +26,8 @@ class Scanner:
         self._ended = False
         self._held: list[str] = []
         self.unsettled = 0  # characters that have come, and have not been taken or dropped
+        self.is_cut = False  # the text ended because its tokens ran out, and not because the model had done
+        self.has_run_out = False  # a parser has looked for more at the end of the text. It may reset this
 
     def resume(self, parser: Reading[None], piece: str, *, last: bool = False) -> None:
         """Run `parser` until it has read all of `piece`."""
@@ -35,6 +39,7 @@ class Scanner:
         """The next character, left unread. Empty at the end of the text."""
         while self._at == len(self._piece) and not self._ended:
             yield
+        self.has_run_out |= self._at == len(self._piece)
         return self._piece[self._at : self._at + 1]
 
     def step(self) -> None:
@@ -53,7 +58,21 @@ class Scanner:
         """Read a whole run of `characters`, and peek at what follows it."""
         while not self.advance(characters) and not self._ended:
             yield
+        self.has_run_out |= self._at == len(self._piece)
         return self._piece[self._at : self._at + 1]
+
+    def read_run(self, characters: re.Pattern[str]) -> Reading[str]:
+        """Read a whole run of `characters`, and return it."""
+        start = self.mark()
+        yield from self.span(characters)
+        return self.since(start)
+
+    def is_at_end(self) -> Reading[bool]:
+        """Whether nothing but white space is left. It reads nothing."""
+        mark = self.mark()
+        following = yield from self.span(SPACE)
+        self.back(mark)
+        return not following
 
     def exactly(self, text: str) -> Reading[bool]:
         """Read `text`, or else nothing."""
@@ -134,3 +153,9 @@ class Scanner:
         """Forget what is held, and the run of `characters` that follows it."""
         yield from self.span(characters)
         self.take()
+
+
+@cache
+def run_without(characters: str) -> re.Pattern[str]:
+    """The pattern for a run that has none of these characters."""
+    return re.compile(f"[^{re.escape(characters)}]*") if characters else EVERYTHING

@@ -10,6 +10,7 @@ from secrets import token_hex
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 PLACEHOLDER = re.compile(r"\{(object|name|arguments|id|any|key|type|value)\}")
 
@@ -48,6 +49,7 @@ class CallSyntax(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     argument: str = ""  # for tags: with {key} and {value}, and perhaps {type}
     quote: str = ""  # for quoted: what stands before and after a string
     cdata: bool = False  # for tags: a value may be wrapped in <![CDATA[...]]>
+    nested: bool = False  # for tags: an object has a tag for each member, and an array has the key `item` for each
     keys: tuple[str, str] = ("name", "arguments")  # those that an {object} is written with
     at_start: bool = False  # it looks so much like text that it counts only where a message begins
 
@@ -75,8 +77,28 @@ class CallSyntax(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return PLACEHOLDER.split(self.call)[-1]
 
     @property
+    def call_opener(self) -> str:
+        """The text that each call starts with."""
+        return PLACEHOLDER.split(self.call)[0].strip()
+
+    @property
+    def argument_opener(self) -> str:
+        """For tags: the text that each argument starts with."""
+        return PLACEHOLDER.split(self.argument)[0].strip()
+
+    @property
+    def closers(self) -> list[str]:
+        """The words that follow the last call's arguments."""
+        return f"{self.suffix} {self.end}".split()
+
+    @property
     def terminator(self) -> str:
-        return "".join((self.suffix.split() or self.end.split())[:1])
+        return "".join(self.closers[:1])
+
+    @property
+    def is_unmistakable(self) -> bool:
+        """Whether its markers show that a call is meant, even to a tool that is not on offer."""
+        return "|>" in self.call or (len(self.opener) > 3 and not self.at_start)
 
     @property
     def value_closer(self) -> str:
@@ -92,6 +114,14 @@ class CallFormat(Struct, frozen=True):
     syntaxes: tuple[CallSyntax, ...]  # every way in which the family writes calls, the usual one first
     signature: str = ""  # finds it in the source of a template that does not write calls itself
     ids: Literal["any", "nine characters", "name and number"] = "any"
+    slips: tuple[CallSyntax, ...] = ()  # ways that are read too, although no template writes them
+
+    @property
+    def readable(self) -> list[CallSyntax]:
+        """Every syntax to read. A model may also leave out what begins the calls, if each has a clear opener."""
+        syntaxes = [*self.syntaxes, *self.slips]
+        clear = [it for it in syntaxes if it.begin and "{name}" in it.call and len(it.call_opener) > 5]
+        return syntaxes + [replace(syntax, begin="") for syntax in clear]
 
     def new_id(self, name: str, number: int) -> str:
         """For the call with this `number` in its conversation."""

@@ -22,13 +22,25 @@ def one_call_each(turns: Turns) -> Turns:
     """Each call becomes a turn, followed by its result."""
     fitted = []
     for turn, results in _with_results(turns):
-        by_id = {result.tool_call_id: i for i, result in enumerate(results)}
-        left = dict(enumerate(results))
-        for i, call in enumerate(turn.tool_calls if len(turn.tool_calls) > 1 else ()):
+        if len(turn.tool_calls) <= 1:
+            fitted += [turn, *results]
+            continue
+        for i, call in enumerate(turn.tool_calls):
             fitted.append(Message("assistant", tool_calls=[call]) if i else replace(turn, tool_calls=[call]))
-            if result := left.pop(by_id.get(call.id, i) if call.id else i, None):
-                fitted.append(result)
-        fitted += [turn] * (len(turn.tool_calls) <= 1) + [*left.values()]
+            fitted += results[i : i + 1]
+        fitted += results[len(turn.tool_calls) :]
+    return fitted
+
+
+def reasoning_in_content(turns: Turns, opener: str, closer: str) -> Turns:
+    """Only since the user last spoke, since these models are trained without the thoughts of earlier rounds."""
+    fitted = list(turns)
+    for i in reversed(range(len(turns))):
+        turn = turns[i]
+        if turn.role == "user":
+            break
+        if turn.reasoning:
+            fitted[i] = replace(turn, content=opener + turn.reasoning + closer + turn.content, reasoning=None)
     return fitted
 
 

@@ -26,11 +26,11 @@ class ReasoningSplitter(OutputParser):
 class CallParser(OutputParser):
     def __init__(self, family, toolset, may_think=False):
         format = CALL_FORMATS[family]
-        syntax = OutputSyntax(ReasoningFormat(), format.syntaxes, ControlTokens({}))
+        syntax = OutputSyntax(ReasoningFormat(), format.readable, ControlTokens({}))
         super().__init__(syntax, toolset, lambda name: format.new_id(name, 0), may_think=may_think)
 
-    def feed(self, text, last=False):
-        events = super().feed(text, last=last)
+    def feed(self, text, last=False, is_cut=False):
+        events = super().feed(text, last=last, is_cut=is_cut)
         return text_of(events, Content), [event.call for event in events if isinstance(event, Call)]
 
     def flush(self):
