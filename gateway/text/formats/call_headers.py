@@ -53,7 +53,8 @@ class HeaderReader:
                 is_call = (yield from scanner.marker("{")) and (yield from scanner.sees(*_QUOTED_KEYS))
                 return Header() if is_call else None
             if placeholder == "name":
-                yield from scanner.span(SPACE)
+                if not any_name:  # with any name, `<tool_call> and </tool_call>` would be a call
+                    yield from scanner.span(SPACE)
                 name = yield from (scanner.read_run(_ANY_NAME) if any_name else self._read_known_name())
                 if not (name and (yield from scanner.marker(following))):
                     return None

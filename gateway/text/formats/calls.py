@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
+from functools import cached_property
 
 import msgspec
 from msgspec import Struct
@@ -13,7 +14,7 @@ from tokenway.gateway.text.formats.call_headers import ARGUMENTS_KEYS, NAME_KEYS
 from tokenway.gateway.text.formats.literals import LiteralReader, valid_json
 from tokenway.gateway.text.formats.scanner import EVERYTHING, SPACE, Reading, Scanner, run_without
 from tokenway.gateway.text.formats.stand_ins import ORDINARY
-from tokenway.gateway.text.formats.syntax import CallSyntax
+from tokenway.gateway.text.formats.syntax import CallSyntax, lines_of
 from tokenway.gateway.text.formats.tags import TagReader
 
 _SEPARATORS = re.compile(r"[\s,;]*")
@@ -53,6 +54,12 @@ class CallReader:
         self._openers = [syntax.opener for syntax in syntaxes if not syntax.at_start]
         self._has_no_more_closers = False
 
+    @cached_property
+    def _spare_closers(self) -> list[str]:
+        """After its calls, a model may repeat a closer, or write that of another of its syntaxes."""
+        closers = {closer.strip() for syntax in self._syntaxes for closer in (*syntax.closers, syntax.value_closer)}
+        return sorted(closer for closer in closers if len(closer) >= _SHORTEST_MARKER)
+
     def sees_opener(self) -> Reading[bool]:
         return (yield from self._scanner.sees(*self._openers))
 
@@ -77,17 +84,21 @@ class CallReader:
             if (yield from self._read_empty_run(syntax)):
                 yield Markup.SYNTAX
                 return
-        is_cut = is_cut_in_header and (yield from self._read_cut_header())
+        is_cut = is_cut_in_header and (yield from self._read_cut_header(at_line_start=at_line_start))
         if is_cut or (yield from self._read_damaged_header(unmistakable, at_line_start=at_line_start)):
             yield Markup.BROKEN_CALL
 
     def _read_run(self, syntax: CallSyntax, header: Header | None, mark: int) -> Iterator[Piece | None]:
         """Reads calls for as long as they follow one another. `mark` is where the first one's text begins."""
         scanner = self._scanner
+        is_first = True
         while header:
             call = self.current = WrittenCall()
+            scanner.has_run_out = False
             is_whole = yield from self._read_call(syntax, header, call)
-            if not (call.tool or syntax.is_unmistakable):
+            is_cut_sequel = scanner.has_run_out and not is_first
+            is_first = False
+            if not (call.tool or syntax.is_unmistakable or is_cut_sequel):
                 self.current = None
                 scanner.back(mark)
                 return
@@ -96,13 +107,11 @@ class CallReader:
             if not is_whole:
                 yield from self._skip_rest_of_call(syntax)
                 yield Markup.SYNTAX
-            yield from self._skip(syntax.suffix.split())
+            yield from self._skip(lines_of(syntax.suffix))
             mark = scanner.mark()
             header = yield from self._read_next_header(syntax)
-        yield from self._skip(syntax.end.split())
-        # A model may repeat a closer, or write them in the wrong order.
-        spare = [closer for closer in (*syntax.closers, syntax.value_closer.strip()) if len(closer) >= _SHORTEST_MARKER]
-        while (yield from scanner.marker(*spare)):
+        yield from self._skip(lines_of(syntax.end))
+        while (yield from scanner.marker(*self._spare_closers)):
             yield Markup.SYNTAX
         if (yield from self._read_cut_closer(syntax)):
             yield Markup.SYNTAX
@@ -120,10 +129,10 @@ class CallReader:
             scanner.back(mark)
         return None
 
-    def _skip(self, words: Sequence[str]) -> Iterator[Markup | None]:
-        """Reads those of these words that come next. All are optional, since a model may end its turn first."""
-        for word in words:
-            if (yield from self._scanner.marker(word)):
+    def _skip(self, markers: Sequence[str]) -> Iterator[Markup | None]:
+        """Reads those of these markers that come next. All are optional, since a model may end its turn first."""
+        for marker in markers:
+            if (yield from self._scanner.marker(marker)):
                 yield Markup.SYNTAX
 
     def _read_call(self, syntax: CallSyntax, header: Header, call: WrittenCall) -> Reading[bool]:
@@ -227,13 +236,13 @@ class CallReader:
         scanner.back(mark)
         return False
 
-    def _read_cut_header(self) -> Reading[bool]:
+    def _read_cut_header(self, *, at_line_start: bool) -> Reading[bool]:
         """Reads the end of a reply that stops inside a call's header, unless that may as well be a word or a sign."""
         scanner = self._scanner
         mark = scanner.mark()
         text = (yield from scanner.read_run(EVERYTHING)).strip()
         is_clear = len(text) >= _SHORTEST_MARKER and (not text[0].isalpha() or "=" in text or "{" in text)
-        if is_clear and (scanner.is_cut or text not in self._openers):
+        if is_clear and (scanner.is_cut or at_line_start or text not in self._openers):
             return True
         scanner.back(mark)
         return False
@@ -244,7 +253,7 @@ class CallReader:
         mark = scanner.mark()
         scanner.has_run_out = False
         yield from scanner.span(SPACE)
-        yield from scanner.marker(*syntax.closers)
+        yield from scanner.sees(*syntax.closers, syntax.opener)
         if not scanner.has_run_out:
             scanner.back(mark)
             if not (yield from scanner.marker(syntax.between)):

@@ -92,6 +92,8 @@ def read_back(turns: Turns, format: CallFormat, reasoning: ReasoningFormat) -> W
     text = turns.calls(CALLS[:1])
     for syntax, start in sorted(_openings(text, format), key=lambda opening: opening[1]):
         calls, _ = turns.cut(text[start:], syntax)
+        if syntax.argument_opener not in calls:  # the reader would also take JSON in place of tags
+            continue
         if reads_as(calls, CALLS[:1], OutputSyntax(reasoning, [syntax], turns.renderer.tokenizer.controls), [TOOL]):
             others = (other for other in format.syntaxes if other is not syntax)
             return WrittenCalls(replace(format, syntaxes=(syntax, *others)), text[:start])

@@ -19,14 +19,10 @@ _PROPERTIES = {
     "days": {"type": "integer", "description": "When."},
 }
 TOOL = Tool("forecast", "purpose_probe", {"type": "object", "properties": _PROPERTIES, "required": ["place"]})
-_TOOL_WITH_REFERENCE = Tool(
-    TOOL.name,
-    TOOL.description,
-    {
-        "type": "object",
-        "properties": {"place": {"$ref": "#/$defs/place"}},
-        "$defs": {"place": {"type": "string", "description": "defined_probe"}},
-    },
+_DEFINED = {"type": "string", "description": "defined_probe"}
+_INDIRECT_SCHEMAS = (
+    {"type": "object", "properties": {"place": {"$ref": "#/$defs/place"}}, "$defs": {"place": _DEFINED}},
+    {"type": "object", "properties": {}, "oneOf": [{"properties": {"place": _DEFINED}}]},
 )
 CALLS = [
     ToolCall(TOOL.name, '{"days": 2, "place": "first_probe"}', "probe0001"),
@@ -114,7 +110,8 @@ def fit_to_tools(renderer: Renderer) -> Renderer:
     renderer = next((it for it in listings if str(TOOL.description) in rendering(it, [USER], [TOOL])), renderer)
     for messages, choices in _OF_TOOLS:
         renderer = _mended(renderer, messages, [TOOL], choices)
-    if "defined_probe" not in rendering(renderer, [USER], [_TOOL_WITH_REFERENCE]):
+    indirect_tools = (Tool(TOOL.name, TOOL.description, schema) for schema in _INDIRECT_SCHEMAS)
+    if not all("defined_probe" in rendering(renderer, [USER], [tool]) for tool in indirect_tools):
         renderer = renderer.plus(Fix.INLINED_SCHEMAS)
     two_turns = rendering(renderer, [*_ONE_CALL, *tool_loop(CALLS[1:])[1:]], [TOOL])
     if renderer.call_format.ids == "name and number" and two_turns.count(f"{TOOL.name}:0") > 2:

@@ -88,8 +88,8 @@ class CallSyntax(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def closers(self) -> list[str]:
-        """The words that follow the last call's arguments."""
-        return f"{self.suffix} {self.end}".split()
+        """The markers that follow the last call's arguments."""
+        return lines_of(self.suffix) + lines_of(self.end)
 
     @property
     def terminator(self) -> str:
@@ -134,3 +134,7 @@ class CallFormat(Struct, frozen=True):
         if self.ids != "nine characters" or (len(id) == 9 and id.isascii() and id.isalnum()):
             return id
         return b32encode(sha256(id.encode()).digest()).decode()[:9]
+
+
+def lines_of(markers: str) -> list[str]:
+    return [line.strip() for line in markers.split("\n") if line.strip()]

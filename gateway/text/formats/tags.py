@@ -20,6 +20,7 @@ from tokenway.gateway.text.formats.syntax import PLACEHOLDER, CallSyntax
 _LONGEST_KEY = 256
 _IN_KEY = re.compile('[^\n<>"\ud800-\udfff]')
 _NAME = re.compile(r"[\w.:-]*")
+_TAG = re.compile("[<\ud800-\udfff][^<> ]+>")
 _CDATA_OPENER = "<![CDATA["
 _CDATA = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.DOTALL)
 _SHORT_TYPES = frozenset({"string", "null", "boolean"})  # a long value that has one of these types is a string
@@ -110,7 +111,7 @@ class TagReader:
         may_stream = "string" in types and types <= _SHORT_TYPES
         start = _StringStart(out if may_stream else [], self._space_before, len(closer) + _HELD_BACK)
         text = yield from self._read_text(opening.key, closer, start)
-        if text is None:
+        if text is None or self._has_doubled_tag(text, opening.key, closer):
             return None
         # Only the white space that the syntax puts around every value goes: the rest may be a file's indentation.
         text = self._restore(text.removeprefix(self._space_before).removesuffix(self._space_after))
@@ -233,6 +234,8 @@ class TagReader:
         blocks = SequenceMatcher(None, stripped[-len(closer) - len(key) :], closer).get_matching_blocks()
         if 2 * sum(block.size for block in blocks if block.size > 2) >= len(closer):
             return None
+        if "\n" not in text.strip():  # the line breaks around one line are all the syntax's own
+            return text.rstrip("\n") + self._space_after
         return text if self._space_after else text.removesuffix("\n")  # that line break stood after the closer
 
     def _without_stray_closers(self, text: str, closer: str) -> str | None:
@@ -250,6 +253,13 @@ class TagReader:
             if has_key or following.startswith(("\n", "<", self._opener[0])):
                 return None  # the next argument's opening is damaged
         return text
+
+    def _has_doubled_tag(self, text: str, key: str, closer: str) -> bool:
+        """Whether a value begins with the tag that stands before it, or ends with much of its closer."""
+        before = _TAG.findall(self._before_value.replace("{key}", key))[-1:]
+        after = [closer[:length] for length in range(8, len(closer))]
+        is_element = f"</{key}>" in text
+        return (text.startswith(tuple(before)) and not is_element) or text.endswith(tuple(after))
 
     def _sees_inner_tag(self) -> Reading[bool]:
         scanner = self._scanner

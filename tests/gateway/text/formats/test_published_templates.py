@@ -1,6 +1,7 @@
 """Every template that llama.cpp and TRL collect. What each should give comes from transformers' own renderer."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -117,3 +118,83 @@ def test_every_effort_is_taken(effort):
     assert (
         faults(lambda model: USER.content not in model.format.render(Chat([USER], reasoning_effort=effort)).text) == {}
     )
+
+
+def test_results_follow_the_order_of_their_calls_whatever_order_they_came_in():
+    calls = [ToolCall(TOOL.name, json.dumps({"city": city}), f"id_{city}") for city in ("Oslo", "Lima", "Kiev")]
+    results = [Message("tool", f"Result{i}", tool_call_id=call.id) for i, call in enumerate(calls)]
+
+    def prompt(model, *later):
+        return model.format.render(Chat([USER, Message("assistant", tool_calls=calls), *later], Toolset([TOOL]))).text
+
+    assert faults(lambda model: prompt(model, *results[::-1]) != prompt(model, *results)) == {}
+
+
+def test_a_result_has_the_id_that_the_template_gives_its_call():
+    def turn(call_id):
+        call = ToolCall(TOOL.name, json.dumps(ARGUMENTS), call_id)
+        return Message("assistant", tool_calls=[call]), Message("tool", "Sunny", tool_call_id=call_id)
+
+    def check(model):
+        text = model.format.render(Chat([USER, *turn("call_a"), *turn("call_b")], Toolset([TOOL]))).text
+        ids = re.findall(r"functions\.get_weather:\d+|call_[ab]", text)
+        return model.format.call_name == "kimi-k2" and (len(ids) != 4 or ids[::2] != ids[1::2]) and ids
+
+    # That one changes a list in place, which no sandbox allows. So its results are written as a user's text.
+    assert set(faults(check)) <= {"Kimi-K2-Thinking", "Kimi-K2-Instruct"}
+
+
+@pytest.mark.parametrize(
+    "name", ["mistralai-Ministral-3-14B-Reasoning-2512", "olmo3_think", "HuggingFaceTB-SmolLM3-3B", "Qwen3.5-4B"]
+)
+def test_reasoning_beside_a_call_is_shown_between_the_models_own_markers(name):
+    call = ToolCall(TOOL.name, json.dumps(ARGUMENTS), "abcdefghi")
+    turns = [Message("assistant", reasoning="MyPlan", tool_calls=[call]), Message("tool", "Sun", tool_call_id=call.id)]
+    format = speaker(name).format
+    before, _, after = format.render(Chat([USER, *turns], Toolset([TOOL]))).text.partition("MyPlan")
+    assert before.rstrip().endswith(format.reasoning.opener.strip())
+    assert after.lstrip().startswith(format.reasoning.closer.strip())
+
+
+def test_a_prefill_may_end_inside_the_thought():
+    def check(model):
+        opener = model.format.reasoning.opener
+        prefills = Message("assistant", reasoning="So 3 times"), Message("assistant", opener + "So 3 times")
+        texts = {model.format.render(Chat([USER, it], continue_final_message=True)).text for it in prefills}
+        before = texts.pop().removesuffix("So 3 times")
+        return texts or not model.format.reasoning.opened_by(before)
+
+    assert faults(check) == {}
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties}
+
+
+MCP_SCHEMAS = [
+    None,
+    {"type": "object"},
+    record(outer={}),
+    record(outer=True),
+    record(outer={"type": ["string", "null"]}),
+    record(outer={"type": "array"}),
+    record(outer={"type": "array", "items": [{"type": "string"}]}),
+    record(outer={"type": "integer", "enum": [1, 2], "default": 1}),
+    record(outer={"anyOf": [{"type": "string", "enum": ["inner"]}, {"type": "null"}], "default": None}),
+    record(outer={"oneOf": [{"const": "inner"}, {"type": "integer"}], "default": 3}),
+    record(outer={"$ref": "#/$defs/A"}) | {"$defs": {"A": record(inner={"$ref": "#/$defs/A"})}},
+    record(outer={"type": "string"}, items={"type": "string"}, type={"type": "string"}),
+    {"type": "object", "oneOf": [record(outer={"type": "string"}), record(inner={"type": "string"})]},
+]
+
+
+def test_the_model_is_told_of_every_argument_in_schemas_as_mcp_servers_have_them():
+    def check(model):
+        missing = set()
+        for schema in MCP_SCHEMAS:
+            text = model.format.render(Chat([USER], Toolset([Tool("fun_x", None, schema)]))).text
+            missing |= {word for word in ("outer", "inner") if word in json.dumps(schema) and word not in text}
+        return missing
+
+    # That one shows nothing but the names and types of the first level.
+    assert faults(check) == {"ByteDance-Seed-OSS": {"inner"}}

@@ -21,7 +21,7 @@ def split(pieces, opened=False):
 def split_whole(text, opened):
     start = re.match(r"\s*(<think>\s*)" + "?" * opened, text)
     if not start:
-        return "", text
+        return "", re.sub(r"^\s*</think>\s*", "", text)
     reasoning, closed, content = text[start.end() :].partition("</think>")
     return reasoning.rstrip() if closed else reasoning, content.lstrip()
 
@@ -37,6 +37,7 @@ def split_whole(text, opened):
         ("<think>a</think>b<think>c</think>", False, ("a", "b<think>c</think>")),
         ("<think>cut short </thi", False, ("cut short </thi", "")),
         (" <thi", False, ("", " <thi")),
+        ("</think>\n\nYes", False, ("", "Yes")),
     ],
 )
 def test_a_block_counts_only_at_the_start(text, opened, expected):

@@ -7,6 +7,7 @@ import pytest
 
 from tests.gateway.text.formats.parsing import Speaker
 from tests.support.published_templates import packages, stand_in_model, templates
+from tokenway.gateway.core.generating.loops import LEAST_TOKENS, ends_in_loop
 from tokenway.gateway.schema import Tool, Toolset
 
 pytestmark = pytest.mark.slow
@@ -34,22 +35,11 @@ TEMPLATES = {
     "Devstral": "unsloth-mistral-Devstral-Small-2507",
     "M": "mistralai-Ministral-3-14B-Reasoning-2512",
 }
-CUT_SHORT = "a call that is cut short is content here, so that nothing is lost; they drop it"
 PAST_THE_END = "it goes on after <|call|>, which ends the turn"
 MISSES = {
-    "deepseek/v32-truncated-second-parallel-call": CUT_SHORT,
-    "deepseek/v4-truncated-second-parallel-call": CUT_SHORT,
-    "deepseek/v41-truncated-second-parallel-call": CUT_SHORT,
-    "gemma4/truncated-second-parallel-call": CUT_SHORT,
-    "gpt-oss/harmony-truncated-in-header": CUT_SHORT,
-    "qwen3-hermes/truncated-second-parallel-call": CUT_SHORT,
-    "qwen3-xml/q38-truncated-at-tool-call-open": CUT_SHORT,
     "gpt-oss/vllm-call-then-final": PAST_THE_END,
     "gpt-oss/vllm-sequential-calls": PAST_THE_END,
-    "gpt-oss/llamacpp-builtin-python-recipient": "a call to a tool that was not offered is content here; they drop it",
-    "kimi/k2i-vllm-noise-between-markers": "text between the markers makes it content here; they drop the text",
-    "qwen3-xml/vllm-coder-missing-close-parameter": "an opener inside a value stays text, since a file may hold one",
-    "deepseek/sglang-v4-self-closing-invoke": "`<invoke/>` is not read, and the template never writes it",
+    "kimi/k2i-vllm-noise-between-markers": "text between the markers is content here; they drop it",
 }
 
 
@@ -95,10 +85,15 @@ def test_each_is_read_as_expected_or_has_a_reason(outcomes):
     misses = {id: (read[id], expected[id]) for id in expected if read[id] != expected[id]}
     assert len(expected) == 434
     assert misses.keys() == MISSES.keys(), misses
-    assert len(expected) - len(MISSES) >= 420
+    assert len(expected) - len(MISSES) >= 430
 
 
 def test_a_broken_output_gives_no_broken_call(outcomes):
     broken = [choice for record, choice in outcomes if "expected_error" in record]
     assert len(broken) == 35
     assert all(isinstance(json.loads(call.arguments), dict) for choice in broken for call in choice.calls)
+
+
+def test_no_recorded_output_counts_as_a_loop(outcomes):
+    for _, choice in outcomes:
+        assert not any(ends_in_loop(choice.ids[:end]) for end in range(LEAST_TOKENS, len(choice.ids) + 1, 8))

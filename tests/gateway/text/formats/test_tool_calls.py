@@ -37,7 +37,7 @@ def parse(family, pieces, tools=TOOLS, **choice):
         ("hermes", f"<tool_call>{F}", "", [CALL_F]),
         ("hermes", '<tool_call>{"name": "g"}</tool_call>', "", [CALL_G]),
         ("hermes", '<tool_call>{"name": "g", "arguments": "{}"}</tool_call>', "", [CALL_G]),
-        ("hermes", f'<tool_call>{{"name": "f"<tool_call>{G}</tool_call>', '<tool_call>{"name": "f"', [CALL_G]),
+        ("hermes", f'<tool_call>{{"name": "f"<tool_call>{G}</tool_call>', "", [CALL_G]),
         ("llama3", F, "", [CALL_F]),
         ("llama3", f"<|python_tag|>{F}; {G}", "", [CALL_F, CALL_G]),
         ("llama3", f"Let me see.<|python_tag|>{G}", "Let me see.", [CALL_G]),
@@ -60,16 +60,27 @@ def test_each_familys_calls_are_read_with_the_models_own_arguments(family, text,
         ("hermes", '<tool_call>{"name": "f", "city": "Oslo"}</tool_call>'),
         ("hermes", '<tool_call>{"name": "f", "arguments": {"a": "cut sh'),
         ("hermes", '<tool_call>{"name": "f", "arguments": {"a": ' + "[" * 2000 + "]" * 2000 + "}}"),
-        ("hermes", F),
-        ("hermes", " \n"),
-        ("llama3", f"For example {F}"),
-        ("llama3", '<|python_tag|>search.call(query="x")'),
         ("mistral", "[TOOL_CALLS]other[ARGS]{}"),
         ("mistral", "[TOOL_CALLS]f[ARGS]{1}"),
     ],
     ids=lambda value: value[:60],
 )
-def test_what_is_not_a_call_of_a_known_function_is_content(family, text):
+def test_a_call_that_cannot_be_delivered_is_dropped(family, text):
+    assert parse(family, [text]) == parse(family, text) == ("", [])
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("hermes", F),
+        ("hermes", " \n"),
+        ("llama3", f"For example {F}"),
+        ("llama3", '{"name": "Alice", "age": 3}'),
+        ("llama3", '<|python_tag|>search.call(query="x")'),
+        ("functionary-3.2", "f is a letter"),
+    ],
+)
+def test_what_is_not_a_call_is_content(family, text):
     assert parse(family, [text]) == parse(family, text) == (text, [])
 
 
@@ -89,7 +100,11 @@ def test_any_cutting_gives_the_same_as_the_whole_text(family, parallel, data, cu
 def test_nothing_is_lost_but_the_syntax_of_calls(family, fragments):
     text = "".join(fragments)
     content, calls = parse(family, fragments)
-    if calls:
+    parser = CallParser(family, Toolset(TOOLS))
+    parser.feed(text, last=True)
+    if parser.broken_calls:  # those are counted, and dropped
+        assert len(content) < len(text)
+    elif calls:
         assert (content + "".join(arguments for _, arguments in calls)).count("§") == text.count("§")
         assert content.count(G) + calls.count(CALL_G) == text.count(G)
     else:
