@@ -77,8 +77,8 @@ class HeaderReader:
         return position < len(self._sorted_names) and self._sorted_names[position].startswith(start.lower())
 
     def _sees_arguments(self, syntax: CallSyntax) -> Reading[bool]:
-        if syntax.arguments == "python":
-            return True
+        if syntax.arguments == "python" or "|>" in syntax.call.partition("{name}")[2].partition("{arguments}")[0]:
+            return True  # what has followed the name leaves no doubt
         if syntax.arguments == "tags":
             return (yield from self._scanner.sees(syntax.argument_opener, *syntax.closers, "{"))
         return (yield from self._scanner.sees("{", *syntax.closers[:1]))

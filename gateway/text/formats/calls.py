@@ -148,9 +148,9 @@ class CallReader:
             closers = _clear_closers(syntax)
             is_whole = yield from reader.members("}", or_before=closers)
             return is_whole and (yield from self._read_last_brace(syntax, may_lack_it=not reader.has_inner_object))
-        if syntax.arguments != "tags":  # a closer follows the name
+        if syntax.arguments != "tags":
             call.arguments.append("{}")
-            return True
+            return (yield from scanner.sees(*syntax.closers[:1]))
         document = (call.tool.parameters if call.tool else None) or {}
         schema = ValueSchema.of([document], document)
         return (yield from TagReader(scanner, syntax, schema, call.arguments, self._restore).read())

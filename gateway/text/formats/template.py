@@ -35,6 +35,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, 
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
+_QUEUE_METHODS = ((list, "append"), (list, "pop"))  # templates that were written for llama.cpp keep queues
 _VERDICTS: dict[tuple[type, str], bool] = {}
 
 
@@ -42,7 +43,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """Jinja's verdict takes a dozen type checks, and depends on nothing but the type and the name."""
         if (key := (type(obj), attr)) not in _VERDICTS:
-            _VERDICTS[key] = super().is_safe_attribute(obj, attr, value)
+            _VERDICTS[key] = key in _QUEUE_METHODS or super().is_safe_attribute(obj, attr, value)
         return _VERDICTS[key]
 
 

@@ -137,11 +137,10 @@ def test_a_result_has_the_id_that_the_template_gives_its_call():
 
     def check(model):
         text = model.format.render(Chat([USER, *turn("call_a"), *turn("call_b")], Toolset([TOOL]))).text
-        ids = re.findall(r"functions\.get_weather:\d+|call_[ab]", text)
+        ids = re.findall(r"functions\.get_weather:\d+|call_[ab]\b", text.partition(USER.content)[2])
         return model.format.call_name == "kimi-k2" and (len(ids) != 4 or ids[::2] != ids[1::2]) and ids
 
-    # That one changes a list in place, which no sandbox allows. So its results are written as a user's text.
-    assert set(faults(check)) <= {"Kimi-K2-Thinking", "Kimi-K2-Instruct"}
+    assert faults(check) == {}
 
 
 @pytest.mark.parametrize(
