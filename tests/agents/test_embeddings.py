@@ -56,7 +56,7 @@ def test_base64_is_sent_when_asked_for(client):
         ({"input": []}, "input"),
         ({"input": "a " * 600}, "input"),
         ({"input": [10**6]}, "input"),
-        ({"input": "a", "dimensions": 8}, "dimensions"),
+        ({"input": "a", "dimensions": 385}, "dimensions"),
     ],
 )
 def test_a_bad_input_names_its_field(client, body, param):

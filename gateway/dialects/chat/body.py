@@ -56,7 +56,7 @@ class ChatBody(Settings, kw_only=True):
         "add_special_tokens": (False, "in chat, the template adds them"),
         "generation_prompt": (None, "use `continue_final_message`"),
         "separate_reasoning": (True, _NO_REASONING),
-        "reasoning_format": ("auto", _NO_REASONING),
+        "reasoning_format": (("auto", "deepseek", "parsed"), _NO_REASONING),
         "parse_tool_calls": (True, "use /v1/completions"),
         "task": (None, "use `chat_template_kwargs`"),
         "image_config": (None, "this server makes text only"),

@@ -2,8 +2,7 @@
 
 from typing import Any, Literal
 
-from msgspec import UNSET, Struct, UnsetType
-from msgspec.structs import replace
+from msgspec import UNSET, Struct, UnsetType, to_builtins
 
 from tokenway.backends import Constraint
 from tokenway.gateway.adjustments import Adjustments
@@ -24,13 +23,11 @@ class TextOptions(Struct, omit_defaults=True):
     format: TextFormat | None = None
     verbosity: str | None = None
 
-    def as_repeated(self) -> "TextOptions":
+    def as_repeated(self) -> dict[str, Any]:
         """A reply always names the format, and has every field of a schema's."""
         format = self.format or TextFormat("text")
-        if format.type == "json_schema":
-            format = replace(format, name=format.name or "response", description=format.description or "")
-            format.strict = bool(format.strict)
-        return TextOptions(format, self.verbosity)
+        unsaid = {"name": "response", "description": None, "strict": False} if format.type == "json_schema" else {}
+        return {**to_builtins(self), "format": {**unsaid, **to_builtins(format)}}
 
     def constraint(self) -> Constraint | None:
         if self.format is None or self.format.type == "text":

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from tokenway.gateway.dialects.responses.options import ReasoningOptions, TextOptions
+from tokenway.gateway.dialects.responses.options import ReasoningOptions
 from tokenway.gateway.dialects.responses.tools import ResponsesToolChoice
 from tokenway.gateway.dialects.shared.errors import ErrorDetail
 from tokenway.gateway.dialects.shared.logprobs import TokenLogprob
@@ -113,7 +113,7 @@ class ResponseReply(Struct, tag_field="object", tag="response", kw_only=True):
     tools: Sequence[dict[str, Any]]
     tool_choice: ResponsesToolChoice
     parallel_tool_calls: bool
-    text: TextOptions
+    text: dict[str, Any]
     reasoning: ReasoningOptions | None
     metadata: dict[str, str]
     previous_response_id: str | None = None

@@ -11,7 +11,7 @@ from tokenway.gateway.dialects.shared.chat_tools import Tools, read_toolset
 from tokenway.gateway.dialects.shared.decoding import shallow
 from tokenway.gateway.dialects.shared.history import call_arguments, leave_out, newest_user_turn
 from tokenway.gateway.dialects.shared.parts import join_parts, with_parts
-from tokenway.gateway.dialects.shared.reasoning import ReasoningWishes, ThinkingSwitch, Thought
+from tokenway.gateway.dialects.shared.reasoning import ReasoningWishes, ThinkingObject, ThinkingSwitch, Thought
 from tokenway.gateway.dialects.shared.tools import custom_arguments
 from tokenway.gateway.dialects.shared.turns import required
 from tokenway.gateway.errors import bad_field
@@ -68,7 +68,7 @@ class MessageBody(Struct):
     reasoning_content: str | None = None
     reasoning: str | None = None
     reasoning_text: str | None = None
-    thinking: str | None = None
+    thinking: str | ThinkingObject | None = None
     tool_plan: str | None = None
     reasoning_details: list[Thought] | None = None
     thinking_blocks: list[Thought] | None = None
@@ -102,7 +102,8 @@ class MessageBody(Struct):
 
     def _reasoning(self, param: str, adjustments: Adjustments) -> str | None:
         """Clients often send the same thought in several spellings, so only the first counts."""
-        if text := self.reasoning_content or self.reasoning or self.reasoning_text or self.thinking or self.tool_plan:
+        thinking = self.thinking.content if isinstance(self.thinking, ThinkingObject) else self.thinking
+        if text := self.reasoning_content or self.reasoning or self.reasoning_text or thinking or self.tool_plan:
             return text
         lists: dict[str, Sequence[Thought] | None] = {
             "content": None if isinstance(self.content, str) else self.content,

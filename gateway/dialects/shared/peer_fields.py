@@ -11,7 +11,7 @@ REFUSED_EVERYWHERE: Refused = {
     "typical_p": (1, LEAVE_OUT),
     "tfs_z": (1, LEAVE_OUT),
     "top_a": (0, LEAVE_OUT),
-    "top_n_sigma": (-1, LEAVE_OUT),
+    "top_n_sigma": ((-1, 0), LEAVE_OUT),
     "mirostat": (0, LEAVE_OUT),
     "mirostat_mode": (0, LEAVE_OUT),
     "dynatemp_range": (0, LEAVE_OUT),
@@ -33,7 +33,7 @@ REFUSED_EVERYWHERE: Refused = {
     "stop_regex": ([], "use `stop`"),
     "repetition_detection": (None, "set a limit of tokens"),
     "n_indent": (0, LEAVE_OUT),
-    "t_max_predict_ms": (0, "set a limit of tokens"),
+    "t_max_predict_ms": ((-1, 0), "set a limit of tokens"),
     # The prompt and the weights.
     "truncation_side": ("left", "`truncate_prompt_tokens` keeps the end of the prompt"),
     "context_length_exceeded_behavior": ("error", "shorten the prompt; /tokenize counts it"),

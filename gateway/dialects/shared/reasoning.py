@@ -29,6 +29,12 @@ class Thought(Struct):
         return self.thinking or self.text or self.summary or ""
 
 
+class ThinkingObject(Struct):
+    """A message's `thinking`, where a client keeps a signature beside the text."""
+
+    content: str | None = None
+
+
 class ThinkingSwitch(Struct):
     """`thinking`, as DeepSeek, Z.ai, SGLang and LiteLLM take it."""
 

@@ -12,7 +12,7 @@ import msgspec
 from tokenway.gateway.adjustments import Adjustments, Kind
 from tokenway.gateway.errors import bad_field
 
-# By field: the one value that does nothing and so passes, as null does; and what to do instead.
+# By field: the value that does nothing and so passes, as null does, or a tuple of several; and what to do instead.
 Refused = Mapping[str, tuple[object, str]]
 # For wishes, without which the answer is still the one that the client is after. By field: that value, and the kind.
 Adjusted = Mapping[str, tuple[object, Kind]]
@@ -27,6 +27,10 @@ def adjusted_of(body_type: type) -> Adjusted:
     return getattr(body_type, "ADJUSTED", {})
 
 
+def harmless_values(harmless: object) -> tuple[object, ...]:
+    return harmless if isinstance(harmless, tuple) else (harmless,)
+
+
 def check_unsupported(raw: bytes, body_type: type, adjustments: Adjustments) -> None:
     """Refuses or adjusts each such field to which a body's JSON gives a value that would do something."""
     decoder = _decoder_of_unsupported(body_type)
@@ -34,7 +38,7 @@ def check_unsupported(raw: bytes, body_type: type, adjustments: Adjustments) -> 
     for field, value in given.items():
         if field in refused_of(body_type):
             harmless, remedy = refused_of(body_type)[field]
-            if value != harmless:
+            if value not in harmless_values(harmless):
                 raise bad_field(field, f"is not supported: {remedy}", code="unsupported")
         else:
             harmless, kind = adjusted_of(body_type)[field]

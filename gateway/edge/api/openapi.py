@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tokenway.gateway.dialects.shared.errors import ErrorReply
-from tokenway.gateway.dialects.shared.unsupported import refused_of
+from tokenway.gateway.dialects.shared.unsupported import harmless_values, refused_of
 from tokenway.gateway.edge.api.routes import API, DeleteRoute, GetRoute, PostRoute
 from tokenway.gateway.http_errors import HttpError
 
@@ -141,7 +141,7 @@ class _Schemas:
         tag = {config.tag_field: {"const": config.tag}} if config.tag_field else {}
         properties = tag | {field.encode_name: self.of(field.type) for field in fields}
         for field_name, (harmless, remedy) in refused_of(struct).items():
-            allowed = [None] if harmless is None else [harmless, None]
+            allowed = [None] if harmless is None else [*harmless_values(harmless), None]
             properties[field_name] = {"enum": allowed, "description": f"Not supported: {remedy}."}
         required = [field.encode_name for field in fields if field.required]
         schema |= {"properties": properties, "required": [*tag, *required]}

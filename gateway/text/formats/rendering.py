@@ -18,7 +18,7 @@ from tokenway.gateway.text.formats.image_marks import IMAGE_MARK, has_image
 from tokenway.gateway.text.formats.literals import as_json
 from tokenway.gateway.text.formats.pairing import pair_results, with_ids
 from tokenway.gateway.text.formats.syntax import CallFormat, ReasoningFormat
-from tokenway.gateway.text.formats.template import ChatTemplate
+from tokenway.gateway.text.formats.template import ChatTemplate, ReadOnlyList
 from tokenway.gateway.text.formats.tool_prompts import describe_tools
 from tokenway.gateway.text.formats.tool_schemas import with_basic_keywords, without_references
 from tokenway.gateway.text.tokens.tokenizer import Tokenizer
@@ -78,7 +78,7 @@ class Renderer(Struct, frozen=True):
 
     def render(self, turns: fit.Turns, tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
         """`turns` have been fitted. A template is a program, so this can raise anything."""
-        messages = [*map(self._message_data, turns)]
+        messages = ReadOnlyList(map(self._message_data, turns))
         # Never an empty list: some templates test `tools is not none`, and then order the model to call one.
         listed = [*map(self._tool_data, tools)] if tools and Fix.DESCRIBED_TOOLS not in self.fixes else None
         data = {**self.tokenizer.special_tokens, "documents": None, **variables, "messages": messages, "tools": listed}
@@ -106,10 +106,13 @@ class Renderer(Struct, frozen=True):
         used = {""}
 
         def id_of(call: ToolCall, number: int, number_in_turn: int) -> str:
+            if Fix.IDS_COUNT_IN_TURN in self.fixes:
+                return self.call_format.new_id(call.name, number_in_turn)
             if self.call_format.ids == "name and number":
-                return self.call_format.new_id(
-                    call.name, number_in_turn if Fix.IDS_COUNT_IN_TURN in self.fixes else number
-                )
+                is_models_own = call.id.rpartition(":")[0] == f"functions.{call.name}" and call.id not in used
+                own = call.id if is_models_own else self.call_format.new_id(call.name, number)
+                used.add(own)
+                return own
             # Some templates look a call up by its id, and some clients use the same ids in every turn.
             unique = f"{call.id or 'call'}_{number}" if call.id in used else call.id
             used.add(unique)

@@ -242,12 +242,13 @@ class TagReader:
         """Checks a value for closers that close nothing in it. One too many at its end is taken off."""
         tag = closer.replace("</", "<").removesuffix(">")  # a file may have XML elements of the same name
         open_tags = 0
+        end_of_text = len(text.rstrip())
         for found in re.finditer("|".join(map(re.escape, (closer, self._opener, tag))), text):
             if found[0] != closer or open_tags:
                 open_tags += -1 if found[0] == closer else 1
                 continue
             following = text[found.end() : found.end() + len(self._before_value) + _LONGEST_KEY]
-            if not text[found.end() :].strip() and text[: found.start()].strip():
+            if found.end() == end_of_text and text[: found.start()].strip():
                 return text[: found.start()]
             has_key = any(0 <= following.find(key) < len(self._opener) for key in self._known_keys if self._is_due(key))
             if has_key or following.startswith(("\n", "<", self._opener[0])):
@@ -345,4 +346,4 @@ def _looks_like_header(text: str, syntax: CallSyntax) -> bool:
     """Whether `text` is a call up to its arguments, for a function of any name."""
     literals = PLACEHOLDER.split(syntax.call.partition("{arguments}")[0])[::2]
     patterns = (r"\s*".join(map(re.escape, literal.split())) for literal in literals)
-    return re.fullmatch(r'\s*[\w.:=" -]*?\s*'.join(patterns) + r"\s*", text) is not None
+    return re.fullmatch(r'\s*[\w.:=" -]*?\s*'.join(patterns) + r"\s*", " ".join(text.split())) is not None

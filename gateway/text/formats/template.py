@@ -39,6 +39,10 @@ _QUEUE_METHODS = ((list, "append"), (list, "pop"))  # templates that were writte
 _VERDICTS: dict[tuple[type, str], bool] = {}
 
 
+class ReadOnlyList(list[Any]):
+    """A list that a template is given. It may change only those that it has made itself."""
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """Jinja's verdict takes a dozen type checks, and depends on nothing but the type and the name."""

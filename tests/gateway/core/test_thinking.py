@@ -1,6 +1,7 @@
 """Reasoning, calls and constraints together, from the engine's tokens to the chat reply."""
 
 import json
+from random import Random
 
 import openai
 import pytest
@@ -124,7 +125,8 @@ def test_length_reached_in_the_block_leaves_no_content(scripted, form, limit, re
 
 def test_a_block_that_ends_as_the_context_does_is_a_length(scripted):
     prompt = scripted.http.post("/tokenize", json={"model": "opens", "messages": HELLO}).json()["count"]
-    scripted.says(" so" * (CONTEXT_LENGTH - prompt - count("</think>")), "</think>", constrained=FITS, step=100)
+    words = Random(0).choices([" so", " and"], k=CONTEXT_LENGTH - prompt - count("</think>"))  # and no loop
+    scripted.says("".join(words), "</think>", constrained=FITS, step=100)
     assert pick(ask(scripted, "opens", response_format=FORMAT), "content", "finish") == ("", "length")
 
 
@@ -176,9 +178,9 @@ NOT_CALLS = ["It rains.", call("Oslo", "unknown"), '<tool_call>\n{"name": "weath
 
 
 @pytest.mark.parametrize("text", NOT_CALLS)
-def test_what_is_not_a_call_is_content(scripted, text):
+def test_a_call_that_cannot_be_delivered_leaves_no_markup(scripted, text):
     scripted.says(text)
-    assert pick(ask(scripted, "hermes", tools=TOOLS), "content", "calls", "finish") == (text, [], "stop")
+    assert pick(ask(scripted, "hermes", tools=TOOLS), "content", "calls", "finish") == ("", [], "stop")
 
 
 @steps
@@ -199,7 +201,7 @@ def test_with_tools_and_a_format_words_beside_a_call_are_not_content(scripted, s
 def test_with_tools_and_a_format_a_call_cut_short_is_a_length(scripted):
     scripted.says(call("Oslo"), constrained=FITS)
     parts = ask(scripted, "hermes", tools=TOOLS, response_format=FORMAT, max_tokens=12)
-    assert parts["finish"] == "length" and parts["content"].startswith("<tool_call>")
+    assert pick(parts, "content", "calls", "finish") == ("", [], "length")
 
 
 def test_an_answer_that_breaks_its_constraint_is_an_error(scripted):

@@ -14,7 +14,7 @@ from tokenway.gateway.schema import Prompt
 
 
 def heartbeat_of(body):
-    writer = body.writer(Envelope("id", "m", 1, [Prompt([1])], {}, {}))
+    writer = body.writer(Envelope("id", "m", 1, [Prompt([1])], {}))
     writer.stream(Content("So", [5]))
     assert writer.stream(Content("", [6])) == writer.stream(Content()) == b""
     return json.loads(writer.stream(Content()).partition(b"data: ")[2])

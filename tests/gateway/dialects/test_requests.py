@@ -8,6 +8,7 @@ from tests.support.strict_stream import events
 from tokenway.gateway import limits
 from tokenway.gateway.dialects.chat.body import ChatBody
 from tokenway.gateway.dialects.completions.body import CompletionBody
+from tokenway.gateway.dialects.shared.unsupported import harmless_values
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = {"role": "user", "content": "hello"}
@@ -130,7 +131,7 @@ def test_an_answer_without_max_tokens_runs_to_the_end_of_the_context(relay):
 @pytest.mark.parametrize(("path", "kind"), [(CHAT, ChatBody), (COMPLETIONS, CompletionBody)])
 def test_nulls_harmless_values_and_unknown_fields_change_nothing(relay, path, kind):
     optional = {*kind.__struct_fields__, *kind.REFUSED} - {"model", *BODIES[path]}
-    harmless = {field: value for field, (value, _) in kind.REFUSED.items()}
+    harmless = {field: harmless_values(value)[-1] for field, (value, _) in kind.REFUSED.items()}
     plain = post(relay, path).json()["choices"]
     for fields in (dict.fromkeys(optional), harmless, {"user": "x", "novelty": 1}, {"stop": [""]}):
         assert post(relay, path, **fields).json()["choices"] == plain

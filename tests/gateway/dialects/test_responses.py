@@ -115,7 +115,8 @@ def test_settings_reach_the_engine_and_are_repeated(scripted):
     scripted.says(constrained='{"ok": true}')
     settings = {"temperature": 0.5, "top_p": 0.9, "max_output_tokens": 30, "metadata": {"a": "b"}, "text": FORMAT}
     reply = respond(scripted, **settings, seed=7, top_k=3, store=True)
-    assert reply.model_dump(include=set(settings), by_alias=True, exclude_none=True) == settings
+    repeated = {**settings, "text": {"format": {"strict": False, **FORMAT["format"]}}}
+    assert reply.model_dump(include=set(settings), by_alias=True, exclude_none=True) == repeated
     assert (reply.output_text, reply.store) == ('{"ok": true}', True)
     asked = scripted.requests[-1]
     assert [asked["sampling"][name] for name in ("temperature", "top_p", "seed", "top_k")] == [0.5, 0.9, 7, 3]

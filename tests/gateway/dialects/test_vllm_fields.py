@@ -34,7 +34,8 @@ def test_prompt_logprobs_has_each_token_and_its_alternatives_by_id(relay, path, 
 @pytest.mark.parametrize(("in_answer", "in_prompt"), [(1, 3), (3, 0)])
 def test_each_list_of_alternatives_has_its_own_length(relay, in_answer, in_prompt):
     (choice,) = post(relay, COMPLETIONS, logprobs=in_answer, prompt_logprobs=in_prompt, echo=True)["choices"]
-    assert {len(top) for top in choice["logprobs"]["top_logprobs"][1:]} == {in_answer}
+    for token, top in list(zip(choice["logprobs"]["tokens"], choice["logprobs"]["top_logprobs"], strict=True))[1:]:
+        assert list(top)[in_answer:] == ([] if token in list(top)[:in_answer] else [token])
     assert {len(position) for position in choice["prompt_logprobs"][1:]} <= {in_prompt, in_prompt + 1}
     (choice,) = post(relay, CHAT, logprobs=True, top_logprobs=in_answer, prompt_logprobs=in_prompt)["choices"]
     assert {len(entry["top_logprobs"]) for entry in choice["logprobs"]["content"]} == {in_answer}

@@ -85,7 +85,8 @@ async def test_a_reply_in_pieces_is_the_same_reply(monkeypatch):
 
 def test_a_large_reply_arrives_whole(roomy):
     (choice,) = roomy.http.post(COMPLETIONS, json={"prompt": [300] * 4000, **SCORES}).json()["choices"]
-    assert [len(top or ()) for top in choice["logprobs"]["top_logprobs"]] == [0] + [20] * 4000
+    # Each map also has its own token, where that is not among the 20.
+    assert [min(20, len(top or ())) for top in choice["logprobs"]["top_logprobs"]] == [0] + [20] * 4000
 
 
 @pytest.mark.parametrize("stream", [False, True])

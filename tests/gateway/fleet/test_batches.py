@@ -7,7 +7,7 @@ import pytest
 
 from tests.gateway.fleet.fakes import in_order, replicas, until
 from tokenway.backends import Pair
-from tokenway.gateway.core import Context, Embedding, Reranking
+from tokenway.gateway.core import Context, Embedding, EmbeddingOptions, ModelSettings, Reranking
 from tokenway.gateway.errors import UnavailableError
 from tokenway.gateway.text.loading.purpose import Purpose
 
@@ -15,17 +15,21 @@ PAIR = Pair(ids=[1, 2, 3], second_segment=2, query="a", document="b")
 
 
 def context_on(pool):
-    return Context(SimpleNamespace(fleet=pool, purpose=Purpose("rerank"), tokenizer=SimpleNamespace(size=9)))
+    model = SimpleNamespace(fleet=pool, purpose=Purpose("rerank"), settings=ModelSettings(name="m"))
+    model.tokenizer = SimpleNamespace(size=9, opening=[], closing=[])
+    model.prompts = {}
+    model.default_prompt = ""
+    return Context(model)
 
 
 def embedding(pool):
-    work = Embedding(context_on(pool), [[1, 2, 3]])
+    work = Embedding(context_on(pool), [[1, 2, 3]], EmbeddingOptions())
     return work, asyncio.create_task(work.run())
 
 
 def reranking(pool):
     work = Reranking(context_on(pool), [PAIR])
-    return work, asyncio.create_task(work.run(activated=True))
+    return work, asyncio.create_task(work.logits())
 
 
 @pytest.mark.parametrize("begin", [embedding, reranking])
@@ -50,10 +54,9 @@ async def test_a_batch_that_its_engine_fails_is_free(lab, begin):
     assert work.usage.prompt_tokens == 0
 
 
-@pytest.mark.parametrize(("activated", "score"), [(True, 0.9526), (False, 3)])
-async def test_a_reranking_is_retried_elsewhere_and_charged_once(lab, activated, score):
+async def test_a_reranking_is_retried_elsewhere_and_charged_once(lab):
     pool = await lab.pool(in_order("a", "b"))
     lab["a"].alive = False
     work = Reranking(context_on(pool), [PAIR])
-    assert await work.run(activated=activated) == pytest.approx([score], abs=1e-4)
+    assert await work.logits() == [3]
     assert (work.placement.replica, work.usage.prompt_tokens) == ("b", 3)

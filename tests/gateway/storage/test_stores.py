@@ -10,6 +10,7 @@ from redis import Redis
 
 from tests.gateway.access.valkey_server import valkey_server
 from tests.gateway.core.lab import caller_of
+from tokenway.backends import Sampling
 from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.core import with_notes
 from tokenway.gateway.dialects.responses import ResponsesBody
@@ -144,7 +145,7 @@ async def test_a_long_chain_comes_back_in_order_from_linear_room(store):
     for number in range(count):  # copies of the history would need 20 times the store's size
         conversation = await mine.recall(previous, [InputItem(role="user", content=f"{number:1000}")])
         previous = response_id(number)
-        assert await mine.save(conversation, ResponsesBody().blank_reply(previous, "m", 0))
+        assert await mine.save(conversation, ResponsesBody().blank_reply(previous, "m", 0, Sampling()))
     assert [int(item.content) for item in (await mine.recall(previous, [])).earlier] == list(range(count))
 
 
