@@ -6,9 +6,9 @@ from tokenway.backends import TokenRequest
 from tokenway.gateway.access.memory import BYTES_PER_ENTRY
 from tokenway.gateway.core.context import Context
 from tokenway.gateway.core.generating.answer import Answer
-from tokenway.gateway.core.generating.merging import call_for_each, merge
 from tokenway.gateway.core.generating.sampling import seeded
 from tokenway.gateway.core.generating.validation import ValidRequest, compiles_grammar, validate
+from tokenway.gateway.core.merging import call_for_each, merge
 from tokenway.gateway.core.prompting.sizes import check_entries
 from tokenway.gateway.core.work import Work
 from tokenway.gateway.errors import renaming

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tokenway.backends import TokenRequest
 from tokenway.gateway.core.context import Context
-from tokenway.gateway.core.generating.merging import call_for_each
+from tokenway.gateway.core.merging import call_for_each
 from tokenway.gateway.core.models.model import ServedModel
 from tokenway.gateway.core.prompting.sizes import check_entries, check_room, check_text_length
 from tokenway.gateway.core.work import Work

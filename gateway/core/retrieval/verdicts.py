@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tokenway.backends import Pair, Sampling, Score, TokenRequest
 from tokenway.gateway.core.context import Context
-from tokenway.gateway.core.generating.merging import call_for_each
+from tokenway.gateway.core.merging import call_for_each
 from tokenway.gateway.core.work import Work
 from tokenway.gateway.fleet import TokenSequence, generate
 from tokenway.gateway.schema import Usage

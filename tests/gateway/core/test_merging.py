@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from tokenway.gateway.core.generating.merging import MAX_PARALLEL, merge
+from tokenway.gateway.core.merging import MAX_PARALLEL, merge
 
 
 async def test_a_large_batch_runs_a_bounded_number_at_once_and_loses_nothing():
