@@ -20,6 +20,9 @@ class Cause(Enum):
     STREAM_SILENT = "timed out: one stream went silent"
     OVERLOADED = "overloaded: the engine's queue is full, or the gateway has no socket left"
     ASLEEP = "the engine is asleep"
+    PROCESS_ENDED = "its process has ended"
+    FILES_CHANGED = "its files have changed, and the new ones are not being served yet"
+    OUT_OF_MEMORY = "it ran out of memory while loading"
 
     # In these two, {status} stands for the error's `status`.
     KEY_REFUSED = "{status}: the engine refuses the gateway's key, so check the replica's api_key"

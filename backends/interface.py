@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct
 
 from tokenway.backends.causes import Cause
+from tokenway.backends.supervision import Launcher
 
 ConstraintKind = Literal["json_schema", "regex", "choice"]
 Task = Literal["generate", "embed", "rerank"]
@@ -142,6 +143,14 @@ class Vocabulary(Protocol):
         """The ids of `text` in the middle of a document: no BOS, and no control token parsed."""
 
 
+class MemoryTerms(Struct, frozen=True, kw_only=True):
+    """The memory that all the engines on this machine share, and how one of them is to take part."""
+
+    budget: Mapping[str, int]  # bytes on each device: "cpu", "cuda:0"...
+    is_binding: bool = False  # the engine must keep to what its `memory_need` says
+    on_demand: bool = False  # it takes turns with others, so its cache should be modest
+
+
 class EngineSpec(Struct, frozen=True, kw_only=True):
     """One replica, as the operator described it."""
 
@@ -157,6 +166,8 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     ca_file: str | None = None
     connect_timeout: float = 5.0
     options: Mapping[str, Any] = {}  # the adapter's own; it refuses those it does not know
+    memory: MemoryTerms | None = None  # for a replica without a `url`
+    launcher: Launcher | None = None  # under `tokenway serve`: the built-in adapters have it run their engines
 
     @property
     def task(self) -> Task:
@@ -215,7 +226,7 @@ class OverloadedError(EngineError):
 class Backend(ABC):
     """One replica of one model. No method may block the event loop."""
 
-    in_process: bool = False  # this process holds or owns the weights: start-up waits for it, and it is never forked
+    in_process: bool = False  # this process holds or owns the weights, so connecting takes as long as loading does
 
     @abstractmethod
     async def connect(self) -> Capabilities:
@@ -224,6 +235,10 @@ class Backend(ABC):
     @abstractmethod
     def generate(self, request: TokenRequest) -> AsyncGenerator[Step, None]:
         """Continue `prompt + generated`. Closing the stream, or cancelling its reader, cancels the work."""
+
+    def memory_need(self) -> Mapping[str, int]:
+        """The bytes that the loaded engine takes on each device of `spec.memory`. It is asked on a worker thread."""
+        return {}
 
     def approximations(self, request: TokenRequest) -> Mapping[str, str]:
         """The fields of `request.sampling` that the engine applies only roughly, each with a cause for the client."""
@@ -249,4 +264,4 @@ class Backend(ABC):
         """Raise EngineError unless the engine is well. Cheap: it is called every few seconds."""
 
     async def close(self) -> None:  # noqa: B027
-        """Free what `connect` took."""
+        """Free what `connect` took. For a model with `unload_after`, `connect` may follow again."""

@@ -12,7 +12,7 @@ from benchmarks.figures import OURS
 from tests.support.engines import CONVERTER, converter, free_port, model_folder, serve
 from tests.support.gateway import TOKENWAY
 from tests.support.tools import cached, layered_env, run
-from tokenway.backends.local.machine import default_threads
+from tokenway.backends.machine import default_threads
 
 LLAMA_SERVER = "llama-server"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

@@ -13,7 +13,7 @@ from benchmarks.prose import prose
 from benchmarks.replies import WrongReplyError
 from tests.support.engines import EMBEDDING_MODEL, RERANK_MODEL, model_folder
 from tests.support.gateway import gateway
-from tokenway.backends.local.machine import default_threads
+from tokenway.backends.machine import default_threads
 
 PEER = "sentence-transformers"
 TEXTS = 512

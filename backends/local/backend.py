@@ -20,6 +20,7 @@ from tokenway.backends.local.engine import Engine
 from tokenway.backends.local.expansion import expand
 from tokenway.backends.local.job import Job
 from tokenway.backends.local.model import Model
+from tokenway.backends.local.sizing import Sizing
 from tokenway.backends.local.vision import ImageBlock, Vision
 from tokenway.backends.local.worker_backend import WorkerBackend
 
@@ -34,9 +35,13 @@ _COMPILERS = ThreadPoolExecutor(max_workers=4, thread_name_prefix="tokenway-gram
 
 class LocalBackend(WorkerBackend[Model, Job, Step]):
     def __init__(
-        self, load: Callable[[], Model], vocabulary: Vocabulary, release: Callable[[], None] = lambda: None
+        self,
+        load: Callable[[], Model],
+        vocabulary: Vocabulary,
+        release: Callable[[], None] = lambda: None,
+        sizing: Sizing | None = None,
     ) -> None:
-        super().__init__(load, Engine, vocabulary, release)
+        super().__init__(load, Engine, vocabulary, release, sizing)
         self._compiler: GrammarCompiler | None = None
         self._compiler_lock = Lock()
 

@@ -5,14 +5,19 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from tokenway.backends.interface import Capabilities, Pair, RequestError, Step, TokenRequest, Vocabulary
 from tokenway.backends.local.batcher import Batcher, EncodingJob, Vectors
 from tokenway.backends.local.encoder import Encoder, Input
+from tokenway.backends.local.sizing import Sizing
 from tokenway.backends.local.worker_backend import WorkerBackend
 
 
 class EncoderBackend(WorkerBackend[Encoder, EncodingJob, Vectors]):
     def __init__(
-        self, load: Callable[[], Encoder], vocabulary: Vocabulary, release: Callable[[], None] = lambda: None
+        self,
+        load: Callable[[], Encoder],
+        vocabulary: Vocabulary,
+        release: Callable[[], None] = lambda: None,
+        sizing: Sizing | None = None,
     ) -> None:
-        super().__init__(load, Batcher, vocabulary, release)
+        super().__init__(load, Batcher, vocabulary, release, sizing)
 
     async def connect(self) -> Capabilities:
         limits = await self._start()

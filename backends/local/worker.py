@@ -104,10 +104,12 @@ class Worker(Generic[WeightsT, JobT, ResultT]):
         try:
             self._serve(load)
         except Exception as error:  # only text is kept of it, because its traceback holds the weights
-            reason = str(error) if isinstance(error, SetupError) else f"cannot load the model: {describe(error)}"
-            failure = SetupError(reason)
             if self._loaded.done():
                 failure = EngineError(f"the engine stopped: {describe(error)}")
+            elif isinstance(error, SetupError):
+                failure = SetupError(str(error), cause=error.cause)
+            else:
+                failure = SetupError(f"cannot load the model: {describe(error)}")
             failure.__cause__ = Exception(format_exc())
         self.weights = None
         if self._loaded.done():

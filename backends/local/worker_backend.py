@@ -1,11 +1,12 @@
 """What the in-process backends share: a worker that is started, watched and stopped."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Generic
 
 from tokenway.backends.interface import Backend, EngineError, RequestError, Vocabulary
 from tokenway.backends.local.model import Limits
+from tokenway.backends.local.sizing import Sizing
 from tokenway.backends.local.worker import JobT, ResultT, Stepping, WeightsT, Worker
 
 
@@ -18,12 +19,17 @@ class WorkerBackend(Backend, Generic[WeightsT, JobT, ResultT]):
         make_engine: Callable[[WeightsT], Stepping[JobT, ResultT]],
         vocabulary: Vocabulary,
         release: Callable[[], None],  # empties a library's caches after its model has gone
+        sizing: Sizing | None,
     ) -> None:
+        self._sizing = sizing
         self._load, self._make_engine, self._release = load, make_engine, release
         self._vocabulary = vocabulary
         self._worker: Worker[WeightsT, JobT, ResultT] | None = None
         self._context_length = 0
         self._vocabulary_size = 0  # ids that both the tokenizer and the model have
+
+    def memory_need(self) -> Mapping[str, int]:
+        return self._sizing.need if self._sizing else {}
 
     async def probe(self) -> None:
         self._running_worker()

@@ -1,4 +1,4 @@
-"""Serve one model, or everything in a config file."""
+"""Serve some models, or everything in a config file."""
 
 import argparse
 import json
@@ -14,9 +14,9 @@ from tokenway.gateway.commands.model_flags import (
     add_engine_flags,
     add_serving_flags,
     add_text_flags,
-    model_options,
 )
-from tokenway.gateway.config import Config, ConfigFile, build_config
+from tokenway.gateway.commands.model_lists import UNLOAD_AFTER, model_entries
+from tokenway.gateway.config import Config, ConfigFile, build_config, check_adapters, check_models
 from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.keeper import Keeper
 from tokenway.gateway.edge.process.last_good import LastGood
@@ -27,7 +27,17 @@ from tokenway.gateway.edge.telemetry.exposition import shared_between_workers
 from tokenway.gateway.edge.telemetry.logs import Logs, log
 from tokenway.gateway.errors import ConfigError
 
-SERVER_FLAGS = ("host", "port", "metrics_port", "workers", "inspector", "drain_delay", "allowed_hosts")
+SERVER_FLAGS = (
+    "host",
+    "port",
+    "metrics_port",
+    "workers",
+    "inspector",
+    "drain_delay",
+    "allowed_hosts",
+    "memory_budget",
+    "gpu_memory_budget",
+)
 MODEL_FLAGS = (
     "name",
     "alias",
@@ -43,19 +53,22 @@ MODEL_FLAGS = (
     "dtype",
     "option",
     "api_key",
+    "unload_after",
+    "scale_from_zero",
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group(required=True)
-    what.add_argument("model", nargs="?", metavar="MODEL", help=MODEL_HELP)
+    many = "Several, or a folder of them, load on demand"
+    what.add_argument("models", nargs="*", default=[], metavar="MODEL", help=f"{MODEL_HELP}. {many}")
     what.add_argument("--config", type=Path, metavar="FILE", help="a config file, followed as it changes")
 
     server = parser.add_argument_group("the server (these override a config file)")
     server.add_argument("--host", help="default: 127.0.0.1")
     server.add_argument("--port", type=int, help="default: 8000; 0 takes a free one")
     server.add_argument("--metrics-port", type=int, metavar="PORT", help="move /metrics to a port of its own")
-    server.add_argument("--workers", type=int, metavar="N", help="processes, with remote engines only (default: 1)")
+    server.add_argument("--workers", type=int, metavar="N", help="processes, which share the engines (default: 1)")
     server.add_argument("--no-inspector", dest="inspector", action="store_false", default=None, help="no page at /")
     server.add_argument("--drain-delay", type=float, metavar="SECONDS", help="take requests this long after SIGTERM")
     server.add_argument(
@@ -65,6 +78,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="without keys, also answer under this name; may be repeated",
     )
+    server.add_argument(
+        "--memory-budget", metavar="SIZE", help="for the engines here, as 12GiB (default: all there is)"
+    )
+    server.add_argument("--gpu-memory-budget", metavar="SIZE", help="the same, on each GPU")
 
     model = parser.add_argument_group("with MODEL")
     model.add_argument("--name", help="what clients call the model (default: MODEL)")
@@ -72,6 +89,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_text_flags(model)
     add_serving_flags(model)
     add_engine_flags(model)
+    model.add_argument(
+        "--unload-after",
+        type=float,
+        metavar="SECONDS",
+        help=f"load on demand, and unload after this long unused (default with several models: {UNLOAD_AFTER})",
+    )
+    model.add_argument(
+        "--scale-from-zero", action="store_true", help="let requests wait for a remote engine to come up"
+    )
     model.add_argument(
         "--api-key", action="append", default=[], metavar="KEY", help="require this key (default: $TOKENWAY_API_KEY)"
     )
@@ -82,9 +108,13 @@ def run(args: argparse.Namespace) -> int:
     file = ConfigFile(args.config, overrides) if args.config else None
     if file and (stray := [flag for flag in MODEL_FLAGS if getattr(args, flag)]):
         raise ConfigError(f"--{stray[0].replace('_', '-')} goes with MODEL: with --config, set it in the file")
-    config = file.read() if file else _one_model_config(args, overrides)
+    config = file.read() if file else _config_of_flags(args, overrides)
     settings = config.server
-    Logs(config.log)
+    logs = Logs(config.log)
+    if len(config.models) > 1:
+        # Some models may fail while the others serve, but a fault in the settings stops the start.
+        check_models(config.models)
+        check_adapters(config.models)
     listener = bind(settings.host, settings.port)
     host, port = listener.getsockname()[:2]
     metrics_listener = _bind_metrics(settings.host, settings.metrics_port, port)
@@ -105,7 +135,8 @@ def run(args: argparse.Namespace) -> int:
         return work(listener, None, lambda: True)
     listener.close()
     with shared_between_workers() as forget:
-        return Workers(settings.workers, (host, port), work, Keeper(settings.stored_responses), forget).run()
+        keeper = Keeper(settings, captures_output=logs.writes_json)
+        return Workers(settings.workers, (host, port), work, keeper, forget).run()
 
 
 def _bind_metrics(host: str, port: int | None, api_port: int) -> socket.socket | None:
@@ -114,11 +145,11 @@ def _bind_metrics(host: str, port: int | None, api_port: int) -> socket.socket |
     return None if port is None else bind(host, port, flag="--metrics-port")
 
 
-def _one_model_config(args: argparse.Namespace, server: dict[str, object]) -> Config:
-    model = model_options(args).entry(args.model)
+def _config_of_flags(args: argparse.Namespace, server: dict[str, object]) -> Config:
+    models = model_entries(args)
     secrets = args.api_key or os.environ.get("TOKENWAY_API_KEY", "").split()
     keys = [{"name": f"key-{number}", "key": secret} for number, secret in enumerate(secrets, 1)]
-    return build_config({"version": 1, "server": server, "models": [model], "keys": keys})
+    return build_config({"version": 1, "server": server, "models": models, "keys": keys})
 
 
 def _greeting(gateway: Gateway, host: str, port: int) -> str:

@@ -20,6 +20,8 @@ class ModelOptions(Struct, frozen=True, kw_only=True):
     defaults: str | None = None
     rollouts: bool = False
     image_host: str | Sequence[str] = ()
+    unload_after: float | None = None
+    scale_from_zero: bool = False
     backend: str | Sequence[str] = ()  # each is NAME, NAME=URL or NAME=WEIGHTS
     device: str | None = None
     dtype: str | None = None
@@ -38,6 +40,8 @@ class ModelOptions(Struct, frozen=True, kw_only=True):
             "defaults": self.defaults or {},
             "rollouts": self.rollouts,
             "image_hosts": _listed(self.image_host),
+            "unload_after": self.unload_after,
+            "scale_from_zero": self.scale_from_zero,
             "replicas": self.replicas(model),
         }
 

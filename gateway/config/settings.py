@@ -6,7 +6,9 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from tokenway.gateway.access import KeySettings
+from tokenway.gateway.config.sizes import Size, bytes_of
 from tokenway.gateway.core import ModelSettings
+from tokenway.gateway.fleet.hosting import MemoryBudget
 from tokenway.gateway.fleet.settings import Period, Seconds
 from tokenway.gateway.storage import StorageSettings
 
@@ -23,11 +25,21 @@ class ServerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     inspector: bool = True
     cors_origins: tuple[str, ...] = ()
     allowed_hosts: tuple[str, ...] = ()
+    memory_budget: Size | None = None
+    gpu_memory_budget: Size | None = None
     redis_url: str | None = None
     stored_responses: StorageSettings = StorageSettings()
     drain_delay: Seconds = 5.0
     grace_period: Seconds = 120.0
     idle_timeout: Annotated[int, Meta(ge=1)] = 650  # above the 600 s of the most patient load balancers
+
+    def __post_init__(self) -> None:
+        self.engines_budget()
+
+    def engines_budget(self) -> MemoryBudget:
+        host = bytes_of(self.memory_budget, "memory_budget")
+        each_gpu = bytes_of(self.gpu_memory_budget, "gpu_memory_budget")
+        return MemoryBudget(host, each_gpu, self.workers)
 
 
 class ClientSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -56,8 +68,9 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         _refuse_twins(names, "models: the name or alias")
         _refuse_twins((key.name for key in self.keys), "keys: the name")
         for model in self.models if self.server.workers > 1 else ():
-            if not model.is_remote:
-                raise ValueError(f"server.workers: each would load its own {model.name}. Use remote engines, or 1")
+            if plug_ins := model.local_plug_ins:
+                cause = f"each would load its own {model.name}, since {plug_ins[0]} runs in the gateway's process"
+                raise ValueError(f"server.workers: {cause}. Use 1")
         for i, key in enumerate(self.keys):
             if unknown := set(key.models or ()).difference(names):
                 raise ValueError(f"keys[{i}].models: there is no model named {min(unknown)!r}")

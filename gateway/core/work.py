@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 from tokenway.gateway.access.memory import BYTES_PER_ENTRY, BYTES_PER_TOKEN
 from tokenway.gateway.core.context import Context
+from tokenway.gateway.core.models.model import ServedModel
 from tokenway.gateway.fleet import Lease, Placement
 from tokenway.gateway.schema import Usage
 
@@ -19,6 +20,10 @@ class Work(ABC):
         self.leases: list[Lease] = []  # one for each choice, candidate or batch that has begun
         self.adjustments = context.adjustments  # an engine may add to them, as the work goes on
         self._context = context
+
+    @property
+    def model(self) -> ServedModel:
+        return self._context.model
 
     @property
     @abstractmethod

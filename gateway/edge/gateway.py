@@ -7,18 +7,21 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
+from tokenway.backends.channel import Channel
+from tokenway.backends.supervision import RemoteSupervisor, Supervisor
 from tokenway.gateway.access import Access, Keyring, KeySettings, Limiter, valkey_ledger
 from tokenway.gateway.access.ledger import SharedLedger
 from tokenway.gateway.config import Config
 from tokenway.gateway.config.settings import ServerSettings
 from tokenway.gateway.core import Catalog
 from tokenway.gateway.edge.heap import Heap
-from tokenway.gateway.edge.keeper import KeeperLink, KeptLedger, KeptStore
+from tokenway.gateway.edge.keeper import KeptLedger, KeptStore
 from tokenway.gateway.edge.telemetry.logs import Logs, log
 from tokenway.gateway.edge.telemetry.metrics import Metrics
 from tokenway.gateway.edge.telemetry.record import Record
 from tokenway.gateway.edge.telemetry.tracing import start_tracing
 from tokenway.gateway.errors import ConfigError
+from tokenway.gateway.fleet.hosting import Machine, RemoteResidency
 from tokenway.gateway.storage import Store, open_store
 
 CLOSING_SECONDS = 5  # for requests that were cancelled at shutdown to let go of their engines
@@ -35,7 +38,7 @@ class Reload(Struct, frozen=True):
 class Gateway:
     """All that the requests of one serving process share: its config, keys, models, stored responses and telemetry."""
 
-    def __init__(self, config: Config, keeper: KeeperLink | None = None, *, requires_key: bool = False) -> None:
+    def __init__(self, config: Config, keeper: Channel | None = None, *, requires_key: bool = False) -> None:
         """A worker has a link to the `keeper` of what it shares with the others. See `Keyring` for `requires_key`."""
         self.config = config
         self.workers = config.server.workers  # a reload changes `config`, and not this
@@ -44,7 +47,7 @@ class Gateway:
         self.logs = Logs(config.log)
         self.spans = start_tracing()
         self.metrics = Metrics(lambda: self.catalog)
-        self.catalog: Catalog = Catalog(self.metrics)
+        self.catalog: Catalog = Catalog(self.metrics, _machine(config.server, keeper, self.logs))
         keyring = Keyring(config.keys, required=requires_key)
         self.access = Access(keyring, Limiter(_shared_ledger(config.server, keeper)))
         self.store = _store(config.server, keeper)
@@ -108,13 +111,19 @@ class Gateway:
         self.access.change_keys(keyring, {model.name: model.names for model in config.models})
 
 
-def _shared_ledger(settings: ServerSettings, keeper: KeeperLink | None) -> SharedLedger | None:
+def _machine(settings: ServerSettings, keeper: Channel | None, logs: Logs) -> Machine:
+    if keeper:
+        return Machine(settings.engines_budget(), RemoteSupervisor(keeper), RemoteResidency(keeper))
+    return Machine(settings.engines_budget(), Supervisor(captures_output=logs.writes_json))
+
+
+def _shared_ledger(settings: ServerSettings, keeper: Channel | None) -> SharedLedger | None:
     if settings.redis_url:
         return valkey_ledger(settings.redis_url)
     return KeptLedger(keeper) if keeper else None
 
 
-def _store(settings: ServerSettings, keeper: KeeperLink | None) -> Store | None:
+def _store(settings: ServerSettings, keeper: Channel | None) -> Store | None:
     if keeper and settings.stored_responses.enabled and not settings.redis_url:
         return KeptStore(keeper)
     return open_store(settings.stored_responses, settings.redis_url)

@@ -15,7 +15,7 @@ _M_ARENA_MAX = -8  # from malloc.h
 def use_one_malloc_arena() -> None:
     """Has all threads allocate from one arena. glibc would give each its own, whose end it cannot give back.
 
-    It is not for a process with an embedded engine, whose threads would then wait for each other.
+    It is not for a process with a plug-in's engine in it, whose threads would then wait for each other.
     """
     if _IS_GLIBC:
         _LIBC.mallopt(_M_ARENA_MAX, 1)

@@ -1,29 +1,30 @@
-"""The limits and the stored responses that workers share without a server: their parent process keeps them.
+"""What workers share without a server: their parent process keeps the limits, the stored responses and the engines.
 
-Each worker has a socket pair to the parent, which no other process can reach. A call is a pickled method name with
-its arguments, and replies come in the order of the calls.
+Each worker has a socket pair to the parent, which no other process can reach.
 """
 
 import asyncio
-import pickle
 import socket
-from collections import deque
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any
 
+from tokenway.backends.channel import Channel, Method, answer_calls
+from tokenway.backends.supervision import Supervisor
 from tokenway.gateway.access import KeySettings
 from tokenway.gateway.access.ledger import Balance, Charge, LocalLedger, SharedLedger
-from tokenway.gateway.storage import MemoryStore, StorageSettings, store_unavailable
-
-_LENGTH_BYTES = 8
+from tokenway.gateway.config.settings import ServerSettings
+from tokenway.gateway.fleet.hosting import Residency
+from tokenway.gateway.storage import MemoryStore, store_unavailable
 
 
 class Keeper:
-    """The parent's side: one ledger and one store, and a task that answers each worker."""
+    """The parent's side: what is shared, and a task that answers each worker."""
 
-    def __init__(self, settings: StorageSettings) -> None:
-        self._store = MemoryStore(settings)
+    def __init__(self, settings: ServerSettings, *, captures_output: bool) -> None:
+        self._supervisor = Supervisor(captures_output=captures_output)
+        self._residency = Residency(settings.engines_budget())
+        self._store = MemoryStore(settings.stored_responses)
         self._ledger = LocalLedger()
         self._serving: dict[asyncio.Task[None], socket.socket] = {}
 
@@ -41,10 +42,9 @@ class Keeper:
             link.close()
 
     async def close(self) -> None:
-        await self._store.close()
-        for task in self._serving:
-            task.cancel()
+        """For when every worker has ended. It waits for their engines to end too."""
         await asyncio.gather(*self._serving, return_exceptions=True)
+        await self._store.close()
 
     async def _serve(self, link: socket.socket) -> None:
         """Answers one worker until it ends, and then frees the permits that its requests had."""
@@ -58,60 +58,28 @@ class Keeper:
                 permits.pop(charge.request, None)
             return balance
 
-        methods: dict[str, Any] = {name: getattr(self._store, name) for name in ("get", "put", "delete")}
-        methods["charge"] = charge
-        reader, writer = await asyncio.open_connection(sock=link)
-        with closing(writer), suppress(asyncio.IncompleteReadError, ConnectionError):
-            while True:
-                name, args, kwargs = await _receive(reader)
-                _send(writer, await methods[name](*args, **kwargs))
-                await writer.drain()
+        methods: dict[str, Method] = {
+            "charge": charge,
+            "get": lambda owner, names, renew: self._store.get(owner, names, renew=renew),
+            "put": self._store.put,
+            "delete": self._store.delete,
+            **self._supervisor.methods,
+            **self._residency.methods,
+        }
+        await answer_calls(methods, *await asyncio.open_connection(sock=link))
         for request, key in permits.items():
             self._ledger.charge(key, Charge(request=request, permit="free"))
-
-
-class KeeperLink:
-    """A worker's side. Calls may overlap, and each waits for the reply that has its place in the order."""
-
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._writer = writer
-        self._replies: deque[asyncio.Future[Any]] = deque()
-        self._reading = asyncio.create_task(self._read(reader))
-
-    async def call(self, name: str, *args: object, **kwargs: object) -> Any:
-        """Calls one of the keeper's methods. Raises ConnectionError once the parent has gone."""
-        if self._reading.done():
-            raise ConnectionError
-        reply: asyncio.Future[Any] = asyncio.Future()
-        self._replies.append(reply)
-        _send(self._writer, (name, args, kwargs))
-        return await reply
-
-    def close(self) -> None:
-        self._reading.cancel()
-        self._writer.close()
-
-    async def _read(self, reader: asyncio.StreamReader) -> None:
-        with suppress(asyncio.IncompleteReadError, ConnectionError):
-            while True:
-                result = await _receive(reader)
-                reply = self._replies.popleft()
-                if not reply.cancelled():
-                    reply.set_result(result)
-        for reply in self._replies:
-            if not reply.cancelled():
-                reply.set_exception(ConnectionError())
 
 
 class KeptLedger(SharedLedger):
     """The keeper's ledger, as a worker uses it."""
 
-    def __init__(self, link: KeeperLink) -> None:
+    def __init__(self, link: Channel) -> None:
         self._link = link
 
     async def charge(self, key: KeySettings, charge: Charge) -> Balance | None:
         with suppress(ConnectionError):
-            balance: Balance = await self._link.call("charge", key, charge)
+            balance: Balance = await self._link.call("charge", key, charge, cancellable=False)
             return balance
         return None
 
@@ -119,15 +87,15 @@ class KeptLedger(SharedLedger):
 class KeptStore:
     """The keeper's store, as a worker uses it."""
 
-    def __init__(self, link: KeeperLink) -> None:
+    def __init__(self, link: Channel) -> None:
         self._link = link
 
     async def get(self, owner: str, names: Sequence[str], *, renew: bool) -> list[bytes | None]:
-        return list(await self._call("get", owner, names, renew=renew))
+        return list(await self._call("get", owner, names, renew))
 
     async def put(self, owner: str, name: str, value: bytes, needs: Sequence[str] = ()) -> bool:
         with suppress(ConnectionError):
-            return bool(await self._link.call("put", owner, name, value, needs))
+            return bool(await self._link.call("put", owner, name, value, needs, cancellable=False))
         return False
 
     async def delete(self, owner: str, name: str) -> bool:
@@ -136,18 +104,8 @@ class KeptStore:
     async def close(self) -> None:
         """The link is its worker's to close."""
 
-    async def _call(self, name: str, *args: object, **kwargs: object) -> Any:
+    async def _call(self, name: str, *args: object) -> Any:
         try:
-            return await self._link.call(name, *args, **kwargs)
+            return await self._link.call(name, *args, cancellable=False)
         except ConnectionError:
             raise store_unavailable(retry_after=1) from None
-
-
-def _send(writer: asyncio.StreamWriter, message: object) -> None:
-    data = pickle.dumps(message)
-    writer.writelines([len(data).to_bytes(_LENGTH_BYTES), data])
-
-
-async def _receive(reader: asyncio.StreamReader) -> Any:
-    length = int.from_bytes(await reader.readexactly(_LENGTH_BYTES))
-    return pickle.loads(await reader.readexactly(length))

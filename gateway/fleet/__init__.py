@@ -1,17 +1,19 @@
-"""The replicas of a model: discovery, health, routing, admission and failover."""
+"""The replicas of a model: discovery, loading, health, routing, admission and failover."""
 
 from tokenway.gateway.fleet.attempts import Attempt
 from tokenway.gateway.fleet.dry_run import check_names, check_replicas
 from tokenway.gateway.fleet.fleet import Fleet
+from tokenway.gateway.fleet.gate import FleetClosedError, cannot_be_loaded, too_large
 from tokenway.gateway.fleet.lease import Lease
 from tokenway.gateway.fleet.placement import Placement
-from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus
+from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus, UnloadReason
 from tokenway.gateway.fleet.sequence import SequenceOptions, StartOverError, TokenSequence, generate
 from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
 
 __all__ = [
     "Attempt",
     "Fleet",
+    "FleetClosedError",
     "FleetSettings",
     "Lease",
     "Observer",
@@ -21,7 +23,10 @@ __all__ = [
     "SequenceOptions",
     "StartOverError",
     "TokenSequence",
+    "UnloadReason",
+    "cannot_be_loaded",
     "check_names",
     "check_replicas",
     "generate",
+    "too_large",
 ]

@@ -29,6 +29,7 @@ class _Waiter:
         self.resuming = resuming
         self.deadline = asyncio.get_running_loop().time() + timeout
         self.candidates: Sequence[Replica] = ()
+        self.has_prospect = False  # it has a candidate, or one is on its way
         self.timer: asyncio.TimerHandle | None = None
         self.outcome: Replica | ApiError | None = None
         self.settled = asyncio.Event()
@@ -44,8 +45,9 @@ class Admission:
     as soon as it is free, so a newcomer that finds a free one overtakes nobody.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, scale_from_zero: bool) -> None:
         self.queued = 0
+        self._scale_from_zero = scale_from_zero
         self._settings = QueueSettings()
         self._routing = RoutingSettings()
         self._replicas: Sequence[Replica] = ()
@@ -79,7 +81,7 @@ class Admission:
         if replica:
             self._take(replica, account)
             return replica
-        if not available and not through_outage:
+        if not (available or through_outage or self._expects_replica(needs)):
             raise self._refusal(needs, resuming)
 
         waiter = _Waiter(account, needs, prefix_hash, resuming, self._settings.timeout)
@@ -90,6 +92,7 @@ class Admission:
             self._queues.setdefault(account, {})[waiter] = None
         self.queued += 1
         waiter.candidates = available
+        waiter.has_prospect = bool(available) or self._expects_replica(needs)
         self._set_timer(waiter)
         return await self._wait(waiter)
 
@@ -109,6 +112,13 @@ class Admission:
         """The best of these full replicas that has an extra slot for the account, if any has."""
         lenders = [replica for replica in full if replica.running_by_account[account] < _extra_slots_below(replica)]
         return min(lenders, key=lambda replica: (replica.settings.tier, replica.running), default=None)
+
+    def _expects_replica(self, needs: Needs) -> bool:
+        """Whether a replica that could run the work is being restarted, or can be expected to scale up."""
+        able = [replica for replica in self._replicas if needs.met_by(replica)]
+        if self._scale_from_zero:
+            return bool(able) or not self._replicas
+        return any(replica.health.is_restarting for replica in able)
 
     def _refusal(self, needs: Needs, resuming: bool) -> ApiError:
         """Why work has no candidate: the replicas that could run it are down, or none could."""
@@ -150,21 +160,26 @@ class Admission:
         # A drain must not lose what was accepted before it, even when no other replica can take that.
         draining = [replica for replica in before if replica.draining and replica.health.up]
         waiter.candidates = candidates(self._replicas, waiter.needs, self._routing) or draining
-        if bool(waiter.candidates) != bool(before):
+        has_prospect = bool(waiter.candidates) or self._expects_replica(waiter.needs)
+        if has_prospect != waiter.has_prospect:
+            waiter.has_prospect = has_prospect
             self._set_timer(waiter)
 
     def _set_timer(self, waiter: _Waiter) -> None:
-        """Sets when the waiter gives up, which is sooner while it has no candidate."""
+        """Sets when the waiter gives up, which is sooner while it has no prospect of a replica."""
         loop = asyncio.get_running_loop()
         if waiter.timer:
             waiter.timer.cancel()
+        deadline = waiter.deadline
+        if not waiter.has_prospect:
+            deadline = min(deadline, loop.time() + self._settings.outage_timeout)
+        waiter.timer = loop.call_at(deadline, self._give_up, waiter)
+
+    def _give_up(self, waiter: _Waiter) -> None:
         if waiter.candidates:
-            deadline = waiter.deadline
-            error = unavailable("the model is at capacity, and the request waited too long", "overloaded")
+            self._settle(waiter, unavailable("the model is at capacity, and the request waited too long", "overloaded"))
         else:
-            deadline = min(waiter.deadline, loop.time() + self._settings.outage_timeout)
-            error = _outage()
-        waiter.timer = loop.call_at(deadline, self._settle, waiter, error)
+            self._settle(waiter, _outage())
 
     def _offer(self, replica: Replica) -> None:
         """Starts waiters for as long as the replica has room for one."""

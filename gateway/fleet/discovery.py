@@ -19,18 +19,28 @@ async def resolve(host: str) -> set[str]:
 class Discovery:
     """Looks one name up again and again, and gives `found` its addresses each time."""
 
-    def __init__(self, label: str, host: str, settings: DiscoverySettings, found: Callable[[set[str]], None]) -> None:
+    def __init__(
+        self,
+        label: str,
+        host: str,
+        settings: DiscoverySettings,
+        found: Callable[[set[str]], None],
+        *,
+        may_be_empty: bool,
+    ) -> None:
+        """With `may_be_empty`, a name that does not exist has no addresses, as a headless Service without pods."""
         self.settings = settings
         self.has_tried = asyncio.Event()  # the first look-up is over
         self._label = label
         self._host = host
         self._found = found
+        self._may_be_empty = may_be_empty
 
     async def follow(self) -> None:
         failing = False
         while True:
             try:
-                self._found(await resolve(self._host))
+                self._found(await self._addresses())
                 failing = False
             except Exception as error:
                 # The engines may be well while DNS is not, and probes will tell.
@@ -40,3 +50,11 @@ class Discovery:
                 failing = True
             self.has_tried.set()
             await asyncio.sleep(self.settings.interval)
+
+    async def _addresses(self) -> set[str]:
+        try:
+            return await resolve(self._host)
+        except socket.gaierror as error:
+            if self._may_be_empty and error.errno in (socket.EAI_NONAME, socket.EAI_NODATA):
+                return set()
+            raise

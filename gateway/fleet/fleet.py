@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from tokenway.backends import Capabilities, ConstraintKind, EngineError, EngineSpec, SetupError, TokenRequest
 from tokenway.gateway.fleet.admission import Admission
-from tokenway.gateway.fleet.members import Members
+from tokenway.gateway.fleet.gate import Gate
+from tokenway.gateway.fleet.hosting import FilesChangedError, Hosting
+from tokenway.gateway.fleet.members import Members, engine_keys
 from tokenway.gateway.fleet.prefixes import Prefixes
 from tokenway.gateway.fleet.quarantine import Quarantine
 from tokenway.gateway.fleet.replica import Replica
@@ -30,32 +32,39 @@ class _Users:
 class Fleet:
     """One model's replicas, with their queue, their budget of retries and their quarantine. A `Lease` uses these."""
 
-    def __init__(self, model: str, spec: EngineSpec, observer: Observer) -> None:
+    def __init__(self, model: str, spec: EngineSpec, observer: Observer, hosting: Hosting | None = None) -> None:
         self.model = model
+        self.hosting = hosting or Hosting()
         self.task = spec.task
         self.observer = observer
         self.settings = FleetSettings()
-        self.admission = Admission()
+        self.gate = Gate(self.hosting)
+        self.admission = Admission(scale_from_zero=self.hosting.scale_from_zero)
         self.retry_budget = RetryBudget()
         self.quarantine = Quarantine()
         self.context_length: int | None = None  # the longest of any replica
         self._users = _Users()
         self._prefixes = Prefixes(spec.vocabulary.control_ids)
-        self._members = Members(model, spec, observer, self._replicas_changed)
+        self._members = Members(model, spec, observer, self._replicas_changed, self.hosting)
 
-    async def configure(self, replicas: Sequence[ReplicaSettings], settings: FleetSettings) -> None:
-        """Starts or reloads. Unchanged replicas stay, removed ones drain, and if this raises nothing has changed."""
-        await self._members.configure(replicas, settings)
+    async def configure(
+        self, replicas: Sequence[ReplicaSettings], settings: FleetSettings, replaces: frozenset[str] | None = None
+    ) -> None:
+        """Starts or reloads. Unchanged replicas stay, removed ones drain, and if this raises nothing has changed.
+
+        If it takes the place of other fleets, `replaces` has their `engine_keys`.
+        """
+        await self._members.configure(replicas, settings, replaces)
         self.settings = settings
         self._replicas_changed()
-        if not self.ready and any(replica.drain for replica in replicas):
+        if not self.is_available and any(replica.drain for replica in replicas):
             log.warning("every replica of %s is draining or down, so new requests for it get a 503", self.model)
 
     async def reached(self) -> None:
         """Waits for the first tries at connecting. If no replica is up then, raises the cause as an EngineError."""
         while not self.ready and self.connecting:
             await asyncio.sleep(0.05)
-        if self.ready:
+        if self.is_available:
             return
         for replica in self.replicas:
             if replica.health.connect_error:
@@ -70,6 +79,7 @@ class Fleet:
 
     async def close(self) -> None:
         """Lets its users finish, then frees the engines. Cancel this to skip the wait."""
+        self.gate.close()
         try:
             while self.is_in_use:
                 for replica in self.replicas:  # each time, since DNS may add one
@@ -97,6 +107,25 @@ class Fleet:
         return any(replica.health.up for replica in self.replicas)
 
     @property
+    def is_idle(self) -> bool:
+        """Whether it has no engine running, and would have one for a request that waits."""
+        awaits_addresses = self.hosting.scale_from_zero and not self._members.configured
+        return not self.ready and (awaits_addresses or any(replica.is_idle for replica in self.replicas))
+
+    @property
+    def is_available(self) -> bool:
+        return self.ready or self.is_idle
+
+    @property
+    def engine_keys(self) -> frozenset[str]:
+        return engine_keys(self._members.configured)
+
+    @property
+    def has_outdated_files(self) -> bool:
+        """Whether an engine could not be started, because its files have changed."""
+        return any(isinstance(replica.health.connect_error, FilesChangedError) for replica in self.replicas)
+
+    @property
     def connecting(self) -> bool:
         """Whether some replica has neither passed nor failed its first check."""
         return not all(replica.health.has_tried.is_set() for replica in self.replicas)
@@ -114,7 +143,7 @@ class Fleet:
 
     @property
     def queued(self) -> int:
-        return self.admission.queued
+        return self.admission.queued + self.gate.waiting
 
     def prefix_hash(self, request: TokenRequest, affinity: int | None, first_image: bytes = b"") -> int | None:
         """Gives the hash by which a conversation's requests find the same replica, or None to route by load alone.
@@ -147,6 +176,7 @@ class Fleet:
     def _replicas_changed(self) -> None:
         self.context_length = max((capabilities.context_length for capabilities in self.capabilities), default=None)
         self.admission.update(self.replicas, self.settings)
+        self.gate.update(self.replicas, self.settings.queue)
 
 
 def _known_capabilities(replicas: Sequence[Replica]) -> list[Capabilities]:

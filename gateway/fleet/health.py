@@ -4,12 +4,14 @@ import asyncio
 import random
 import time
 import traceback
-from collections.abc import Callable
 from contextlib import aclosing, suppress
+from typing import NoReturn
 
 from tokenway.backends import (
     Backend,
     Capabilities,
+    Cause,
+    EngineError,
     EngineSpec,
     Pair,
     RequestError,
@@ -17,68 +19,82 @@ from tokenway.backends import (
     TokenRequest,
 )
 from tokenway.backends.overload import is_overload, lag_free_timeout
+from tokenway.backends.supervision import Supervised
 from tokenway.gateway.fleet.failures import STALLS, Kind, classify
-from tokenway.gateway.fleet.reporting import LastFailure, log
+from tokenway.gateway.fleet.hosting import Hosting
+from tokenway.gateway.fleet.reporting import LastFailure, ReplicaEvents, log
 from tokenway.gateway.fleet.settings import HealthSettings
 from tokenway.gateway.fleet.watchdog import Watchdog
 
 _CONNECT_SECONDS = 90  # an adapter's checks take several round trips, perhaps through a busy engine
+_TRIAL_SALT = "00"  # so that no client's prompt finds the trial's in the cache
 
 
 class Health:
-    """Keeps one replica's `up` true to the facts. It calls `changed` when that changes, and `ejected` when it falls.
+    """Keeps one replica's `up` true to the facts.
 
-    A replica is connected, then probed until it is ejected, and after a back-off connected again.
+    A replica is connected, then probed until it is ejected, and after a back-off connected again. For an engine that
+    is the gateway's child, connecting again is what restarts it.
     """
 
     def __init__(
         self,
-        label: str,
         backend: Backend,
+        spec: EngineSpec,
         watchdog: Watchdog,
         settings: HealthSettings,
-        changed: Callable[[], None],
-        ejected: Callable[[], None],
-        spec: EngineSpec,
+        hosting: Hosting,
+        events: ReplicaEvents,
     ) -> None:
         self.settings = settings
         self.up = False
+        self.is_restarting = False  # its process has failed, and no try at starting another has failed yet
         self.since = time.time()  # when `up` last changed
         self.last_failure: LastFailure | None = None  # of a connection, a probe or a request
         self.capabilities: Capabilities | None = None  # as last known
         self.connect_error: Exception | None = None  # why the last try at connecting failed
         self.has_tried = asyncio.Event()  # the first try at connecting is over
-        self._label = label
+        self._label = events.label
         self._backend = backend
+        self._process = backend.engine_process if isinstance(backend, Supervised) else None
         self._watchdog = watchdog
-        self._changed = changed
-        self._count_ejection = ejected
+        self._hosting = hosting
+        self._events = events
         self._task = spec.task
         self._must_serve_first = False  # it has to answer a request before it is up again
         self._ejected_at = 0.0
         self._ejected = asyncio.Event()
         self._probing: asyncio.Task[bool] | None = None
+        self._trying: asyncio.Task[bool] | None = None
         self._failed_requests = 0  # one after another, with no token in between
         self._failed_at = 0.0
         self._steps_at_failure = 0
 
     async def connect(self) -> None:
+        is_local = self._backend.in_process
+        if is_local:
+            self._hosting.check_files()
         # Loading weights takes as long as it takes.
-        async with lag_free_timeout(None if self._backend.in_process else _CONNECT_SECONDS):
+        async with lag_free_timeout(None if is_local else _CONNECT_SECONDS):
             capabilities = await self._backend.connect()
             await self._backend.probe()
-        if self._must_serve_first:
+        if is_local and self.capabilities:
+            self._hosting.check_files()  # answers that began on the old weights may be waiting to go on
+        if self._process:
+            await self._prove_weights()
+        elif self._must_serve_first:
             await self._try_request()
         self.capabilities = capabilities
         self.connect_error = None
         self._must_serve_first = False
+        self.is_restarting = False
         self._failed_requests = 0
         self._ejected.clear()
         self._set_up(True)
         self.has_tried.set()
         log.info("%s is up", self._label)
 
-    async def maintain(self) -> None:
+    async def maintain(self) -> NoReturn:
         """Connects, probes and reconnects, for as long as the replica exists."""
         backoff = 0.0
         try:
@@ -86,13 +102,51 @@ class Health:
                 await self._connect_at_last()
                 up_since = time.monotonic()
                 await self._probe_until_ejected()
+                if self._process and self._must_serve_first:
+                    await self._process.kill()
                 if time.monotonic() - up_since > self.settings.max_backoff:
                     backoff = 0.0
-                backoff = min(max(2 * backoff, self.settings.backoff), self.settings.max_backoff)
+                backoff = self.longer_backoff(backoff)
                 await asyncio.sleep(backoff)
         finally:
-            if self._probing:
-                self._probing.cancel()
+            for check in (self._probing, self._trying):
+                if check:
+                    check.cancel()
+
+    def stop(self) -> None:
+        """Takes the replica out because its engine is being unloaded, which is no fault."""
+        self.is_restarting = False
+        self._set_up(False)
+
+    def longer_backoff(self, backoff: float) -> float:
+        return min(max(2 * backoff, self.settings.backoff), self.settings.max_backoff)
+
+    def note_failure_to_connect(self, error: Exception, *, quietly: bool = False) -> None:
+        """It is tried again and again, so only a new cause is logged."""
+        log.debug("%s did not connect", self._label, exc_info=error)
+        before = self.connect_error
+        self.connect_error = error
+        self.has_tried.set()
+        if self.is_absent:
+            return
+        cause = self._note_failure(error)
+        if self.is_restarting:
+            self.is_restarting = False
+            self._events.changed()
+        if quietly:
+            return
+        if isinstance(error, SetupError):
+            if before is None or error.args != before.args:
+                log.error("%s cannot be used: %s", self._label, error)
+        elif before is None or cause != classify(before).cause:
+            log.warning("%s is down: %s", self._label, cause)
+
+    @property
+    def is_absent(self) -> bool:
+        """Whether its model may have no replica, and all that is wrong with this one is that it does not answer."""
+        error = self.connect_error
+        is_misconfigured = isinstance(error, SetupError) or getattr(error, "cause", None) is Cause.KEY_REFUSED
+        return self._hosting.scale_from_zero and not self.up and not is_misconfigured
 
     async def confirm(self) -> bool:
         """Probes now, because there is cause for doubt, and says whether the replica is up."""
@@ -104,7 +158,7 @@ class Health:
         """Ejects the replica if that is due, and says whether it has been down since the request was sent.
 
         A request that fails on it `again` counts once. Only a probe ejects the `last_standing` replica of a model,
-        since the next request may fare better there than nowhere.
+        since the next request may fare better there than nowhere. But an engine that can be restarted is ejected.
         """
         kind = classify(error).kind
         cause = self._note_failure(error)
@@ -119,8 +173,11 @@ class Health:
             return True
         counts = kind not in STALLS and kind is not Kind.BUG and not again
         has_failed_too_many = counts and self._count_failure(sent_at)
-        if kind is Kind.ENGINE_SILENT and not last_standing:
+        if kind is Kind.ENGINE_SILENT and (self._process or not last_standing):
             self._eject("it has gone silent", until_it_serves=True)
+        elif self._process and kind is Kind.ENGINE_ERROR:
+            if await self.confirm() and not await self._still_serves():
+                self._eject("it fails even the smallest request", until_it_serves=True)
         elif has_failed_too_many and not last_standing:
             self._eject("its requests fail", until_it_serves=True)
         return not await self.confirm()
@@ -144,11 +201,15 @@ class Health:
         """Takes the replica out. A wedged engine may pass its probes, so it can be kept out `until_it_serves`."""
         if not self.up:
             return
-        cause = f" ({self.last_failure.cause})" if self.last_failure else ""
-        log.warning("%s is ejected: %s%s", self._label, reason, cause)
+        if self._hosting.scale_from_zero and not self._watchdog.has_streams and not until_it_serves:
+            log.info("%s has gone", self._label)
+        else:
+            cause = f" ({self.last_failure.cause})" if self.last_failure else ""
+            log.warning("%s is ejected: %s%s", self._label, reason, cause)
+            self._events.ejected()
+        self.is_restarting = self._process is not None
         self._must_serve_first = until_it_serves
         self._ejected_at = time.monotonic()
-        self._count_ejection()
         self._ejected.set()
         if self._probing:
             self._probing.cancel()  # those who wait for its verdict have it now
@@ -158,11 +219,34 @@ class Health:
         self.up = up
         self.since = time.time()
         self._watchdog.replica_is_down = not up
-        self._changed()
+        self._events.changed()
+
+    async def _prove_weights(self) -> None:
+        """Raises unless the engine makes a token. Damaged weights can load, and then give nothing but NaN."""
+        try:
+            await self._try_request()
+        except EngineError as error:
+            await self._backend.close()
+            raise SetupError(f"its weights load, but fail the smallest request: check its files ({error})") from error
+
+    async def _still_serves(self) -> bool:
+        """Says whether the engine answers the smallest request. Streams that fail together share one."""
+
+        async def serves() -> bool:
+            with suppress(EngineError):
+                await self._try_request()
+                return True
+            return False
+
+        if self._trying is None or self._trying.done():
+            self._trying = asyncio.create_task(serves())
+        trying = self._trying
+        await asyncio.wait([trying])
+        return not trying.cancelled() and trying.result()
 
     async def _try_request(self) -> None:
         """Sends the smallest request that there is, and raises if the engine fails it."""
-        request = TokenRequest(prompt=[0], max_tokens=1)
+        request = TokenRequest(prompt=[0], max_tokens=1, cache_salt=_TRIAL_SALT)
         with suppress(RequestError), self._watchdog.watch_generation(request):  # a refusal is an answer too
             if self._task == "embed":
                 await self._backend.embed([request.prompt], {})
@@ -174,25 +258,15 @@ class Health:
                         pass
 
     async def _connect_at_last(self) -> None:
+        backoff = 0.0
         while not self.up:
             try:
                 await self.connect()
             except Exception as error:
-                self._report_unreachable(error)
-                self.has_tried.set()
-                await asyncio.sleep(self.settings.interval * random.uniform(0.5, 1))
-
-    def _report_unreachable(self, error: Exception) -> None:
-        """Notes a failure to connect. It is tried every few seconds, so only a new cause is logged."""
-        log.debug("%s did not connect", self._label, exc_info=error)
-        before = self.connect_error
-        self.connect_error = error
-        cause = self._note_failure(error)
-        if isinstance(error, SetupError):
-            if before is None or error.args != before.args:
-                log.error("%s cannot be used: %s", self._label, error)
-        elif before is None or cause != classify(before).cause:
-            log.warning("%s is down: %s", self._label, cause)
+                self.note_failure_to_connect(error)
+                backoff = self.longer_backoff(backoff)
+                # Each try at loading costs seconds of CPU, and one at a remote engine nothing.
+                await asyncio.sleep(backoff if self._process else self.settings.interval * random.uniform(0.5, 1))
 
     async def _probe_until_ejected(self) -> None:
         failures = 0

@@ -134,7 +134,7 @@ class Lease:
         return Outlook(
             position=position,
             earlier_crashes=self._earlier_crashes(),
-            has_taker=any(needs.met_by(replica) for replica in fleet.replicas),
+            has_taker=any(needs.met_by(replica) for replica in fleet.replicas) or fleet.is_idle,
             peers=frozenset(available) - {self.attempts[-1].replica},
             can_afford_retry=fleet.retry_budget.can_afford_one(fleet.settings.failover),
         )

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from tokenway.backends import EngineSpec, SetupError
 from tokenway.gateway.fleet.discovery import Discovery
+from tokenway.gateway.fleet.hosting import Hosting
 from tokenway.gateway.fleet.replica import Replica, short_hash
 from tokenway.gateway.fleet.reporting import Observer, log
 from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
@@ -22,11 +23,14 @@ from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
 class Members:
     """The replicas that one fleet has at each moment. It calls `changed` when one comes, goes, or goes up or down."""
 
-    def __init__(self, model: str, spec: EngineSpec, observer: Observer, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, model: str, spec: EngineSpec, observer: Observer, changed: Callable[[], None], hosting: Hosting
+    ) -> None:
         self.spec = spec
+        self.hosting = hosting
         self.configured: list[Replica] = []  # all that the config asks for
         self.accepting: list[Replica] = []  # those of them that take new work
-        self.new_replica = partial(Replica, model, observer=observer, changed=changed)
+        self.new_replica = partial(Replica, model, observer=observer, changed=changed, hosting=hosting)
         self._changed = changed
         self._items: dict[str, _Item] = {}
         self._retiring: dict[asyncio.Task[None], Replica] = {}
@@ -36,10 +40,12 @@ class Members:
         """Those that have been removed, and still have work."""
         return [replica for replica in self._retiring.values() if replica.running]
 
-    async def configure(self, replicas: Sequence[ReplicaSettings], fleet_settings: FleetSettings) -> None:
+    async def configure(
+        self, replicas: Sequence[ReplicaSettings], fleet_settings: FleetSettings, replaces: frozenset[str] | None
+    ) -> None:
         """Starts the replicas that are new, and retires those that are gone. If it raises, nothing has changed.
 
-        The old replicas serve until the new ones have had their chance to connect.
+        The old replicas serve until the new ones have had their chance to connect. See `Fleet` for `replaces`.
         """
         named = name_all(replicas)
         kept = {
@@ -50,9 +56,13 @@ class Members:
         added = {
             name: _Item(self, name, settings, fleet_settings) for name, settings in named.items() if name not in kept
         }
+        if outgoing := [item for name, item in self._items.items() if name not in kept]:
+            replaces = engine_keys(replica for item in outgoing for replica in item.replicas.values()).union(
+                replaces or ()
+            )
         try:
             for item in added.values():
-                await item.start()
+                await item.start(replaces)
             await _first_connections(added.values(), fleet_settings.timeouts.connect)
         except BaseException:
             for item in added.values():
@@ -110,21 +120,30 @@ class _Item:
         spec = self._members.spec
         old = self._settings
         same_kind = (settings.backend, settings.discover) == (old.backend, old.discover)
-        return same_kind and spec_for(spec, settings, fleet_settings) == spec_for(spec, old, self._fleet_settings)
+        has_new_label = not settings.url and settings.checkpoint != old.checkpoint  # so it is to load its weights anew
+        if has_new_label or not same_kind:
+            return False
+        return spec_for(spec, settings, fleet_settings) == spec_for(spec, old, self._fleet_settings)
 
-    async def start(self) -> None:
+    async def start(self, replaces: frozenset[str] | None) -> None:
         if self._settings.discover:
             # A throwaway replica has bad options refused now, and not when the first address turns up.
             throwaway = self._build(self._name, None)
             await throwaway.close()
             host = urlsplit(self._settings.url or "").hostname or ""
-            self._discovery = Discovery(throwaway.label, host, self._fleet_settings.discovery, self._found)
+            self._discovery = Discovery(
+                throwaway.label,
+                host,
+                self._fleet_settings.discovery,
+                self._found,
+                may_be_empty=self._members.hosting.scale_from_zero,
+            )
             self._following = asyncio.create_task(self._discovery.follow())
             return
         replica = self.replicas[None] = self._build(self._name, None)
         # Weights that cannot be loaded reject the config, while a remote engine may come later.
-        if replica.backend.in_process:
-            await replica.health.connect()
+        if replica.loader:
+            await replica.loader.start(replaces)
         replica.start()
 
     async def first_connections(self) -> None:
@@ -165,9 +184,16 @@ class _Item:
 
     def _build(self, name: str, address: str | None) -> Replica:
         spec = replace(spec_for(self._members.spec, self._settings, self._fleet_settings), address=address)
+        if not spec.url:
+            spec = replace(spec, memory=self._members.hosting.memory_terms())
         replica = self._members.new_replica(name, spec, self._settings, self._fleet_settings)
         log.debug("%s is at %s", replica.label, address or spec.url or spec.model)
         return replica
+
+
+def engine_keys(replicas: Iterable[Replica]) -> frozenset[str]:
+    """What the residency calls those of them that run on this machine."""
+    return frozenset(replica.loader.key for replica in replicas if replica.loader)
 
 
 def spec_for(spec: EngineSpec, settings: ReplicaSettings, fleet_settings: FleetSettings) -> EngineSpec:

@@ -4,13 +4,17 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from hashlib import blake2b
+
+from msgspec.structs import replace
 
 from tokenway.backends import Capabilities, EngineSpec
 from tokenway.backends.registry import create_backend
+from tokenway.backends.supervision import Launcher
 from tokenway.gateway.fleet.health import Health
-from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus, State, log
+from tokenway.gateway.fleet.hosting import Hosting
+from tokenway.gateway.fleet.loader import Loader, Stage, close_backend
+from tokenway.gateway.fleet.reporting import Observer, ReplicaEvents, ReplicaStatus, State, log
 from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
 from tokenway.gateway.fleet.watchdog import Watchdog
 
@@ -28,7 +32,7 @@ def short_hash(text: str) -> str:
 
 
 class Replica:
-    """One running engine of a model. `changed` is called whenever it goes up or down."""
+    """One engine of a model. `changed` is called whenever it goes up or down."""
 
     def __init__(
         self,
@@ -39,17 +43,24 @@ class Replica:
         fleet_settings: FleetSettings,
         observer: Observer,
         changed: Callable[[], None],
+        hosting: Hosting,
     ) -> None:
+        events = ReplicaEvents(model, name, observer, changed)
+        key = _engine_key(events.label, spec, settings, hosting)
+        if supervisor := hosting.machine.supervisor:
+            spec = replace(spec, launcher=Launcher(supervisor=supervisor, key=key, label=events.label))
         self.name = name
-        self.label = f"replica {name} of {model}"
+        self.label = events.label
         self.routing_seed = stable_hash(name)
         self.backend = create_backend(settings.backend, spec)
         self.settings = settings
         self.running = 0  # how many of its slots are held
         self.running_by_account: Counter[str] = Counter()
         self.watchdog = Watchdog(fleet_settings.timeouts)
-        ejected = partial(observer.ejected, model, name)
-        self.health = Health(self.label, self.backend, self.watchdog, fleet_settings.health, changed, ejected, spec)
+        self.health = Health(self.backend, spec, self.watchdog, fleet_settings.health, hosting, events)
+        self.loader: Loader | None = None  # for an engine that runs on this machine
+        if (self.backend.in_process or hosting.on_demand) and not settings.discover:
+            self.loader = Loader(key, self.backend, self.health, hosting, events, self._finish_work)
         self.draining = False  # by its settings, or because it has been removed
         self._drain_changed_at = 0.0
         self._maintaining: asyncio.Task[None] | None = None
@@ -79,11 +90,22 @@ class Replica:
         return f"source-{short_hash(self.settings.source)}" if self.settings.source else ""
 
     @property
+    def is_idle(self) -> bool:
+        """Whether it has no engine running, and would have one for a request that waits."""
+        if self.loader:
+            return self.loader.stage is not Stage.LOADED and not self.loader.recent_failure
+        return self.health.is_absent
+
+    @property
     def state(self) -> State:
         if self.draining:
             return "draining" if self.running else "drained"
         if self.health.up:
             return "up"
+        if self.health.is_restarting or (self.loader and self.loader.stage is Stage.LOADING):
+            return "loading"
+        if self.is_idle:
+            return "idle"
         return "down" if self.health.has_tried.is_set() else "connecting"
 
     def apply(self, settings: ReplicaSettings, fleet_settings: FleetSettings) -> None:
@@ -118,6 +140,7 @@ class Replica:
             state=self.state,
             since=int(since),
             healthy=self.health.up,
+            idle=self.is_idle,
             running=self.running,
             capacity=self.capacity,
             tier=self.settings.tier,
@@ -129,19 +152,29 @@ class Replica:
     def start(self) -> None:
         if self.settings.drain:
             self.drain()
-        self._maintaining = asyncio.create_task(self.health.maintain())
+        if not self.loader:
+            self._maintaining = asyncio.create_task(self.health.maintain())
 
     async def close(self) -> None:
         """Lets the running streams finish, then frees the engine. Cancel this to skip the wait."""
         try:
-            while self.running:
-                await asyncio.sleep(0.05)
+            await self._finish_work()
         finally:
             if self._maintaining:
                 self._maintaining.cancel()
                 await asyncio.wait([self._maintaining])
-            try:
-                await self.backend.close()
-            except Exception as error:
-                log.warning("%s did not close cleanly: %s", self.label, type(error).__name__)
-                log.debug("%s did not close cleanly", self.label, exc_info=error)
+            if self.loader:
+                await self.loader.close()
+            else:
+                await close_backend(self.backend, self.label)
+
+    async def _finish_work(self) -> None:
+        while self.running:
+            await asyncio.sleep(0.05)
+
+
+def _engine_key(label: str, spec: EngineSpec, settings: ReplicaSettings, hosting: Hosting) -> str:
+    """Names an engine by all that decides what it loads, so that workers who ask for the same one share it."""
+    facts = (label, hosting.version, hosting.on_demand, settings.backend, settings.checkpoint)
+    of_spec = (spec.model, spec.task, spec.processed_logprobs, sorted(spec.options.items()))
+    return blake2b(ascii((facts, of_spec)).encode(), digest_size=16).hexdigest()

@@ -1,6 +1,8 @@
 """What a fleet tells of its replicas, and of what is worth counting."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
@@ -8,7 +10,8 @@ from msgspec import Struct
 # An engine's own error text may have addresses or prompts, so it is logged at debug level only.
 log = logging.getLogger("tokenway.fleet")
 
-State = Literal["connecting", "up", "down", "draining", "drained"]
+State = Literal["connecting", "loading", "up", "idle", "down", "draining", "drained"]
+UnloadReason = Literal["idle", "room"]
 
 
 class LastFailure(Struct, frozen=True):
@@ -24,6 +27,7 @@ class ReplicaStatus(Struct, frozen=True, kw_only=True):
     state: State
     since: int  # Unix seconds
     healthy: bool
+    idle: bool = False  # it has no engine running, and nothing is wrong with that
     running: int
     capacity: int
     tier: int
@@ -46,3 +50,24 @@ class Observer:
 
     def ejected(self, model: str, replica: str) -> None:
         """`replica` was healthy and now gets no requests."""
+
+    def loaded(self, model: str, seconds: float) -> None:
+        """One of the model's engines has been loaded on this machine."""
+
+    def failed_to_load(self, model: str) -> None:
+        """One has failed to load."""
+
+    def unloaded(self, model: str, reason: UnloadReason) -> None:
+        """One has been unloaded."""
+
+
+class ReplicaEvents:
+    """What one replica has to tell, each as a function that reaches the observer or the fleet."""
+
+    def __init__(self, model: str, name: str, observer: Observer, changed: Callable[[], None]) -> None:
+        self.label = f"replica {name} of {model}"  # for the log
+        self.changed = changed  # it has gone up or down
+        self.ejected = partial(observer.ejected, model, name)
+        self.loaded = partial(observer.loaded, model)
+        self.failed_to_load = partial(observer.failed_to_load, model)
+        self.unloaded = partial(observer.unloaded, model)

@@ -96,6 +96,10 @@ class Watchdog:
         self._longest_prefill = 0.0  # seconds that the longest prompt in that time may take to read
 
     @property
+    def has_streams(self) -> bool:
+        return bool(self._watches)
+
+    @property
     def silent(self) -> bool:
         """Whether streams are waiting, and none has had a step of late."""
         return bool(self._watches) and self._idle > 0

@@ -57,7 +57,7 @@ class Runtime:
 
         Cancel the result to stop the engine.
         """
-        relaying = self._submit(_relay(stream, deliver))
+        relaying = self._submit(self._relay(stream, deliver))
         relaying.add_done_callback(lambda _: deliver(None))
         return relaying
 
@@ -108,9 +108,14 @@ class Runtime:
         caller.request_bytes = len(raw)
         adjustments = Adjustments()
         body = decode(raw, body_type, adjustments)
-        prepared = await operation(body, context_for(body, model, caller, adjustments))
-        reply = prepared.stream or await prepared.reply()
+        async with self._catalog.awake(model.name) as model:
+            prepared = await operation(body, context_for(body, model, caller, adjustments))
+            reply = prepared.stream or await prepared.reply()
         return reply, summarize(adjustments.made, prepared.field_names)
+
+    async def _relay(self, stream: Stream, deliver: Callable[[Any], object]) -> None:
+        async with self._catalog.awake(stream.generation.model.name):
+            await _relay(stream, deliver)
 
     def _run(self) -> None:
         try:

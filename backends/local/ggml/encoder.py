@@ -12,8 +12,8 @@ from tokenway.backends.local.encoder import MAX_BATCH_INPUTS, Encoder, Input, Ro
 from tokenway.backends.local.ggml.context import LlamaContext
 from tokenway.backends.local.ggml.loading import Weights, is_causal, model_setting, open_weights, uses_gpu
 from tokenway.backends.local.ggml.messages import take_cause
-from tokenway.backends.local.machine import default_threads
 from tokenway.backends.local.options import LlamaCppOptions
+from tokenway.backends.machine import default_threads
 
 log = logging.getLogger(__name__)
 

@@ -10,18 +10,21 @@ from typing import TYPE_CHECKING
 import llama_cpp
 from tqdm import tqdm
 
+from tokenway.backends.causes import Cause
 from tokenway.backends.interface import EngineSpec, SetupError
 from tokenway.backends.local.drafts import MAX_DRAFT_ROWS
 from tokenway.backends.local.ggml.context import LlamaModel
+from tokenway.backends.local.ggml.footprint import PARKED_SHARE, usual_cache_tokens
 from tokenway.backends.local.ggml.load_errors import explain
 from tokenway.backends.local.ggml.lora import apply_adapter
 from tokenway.backends.local.ggml.messages import take_cause
 from tokenway.backends.local.ggml.projector_files import find_projector
-from tokenway.backends.local.machine import default_threads, memory_bytes
 from tokenway.backends.local.model import Limits, Model, fit_limits
 from tokenway.backends.local.options import AS_EMBEDDINGS, LlamaCppOptions
+from tokenway.backends.local.sizing import CACHE_SHARE_ON_CPU, MIN_CACHE_TOKENS
 from tokenway.backends.local.step_costs import measure_step_costs
 from tokenway.backends.local.vocabulary import check_vocabulary
+from tokenway.backends.machine import default_threads, memory_bytes
 
 if TYPE_CHECKING:
     from tokenway.backends.local.ggml.vision import Projector
@@ -30,8 +33,6 @@ log = logging.getLogger(__name__)
 
 Weights = llama_cpp.llama_model_p
 
-# llama.cpp takes the whole cache at once, so by default it stays modest however long the model's context is.
-MIN_CACHE_TOKENS, USUAL_CACHE_TOKENS, MAX_CACHE_TOKENS = 2048, 16384, 32768
 MAX_PARKING_BYTES = 1 << 30
 MAX_SEQUENCES = 256  # llama.cpp's own limit
 
@@ -48,6 +49,8 @@ def load_model(spec: EngineSpec, options: LlamaCppOptions) -> Model:
             resources.callback(projector.close)
         unsplit_tokens = projector.unsplit_tokens if projector else 0
         parking_bytes = parking_room(weights, limits, options)
+        if spec.memory and spec.memory.is_binding:
+            parking_bytes = min(parking_bytes, int(PARKED_SHARE * limits.cache_tokens * bytes_per_token(weights)))
         context = open_context(
             weights, limits, options.threads or default_threads(), unsplit_tokens, parks=bool(parking_bytes)
         )
@@ -141,9 +144,8 @@ def own_tokens(tokens: llama_cpp.llama_vocab_p) -> dict[int, str]:
 
 def choose_limits(weights: Weights, options: LlamaCppOptions) -> Limits:
     model_context = llama_cpp.llama_model_n_ctx_train(weights)
-    spare_bytes = (memory_bytes() - llama_cpp.llama_model_size(weights)) // 4
-    wanted = min(max(model_context, USUAL_CACHE_TOKENS), MAX_CACHE_TOKENS)
-    affordable = max(MIN_CACHE_TOKENS, min(wanted, spare_bytes // bytes_per_token(weights)))
+    spare_bytes = int(CACHE_SHARE_ON_CPU * (memory_bytes() - llama_cpp.llama_model_size(weights)))
+    affordable = max(MIN_CACHE_TOKENS, min(usual_cache_tokens(model_context), spare_bytes // bytes_per_token(weights)))
     recurrent = llama_cpp.llama_model_is_recurrent(weights) or llama_cpp.llama_model_is_hybrid(weights)
     # Slots are not free: attention steps over the cells of every other sequence, and a recurrent slot holds a state.
     gpu = uses_gpu(options)
@@ -191,5 +193,6 @@ def open_context(
     params.kv_unified = params.swa_full = True
     context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(weights, params)
     if not context:
-        raise SetupError(f"no room for a cache of {limits.cache_tokens} tokens: lower cache_tokens ({take_cause()})")
+        remedy = f"no room for a cache of {limits.cache_tokens} tokens: lower cache_tokens ({take_cause()})"
+        raise SetupError(remedy, cause=Cause.OUT_OF_MEMORY)
     return context

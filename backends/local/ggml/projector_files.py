@@ -10,21 +10,30 @@ _NOT_THE_NAME = re.compile(r"mmproj|\d{5}-of-\d{5}|(?<![a-z\d])(?:ud|(?:i?q|tq|b
 
 
 def find_projector(model: Path) -> Path | None:
-    """One that is named for the model, or one that is named for none in a folder that holds no other model."""
-    files = sorted(model.parent.glob("*.gguf"))
-    projectors = [file for file in files if "mmproj" in file.name.lower()]
-    alone = all(_model_name(file) == _model_name(model) for file in files if file not in projectors)
-    fitting = [file for file in projectors if _model_name(file) == _model_name(model)]
-    if alone and not fitting:
-        fitting = [file for file in projectors if _model_name(file) in ("", "model")]
+    """The only one that fits the model, if there is just one."""
+    fitting = fitting_projectors(model)
     if len(fitting) == 1:
         return fitting[0]
-    if projectors:
+    if projectors := _projectors_beside(model):
         names = ", ".join(file.name for file in fitting or projectors)
         log.warning(
             "%s will take text only: if its projector is among %s, name it with the option mmproj", model, names
         )
     return None
+
+
+def fitting_projectors(model: Path) -> list[Path]:
+    """Those that are named for the model, or else those that are named for none in a folder with no other model."""
+    projectors = _projectors_beside(model)
+    name = _model_name(model)
+    if named := [file for file in projectors if _model_name(file) == name]:
+        return named
+    is_alone = all(_model_name(file) == name for file in model.parent.glob("*.gguf") if file not in projectors)
+    return [file for file in projectors if is_alone and _model_name(file) in ("", "model")]
+
+
+def _projectors_beside(model: Path) -> list[Path]:
+    return [file for file in sorted(model.parent.glob("*.gguf")) if "mmproj" in file.name.lower()]
 
 
 def _model_name(file: Path) -> str:

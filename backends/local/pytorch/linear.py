@@ -10,8 +10,9 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from tokenway.backends.local.pytorch.footprint import SMALL_LAYER
+
 TYPICAL_ROWS = 8
-SMALL_LAYER = 1 << 20  # weights
 
 
 class PrepackedLinear(nn.Module):

@@ -22,12 +22,13 @@ from transformers import (
 )
 from transformers.utils.hub import cached_file
 
+from tokenway.backends.causes import Cause
 from tokenway.backends.interface import EngineSpec, SetupError
 from tokenway.backends.local.engine import describe
-from tokenway.backends.local.machine import default_threads
 from tokenway.backends.local.model import Model, Span, fit_limits
 from tokenway.backends.local.options import TransformersOptions
 from tokenway.backends.local.pytorch.attention import IMPLEMENTATION, set_text_attention
+from tokenway.backends.local.pytorch.footprint import CPU_CONCURRENCY, GPU_CONCURRENCY
 from tokenway.backends.local.pytorch.linear import can_prepack, prepack_linear_layers
 from tokenway.backends.local.pytorch.load_errors import explaining, why_it_cannot_generate
 from tokenway.backends.local.pytorch.lora import apply_adapter, base_and_adapter
@@ -36,14 +37,15 @@ from tokenway.backends.local.pytorch.placement import cache_bytes, check_spread,
 from tokenway.backends.local.pytorch.plain import PlainModel
 from tokenway.backends.local.pytorch.trial import TRIAL_LIMITS, ImageTrial, Trial
 from tokenway.backends.local.pytorch.vision import ProcessorVision, load_processor
+from tokenway.backends.local.sizing import MIN_CACHE_TOKENS
 from tokenway.backends.local.step_costs import measure_step_costs
 from tokenway.backends.local.vocabulary import check_vocabulary
+from tokenway.backends.machine import default_threads
 
 log = logging.getLogger(__name__)
 
 UNSTATED_CONTEXT = 8192  # for recurrent and ALiBi models, which have no limit of their own
 PLAIN_CACHE_TOKENS = 32768
-MIN_CACHE_TOKENS = 2048
 _LOADING = Lock()  # a load changes torch's default dtype, and sizes its cache by the memory that is free
 
 
@@ -88,9 +90,8 @@ def loading(source: str, options: TransformersOptions) -> Iterator[torch.device]
             yield device
     except torch.OutOfMemoryError:
         spread = "more GPUs" if options.device_map else "device_map=auto with several GPUs"
-        raise SetupError(
-            f"{source} does not fit on {device}: try dtype bfloat16, less cache_tokens, or {spread}"
-        ) from None
+        remedy = f"{source} does not fit on {device}: try dtype bfloat16, less cache_tokens, or {spread}"
+        raise SetupError(remedy, cause=Cause.OUT_OF_MEMORY) from None
 
 
 def load_network(source: str, device: torch.device, options: TransformersOptions, for_adapter: bool) -> PreTrainedModel:
@@ -174,7 +175,8 @@ def packed_model(network: PreTrainedModel, trial: Trial, options: TransformersOp
             network.modules() if config is network.config else [network, *network.get_decoder().modules()]
         )
     gpu, context = network.device.type != "cpu", model_context(config, options)
-    limits = fit_limits(options, context, affordable, 64 if gpu else 16, gpu=gpu, reuses_prefixes=True)
+    concurrency = GPU_CONCURRENCY if gpu else CPU_CONCURRENCY
+    limits = fit_limits(options, context, affordable, concurrency, gpu=gpu, reuses_prefixes=True)
     model = PackedModel(network, limits, trial.vocabulary_size)
     model.forward([Span(0, 0, [0], 1, np.zeros(1, np.int64))])  # allocates the cache now, not in the first request
     model.step_costs = measure_step_costs(model)

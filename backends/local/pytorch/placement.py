@@ -7,7 +7,8 @@ from transformers import PreTrainedModel
 
 from tokenway.backends.interface import SetupError
 from tokenway.backends.local.engine import describe
-from tokenway.backends.local.machine import memory_bytes
+from tokenway.backends.local.sizing import CACHE_SHARE_ON_CPU, CACHE_SHARE_ON_GPU
+from tokenway.backends.machine import memory_bytes
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def check_spread(network: PreTrainedModel, device: torch.device) -> None:
 
 
 def cache_bytes(network: PreTrainedModel, device: torch.device) -> int:
-    """What the KV cache may take of the memory that the weights leave. A step needs some of the rest."""
+    """What the KV cache may take of the memory that the weights leave."""
     if device.type == "cuda":
-        return int(0.6 * torch.cuda.mem_get_info(device)[0])
-    return (memory_bytes() - int(network.get_memory_footprint())) // 4  # type: ignore[no-untyped-call]
+        return int(CACHE_SHARE_ON_GPU * torch.cuda.mem_get_info(device)[0])
+    return int(CACHE_SHARE_ON_CPU * (memory_bytes() - network.get_memory_footprint()))  # type: ignore[no-untyped-call]

@@ -12,14 +12,9 @@ from tokenway.backends.remote.keywords import objections
 from tokenway.backends.remote.vllm import checks, schemas, wire
 from tokenway.backends.remote.vllm.features import Features
 from tokenway.backends.remote.vllm.generation import stream_and_score
-from tokenway.backends.remote.vllm.process import VllmProcess
 from tokenway.backends.remote.vllm.streaming import stream
 
 log = logging.getLogger(__name__)
-
-
-def create(spec: EngineSpec) -> RemoteEngine:
-    return SupervisedVllm(spec) if spec.url is None else Vllm(spec)
 
 
 class Vllm(RemoteEngine):
@@ -108,21 +103,3 @@ class Vllm(RemoteEngine):
             "from other engines': check its --tokenizer and --chat-template",
             self.spec.model,
         )
-
-
-class SupervisedVllm(Vllm):
-    """A vLLM that runs as the gateway's child. Connecting starts it, and closing stops it."""
-
-    in_process = True
-
-    def __init__(self, spec: EngineSpec) -> None:
-        self._process = VllmProcess(spec, self.check_health)  # not `probe`: one that sleeps is not restarted
-        super().__init__(self._process.spec)
-
-    async def connect(self) -> Capabilities:
-        await self._process.start()
-        return await super().connect()
-
-    async def close(self) -> None:
-        await super().close()
-        await self._process.stop()

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from tokenway.backends import EngineError
 from tokenway.gateway.access import Caller
@@ -56,7 +56,10 @@ class LocalTarget:
         id_header = {"x-request-id": request_id}
         body = await decode_body(raw, route.body, caller, adjustments)
         model = self._catalog.find(body.model or None)
-        with model.fleet.in_use():
+        async with AsyncExitStack() as holds:
+            if model.task == route.task:
+                model = await holds.enter_async_context(self._catalog.awake(model.name))
+            holds.enter_context(model.fleet.in_use())
             context = context_for(body, model, caller, adjustments, engine_headers=id_header, replies_in_json=True)
             prepared = await route.prepare(body, context, ResponseStore(None, caller))
             reply = await prepared.reply()

@@ -13,7 +13,8 @@ _UNITS = {"d": 86_400, "h": 3600, "min": 60}
 
 
 def describe(status: StatusReply) -> str:
-    models = (_model(model, status.now) for model in status.models)
+    models = [list(_model(model, status.now)) for model in status.models]
+    models += [[f"{name}: could not be opened, and the log has the cause"] for name in status.unopened_models]
     keys = _table(_KEY_COLUMNS, [astuple(use) for use in status.keys])
     return "\n\n".join("\n".join(map(printable, lines)) for lines in (_process(status), *models, keys))
 
@@ -33,7 +34,7 @@ def _process(status: StatusReply) -> Iterator[str]:
 
 
 def _model(model: ModelStatus, now: int) -> Iterator[str]:
-    state = "removed" if model.removed else "ready" if model.ready else "not ready"
+    state = "removed" if model.removed else "idle" if model.idle else "ready" if model.ready else "not ready"
     yield f"{model.name}: {state}, {model.running} running, {model.queued} of {model.queue_size} queued"
     if format := model.format:
         yield f"  tool calls: {format.tool_calls or 'none known'}; reasoning: {format.reasoning or 'none known'}"

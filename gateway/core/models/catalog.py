@@ -3,24 +3,30 @@
 import asyncio
 import logging
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from tokenway.gateway.core.models.model import ServedModel
+from tokenway.gateway.core.models.setbacks import Setback
 from tokenway.gateway.core.models.settings import ModelSettings
 from tokenway.gateway.errors import ConfigError, InvalidRequestError, NotFoundError
-from tokenway.gateway.fleet import Fleet, Observer
+from tokenway.gateway.fleet import Fleet, FleetClosedError, Observer, cannot_be_loaded
+from tokenway.gateway.fleet.hosting import FilesChangedError, Machine
 
 log = logging.getLogger("tokenway.models")
 Allowed = Collection[str] | None  # names or aliases of the models that a caller may use; None is all
+_MENDING_SECONDS = 1.0
 
 
 class Catalog:
     """The models that are being served. They follow the config, but loading takes time, so they may lag behind it."""
 
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, observer: Observer, machine: Machine | None = None) -> None:
         self.created = int(time.time())
         self.models: dict[str, ServedModel] = {}  # by each one's own name
         self._observer = observer
+        self._machine = machine or Machine()
+        self._setbacks: dict[str, Setback] = {}  # of models that failed at start-up, or on files that have changed
         self._wanted: dict[str, ModelSettings] = {}  # as the config has them
         self._own_names: dict[str, str] = {}  # from any name or alias to a model's own name
         self._opening: dict[str, asyncio.Task[None]] = {}
@@ -28,7 +34,12 @@ class Catalog:
 
     @property
     def ready(self) -> bool:
-        return any(model.fleet.ready for model in self.models.values())
+        return any(model.fleet.is_available for model in self.models.values())
+
+    @property
+    def unopened(self) -> list[str]:
+        """The names of the models that could not be opened at start-up, and have not been since."""
+        return [name for name in self._setbacks if name not in self.models]
 
     @property
     def removed_fleets(self) -> list[Fleet]:
@@ -45,8 +56,12 @@ class Catalog:
         own_name = self._own_names.get(name or "")
         if own_name and self._is_allowed(allowed, own_name):
             return self.models[own_name]
+        for unopened in self.unopened:
+            names = self._wanted[unopened].names
+            if name in names and (allowed is None or not set(names).isdisjoint(allowed)):
+                raise self._setbacks[unopened].refusal()
         visible = self.visible(allowed)
-        if name is None and len(set(visible.values())) == 1:
+        if name is None and len(set(visible.values())) == 1 and not self.unopened:
             return next(iter(visible.values()))
         remedy = f"Choose from: {', '.join(visible) or 'none, for this key'}"
         if name is None:
@@ -54,14 +69,37 @@ class Catalog:
         message = f"model: there is no model named {name!r:.200}. {remedy}"
         raise NotFoundError(message, param="model", code="model_not_found")
 
-    async def open(self, models: Sequence[ModelSettings]) -> None:
-        """Loads the models at start-up. It returns once any model is ready, or all have tried to connect.
+    @asynccontextmanager
+    async def awake(self, name: str | None, allowed: Allowed = None, account: str = "") -> AsyncIterator[ServedModel]:
+        """As `find`, for a block in which the model has an engine. It may have to wait for one. Raises ApiError."""
+        async with AsyncExitStack() as holds:
+            while True:
+                model = self.find(name, allowed)
+                try:
+                    await model.fleet.gate.enter(account, holds)
+                    break
+                except FleetClosedError:
+                    if self.models.get(model.name) is model:  # the whole catalog is closing
+                        raise cannot_be_loaded() from None
+                except FilesChangedError:
+                    await self._wait_for_new_version(model)
+            yield model
 
-        Raises ConfigError if a model cannot be loaded, or if the engines of every model are set up wrongly.
+    async def open(self, models: Sequence[ModelSettings], *, some_may_fail: bool = False) -> None:
+        """Opens the models at start-up. It returns once any model is ready, or all have tried to connect.
+
+        Raises ConfigError if the engines of every model are set up wrongly, or if a model cannot be opened. Where
+        `some_may_fail`, it takes all of them for that, and `keep_mending` tries the failed ones again.
         """
         self._wanted = {settings.name: settings for settings in models}
         for settings in models:
-            await self._open(settings)
+            try:
+                await self._open(settings)
+            except ConfigError as error:
+                is_last_hope = settings is models[-1] and not self.models
+                if is_last_hope or not some_may_fail:
+                    raise
+                self._note_setback(settings.name, error)
         fleets = [model.fleet for model in self.models.values()]
         # A fresh engine can take long over its first request. Until one is up, the gateway could only refuse requests.
         while not self.ready and any(fleet.connecting for fleet in fleets):
@@ -80,23 +118,32 @@ class Catalog:
         for name, task in self._opening.items():
             if wanted_before.get(name) != self._wanted.get(name):
                 task.cancel()  # it is loading settings that are out of date
+        self._setbacks = {name: setback for name, setback in self._setbacks.items() if name in self._wanted}
         tasks = {
             name: asyncio.create_task(self._open(settings, after=self._opening.get(name)))
             for name, settings in self._wanted.items()
         }
-        self._opening = tasks
+        self._opening = dict(tasks)
 
         # An added model may be a removed one's replacement. So the removed models serve until every wanted one is open,
         # and if one fails to load, until a later reload succeeds.
         if adding := [task for name, task in tasks.items() if name not in self.models]:
             await asyncio.wait(adding)
-        all_wanted_are_open = self._wanted.keys() <= self.models.keys()
+        all_wanted_are_open = self._wanted.keys() <= {*self.models, *self.unopened}
         if all_wanted_are_open:
             for name in self.models.keys() - self._wanted.keys():
                 self._retire(self.models.pop(name).fleet)
             self._index_names()
         await asyncio.wait(tasks.values())
         return {name: error for name, task in tasks.items() if (error := task.exception())}
+
+    async def keep_mending(self) -> None:
+        """Opens again, for ever, the models that failed at start-up and those whose engines found changed files."""
+        while True:
+            await asyncio.sleep(_MENDING_SECONDS)
+            outdated = [name for name, model in self.models.items() if model.fleet.has_outdated_files]
+            for name in (*self.unopened, *outdated):
+                self._mend(name)
 
     async def close(self) -> None:
         """Lets running requests finish, then frees the engines. Cancel this to skip the wait."""
@@ -112,10 +159,10 @@ class Catalog:
         if after:
             await asyncio.gather(after, return_exceptions=True)
         old = self.models.get(settings.name)
-        model = await asyncio.to_thread(ServedModel, settings, self._observer, old)
+        model = await asyncio.to_thread(ServedModel, settings, self._observer, old, self._machine)
         has_new_fleet = old is None or model.fleet is not old.fleet
         try:
-            await model.start()
+            await model.start(self._engines_replaced_by(model))
         except BaseException:
             if has_new_fleet:
                 self._retire(model.fleet)
@@ -126,9 +173,53 @@ class Catalog:
             for level, remark in remarks:
                 log.log(level, "%s: %s", model.name, remark)
         self.models[model.name] = model
+        self._setbacks.pop(model.name, None)
         self._index_names()
         if old and has_new_fleet:
             self._retire(old.fleet)
+
+    def _engines_replaced_by(self, model: ServedModel) -> frozenset[str] | None:
+        """Those of its old version or, for an added model, of all the removed ones. It is None if it replaces none."""
+        if old := self.models.get(model.name):
+            return None if old.fleet is model.fleet else old.fleet.engine_keys
+        removed = [self.models[name].fleet for name in self.models.keys() - self._wanted.keys()]
+        return frozenset(key for fleet in removed for key in fleet.engine_keys) if removed else None
+
+    async def _wait_for_new_version(self, model: ServedModel) -> None:
+        """Returns once the model has been opened again from its changed files. Raises ApiError if it cannot be."""
+        if opening := self._mend(model.name):
+            await asyncio.wait([opening])
+        if self.models.get(model.name) is model:
+            setback = self._setbacks.get(model.name)
+            raise setback.refusal() if setback else cannot_be_loaded()
+
+    def _mend(self, name: str) -> asyncio.Task[None] | None:
+        """Gives the task that is opening a model, and starts one unless the last has failed too lately."""
+        opening = self._opening.get(name)
+        if opening and not opening.done():
+            return opening
+        setback = self._setbacks.get(name)
+        if name not in self._wanted or (setback and not setback.is_due):
+            return None
+        settings = self.models[name].settings if name in self.models else self._wanted[name]
+
+        async def try_to_open() -> None:
+            try:
+                await self._open(settings)
+            except Exception as error:
+                self._note_setback(name, error)
+            else:
+                log.info("%s has been opened anew", name)
+
+        self._opening[name] = asyncio.create_task(try_to_open())
+        return self._opening[name]
+
+    def _note_setback(self, name: str, error: Exception) -> None:
+        before = self._setbacks.get(name)
+        if name in self._wanted:
+            self._setbacks[name] = Setback(error, before)
+        if before is None or before.message != str(error):
+            log.error("the model %s cannot be served, and will be tried again: %s", name, error)
 
     def _retire(self, fleet: Fleet) -> None:
         """Closes a fleet in the background, once its requests have finished."""

@@ -13,8 +13,10 @@ from tokenway.backends import EngineSpec, SetupError, Task
 from tokenway.gateway.core.models.answer_memory import AnswerMemory
 from tokenway.gateway.core.models.fingerprint import fingerprint
 from tokenway.gateway.core.models.settings import Defaults, ModelSettings
+from tokenway.gateway.core.models.stamp import Stamp
 from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.fleet import Fleet, Observer, ReplicaSettings
+from tokenway.gateway.fleet.hosting import Hosting, Machine, NoRoomError
 from tokenway.gateway.text.formats.model_format import ModelFormat
 from tokenway.gateway.text.formats.pair_template import PairTemplate
 from tokenway.gateway.text.formats.template import ChatTemplate
@@ -35,16 +37,23 @@ class ServedModel:
     purpose: Purpose
     fleet: Fleet
     answers: AnswerMemory
+    stamp: Stamp
     _replicas: Sequence[ReplicaSettings]
 
-    def __init__(self, settings: ModelSettings, observer: Observer, previous: "ServedModel | None" = None) -> None:
+    def __init__(
+        self,
+        settings: ModelSettings,
+        observer: Observer,
+        previous: "ServedModel | None" = None,
+        machine: Machine | None = None,
+    ) -> None:
         """It takes over the tokenizer and the engines of a `previous` version, if that has the same files."""
         self.name = settings.name
         self.settings = settings
-        if previous and _has_same_files(previous.settings, settings):
+        if previous and _has_same_files(previous.settings, settings) and not previous.stamp.has_changed():
             self._take_over(previous)
         else:
-            self._load(observer)
+            self._load(observer, machine or Machine())
         self.tokenizer = self.files.tokenizer
         templates = self.files.templates(settings.template)
         self.format = ModelFormat(
@@ -78,12 +87,22 @@ class ServedModel:
             return 0
         return max((capabilities.max_images for capabilities in self.fleet.capabilities), default=0)
 
-    async def start(self) -> None:
-        """Starts its replicas, or brings those that it has taken over up to date. Raises ConfigError."""
+    @property
+    def may_see(self) -> bool:
+        """Whether it takes images. Until an engine has been loaded or reached, only the template can tell."""
+        is_unknown = self.fleet.is_idle and not self.fleet.capabilities
+        return bool(self.format.image if is_unknown else self.max_images)
+
+    async def start(self, replaces: frozenset[str] | None = None) -> None:
+        """Starts its replicas, or brings those that it has taken over up to date. Raises ConfigError.
+
+        See `Fleet.configure` for `replaces`.
+        """
+        self.fleet.hosting.unload_after = self.settings.unload_after
         try:
-            await self.fleet.configure(self._replicas, self.settings.fleet)
+            await self.fleet.configure(self._replicas, self.settings.fleet, replaces)
         except SetupError as error:
-            raise ConfigError(f"{self.name}: {error}") from None
+            raise ConfigError(f"{self.name}: {error}") from (error if isinstance(error, NoRoomError) else None)
 
     def remarks(self) -> Iterator[tuple[int, str]]:
         """Yields what the operator should know of it, each with a log level."""
@@ -99,7 +118,7 @@ class ServedModel:
             stated = ", ".join(f"{name} {value:g}" for name, value in self.files.sampling_defaults.items())
             yield logging.INFO, f"its files suggest {stated}. `--defaults model`, or `defaults: model`, applies that"
 
-    def _load(self, observer: Observer) -> None:
+    def _load(self, observer: Observer, machine: Machine) -> None:
         settings = self.settings
         source = settings.source or settings.name
         self.files = ModelFiles(settings.tokenizer or source)
@@ -113,12 +132,21 @@ class ServedModel:
             rerank=self.task == "rerank" and self.purpose.verdict is None,  # one that gives a verdict generates it
             processed_logprobs=settings.logprobs_mode == "processed_logprobs",
         )
-        self.fleet = Fleet(self.name, spec, observer)
+        self.stamp = Stamp(_loaded_here(spec.model, self._replicas))
+        hosting = Hosting(
+            machine=machine,
+            unload_after=settings.unload_after,
+            scale_from_zero=settings.scale_from_zero,
+            version=f"{settings.tokenizer} {self.stamp.text}",
+            files_have_changed=self.stamp.has_changed,
+        )
+        self.fleet = Fleet(self.name, spec, observer, hosting)
 
     def _take_over(self, previous: "ServedModel") -> None:
         self.files = previous.files
         self.answers = previous.answers
         self.purpose = previous.purpose
+        self.stamp = previous.stamp
         self.fleet = previous.fleet
         has_same_replicas = previous.settings.replicas == self.settings.replicas
         self._replicas = previous._replicas if has_same_replicas else _replicas_of(self.settings)
@@ -173,9 +201,14 @@ def embedded_backend(source: str) -> str:
     return "llama-cpp" if names_gguf(source) else "transformers"
 
 
-def _replicas_of(settings: ModelSettings) -> list[ReplicaSettings]:
+def _listed_replicas(settings: ModelSettings) -> Sequence[ReplicaSettings]:
     """The model's replicas: those in its settings, or else one embedded engine."""
-    replicas = settings.replicas or [ReplicaSettings(backend=embedded_backend(settings.source or settings.name))]
+    return settings.replicas or [ReplicaSettings(backend=embedded_backend(settings.source or settings.name))]
+
+
+def _replicas_of(settings: ModelSettings) -> list[ReplicaSettings]:
+    """Its replicas, with their sources as engines need them."""
+    replicas = _listed_replicas(settings)
     return [replace(each, source=_weights(each.source)) if each.source else each for each in replicas]
 
 
@@ -184,7 +217,19 @@ def _weights(source: str) -> str:
     return str(find_gguf(source) or source)
 
 
+def _loaded_here(source: str, replicas: Sequence[ReplicaSettings]) -> set[str]:
+    """What its engines on this machine read: weights, adapters and projectors."""
+    sources = set()
+    for replica in replicas:
+        if not replica.url:
+            sources.add(replica.source or source)
+            sources.update(str(replica.options[name]) for name in ("lora", "mmproj") if name in replica.options)
+    return sources
+
+
 def _has_same_files(old: ModelSettings, new: ModelSettings) -> bool:
     """Whether both name the same files, and ask the same of engines."""
-    of_engines = attrgetter("source", "tokenizer", "embeddings", "logprobs_mode")
-    return bool(of_engines(old) == of_engines(new))
+    of_engines = attrgetter("source", "tokenizer", "embeddings", "logprobs_mode", "scale_from_zero")
+    loads_alike = (old.unload_after is None) == (new.unload_after is None)
+    has_no_new_files = _loaded_here("", _listed_replicas(new)) <= _loaded_here("", _listed_replicas(old))
+    return of_engines(old) == of_engines(new) and loads_alike and has_no_new_files

@@ -13,6 +13,7 @@ from tokenway.gateway.text.formats.families import CALL_FORMATS, REASONING_FORMA
 from tokenway.gateway.text.formats.syntax import CallSyntax, ReasoningFormat
 
 Name = Annotated[str, Meta(min_length=1, max_length=1024)]
+_RUN_AS_CHILDREN = ("transformers", "llama-cpp", "vllm")
 
 
 class Defaults(SamplingChoices, frozen=True, kw_only=True):
@@ -42,12 +43,18 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     shared_cache: bool = False
     image_hosts: tuple[Name, ...] = ()
     defaults: Defaults | Literal["model"] = Defaults()
+    unload_after: Annotated[float, Meta(ge=0, le=2**31)] | None = None
+    scale_from_zero: bool = False
     replicas: tuple[ReplicaSettings, ...] = ()
     fleet: FleetSettings = FleetSettings()
 
     def __post_init__(self) -> None:
         _check_format_name("tool_format", self.tool_format, CALL_FORMATS)
         _check_format_name("reasoning_format", self.reasoning_format, REASONING_FORMATS)
+        if self.unload_after is not None and any(replica.url for replica in self.replicas):
+            raise ValueError("`unload_after` is for a model whose engines all run here: see `scale_from_zero`")
+        if self.scale_from_zero and not self.is_remote:
+            raise ValueError("`scale_from_zero` is for a model whose replicas all have a `url`: see `unload_after`")
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -57,6 +64,11 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     def is_remote(self) -> bool:
         """Whether all its engines run elsewhere."""
         return bool(self.replicas) and all(replica.url for replica in self.replicas)
+
+    @property
+    def local_plug_ins(self) -> list[str]:
+        """The backends of its replicas that may hold weights in the gateway's own process."""
+        return [each.backend for each in self.replicas if not each.url and each.backend not in _RUN_AS_CHILDREN]
 
     def with_endless_queue(self) -> "ModelSettings":
         """Lifts the bounds on its queue, for a process whose only client bounds itself and would only lose work."""

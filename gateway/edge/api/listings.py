@@ -69,5 +69,13 @@ async def delete_response(lookup: Lookup) -> DeletedResponse:
 
 
 def _card(catalog: Catalog, name: str, model: ServedModel) -> ModelCard:
-    modalities = ["text", "image"] if model.max_images else ["text"]
-    return ModelCard(name, catalog.created, model.name, model.fleet.context_length, modalities, model.fingerprint)
+    return ModelCard(
+        id=name,
+        created=catalog.created,
+        root=model.name,
+        task=model.task,
+        idle=model.fleet.is_idle,
+        max_model_len=model.fleet.context_length,
+        input_modalities=["text", "image"] if model.may_see else ["text"],
+        fingerprint=model.fingerprint,
+    )

@@ -66,8 +66,9 @@ class Reply:
         Nothing is sent yet. The first event or comment sends the head, with status 200 and the `late_headers`.
         """
         self._late_headers = late_headers
-        self._written_at = monotonic()
-        self._look_again_in(self._settings.keep_alive_interval)
+        if self._timer is None:  # else it has been waiting for its model
+            self._written_at = monotonic()
+            self._look_again_in(self._settings.keep_alive_interval)
 
     @property
     def takes_events(self) -> bool:

@@ -11,6 +11,7 @@ from starlette.types import Send
 
 from tokenway.gateway.access import Caller, LimitReachedError, Visit
 from tokenway.gateway.adjustments import Adjustments, summarize
+from tokenway.gateway.core import ServedModel
 from tokenway.gateway.dialects.shared.writer import encode
 from tokenway.gateway.edge.api.bodies import decode_body, encode_reply, in_pieces
 from tokenway.gateway.edge.api.listings import Lookup
@@ -135,9 +136,22 @@ class Responder:
         self._reply.watch_client()
         body = self._body = await decode_body(raw, route.body, caller, self._adjustments)
         self._record.note_user(getattr(body, "user", None))
-        model = self._gateway.catalog.find(body.model or None, visit.allowed_models)
+        catalog = self._gateway.catalog
+        model = catalog.find(body.model or None, visit.allowed_models)
         self._record.model = visit.model = model.name
+        if not (model.fleet.gate.is_needed and model.task == route.task):
+            return await self._operate(route, visit, model)
 
+        if route.early_failure and body.stream:
+            self._reply.headers |= rate_headers(visit.allowances)
+            self._reply.expect_stream(dict)
+        async with catalog.awake(body.model or None, visit.allowed_models, caller.account) as model:
+            self._record.model = visit.model = model.name
+            return await self._operate(route, visit, model)
+
+    async def _operate(self, route: PostRoute, visit: Visit, model: ServedModel) -> list[bytes]:
+        body = self._body
+        caller = visit.caller
         with model.fleet.in_use():
             context = context_for(
                 body, model, caller, self._adjustments, engine_headers=self._engine_headers, replies_in_json=True
@@ -207,9 +221,15 @@ class Responder:
         """The error as the end of a stream, if one has begun or this client reads such an error in no other way."""
         if self._reply.state is State.STREAMING and self._prepared and self._prepared.stream:
             return self._prepared.stream.writer.failure(error)
-        if isinstance(self._route, PostRoute) and self._route.error_stream and self._body:
+        route = self._route
+        if not (isinstance(route, PostRoute) and self._body):
+            return None
+        model = self._record.model or ""
+        if self._reply.state is State.STREAMING and route.early_failure:
+            return route.early_failure(self._body, model, error)
+        if route.error_stream:
             client = self._request.header("originator") + self._request.header("user-agent")
-            return self._route.error_stream(self._body, client, self._record.model or "", error)
+            return route.error_stream(self._body, client, model, error)
         return None
 
 

@@ -1,10 +1,12 @@
 """The API, as one table."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, ClassVar
 
 from msgspec import Struct
 
+from tokenway.backends import Task
 from tokenway.gateway import operations
 from tokenway.gateway.core import Context
 from tokenway.gateway.dialects.anthropic import (
@@ -25,9 +27,11 @@ from tokenway.gateway.dialects.responses import (
     InputTokensReply,
     ResponseReply,
     ResponsesBody,
+    failed_stream,
     overflow_stream,
 )
 from tokenway.gateway.dialects.shared.errors import openai_error
+from tokenway.gateway.dialects.shared.writer import sse
 from tokenway.gateway.dialects.tokens import DetokenizeBody, DetokenizeReply, TokenizeBody, TokenizeReply, TokenizerInfo
 from tokenway.gateway.edge.api import listings
 from tokenway.gateway.edge.api.status import show_status
@@ -38,6 +42,8 @@ from tokenway.gateway.storage import ResponseStore
 ErrorShape = Callable[[HttpError], object]
 # From a body, the client's name, the model's and an error: a stream that tells of it, or None for the usual reply.
 ErrorStream = Callable[[Any, str, str, HttpError], bytes | None]
+# From a body, the model's name and an error: the end of a stream that began before its request could be checked.
+EarlyFailure = Callable[[Any, str, HttpError], bytes]
 
 
 class ApiRoute(Struct, frozen=True):
@@ -76,6 +82,8 @@ class PostRoute(ApiRoute, frozen=True):
     error: ErrorShape = openai_error
     stores: bool = False  # the operation also takes the caller's stored responses
     error_stream: ErrorStream | None = None
+    task: Task | None = None  # what it asks of an engine, if anything
+    early_failure: EarlyFailure | None = None  # for a route that streams
     method: ClassVar = "POST"
 
     async def prepare(self, body: object, context: Context, responses: ResponseStore) -> operations.Prepared:
@@ -84,23 +92,38 @@ class PostRoute(ApiRoute, frozen=True):
         return await self.operation(body, context)
 
 
+_generating = partial(PostRoute, task="generate", early_failure=lambda _, __, error: sse(openai_error(error)))
+
 API: list[GetRoute | PostRoute] = [
-    PostRoute("/v1/chat/completions", ChatReply, ChatBody, operations.generate),
-    PostRoute("/v1/completions", CompletionReply, CompletionBody, operations.generate),
-    PostRoute(
-        "/v1/responses", ResponseReply, ResponsesBody, operations.respond, stores=True, error_stream=overflow_stream
+    _generating("/v1/chat/completions", ChatReply, ChatBody, operations.generate),
+    _generating("/v1/completions", CompletionReply, CompletionBody, operations.generate),
+    _generating(
+        "/v1/responses",
+        ResponseReply,
+        ResponsesBody,
+        operations.respond,
+        stores=True,
+        error_stream=overflow_stream,
+        early_failure=failed_stream,
     ),
     PostRoute(
         "/v1/responses/input_tokens", InputTokensReply, ResponsesBody, operations.count_input_tokens, stores=True
     ),
     GetRoute("/v1/responses/{response_id}", ResponseReply, listings.show_response, metered=True),
     DeleteRoute("/v1/responses/{response_id}", DeletedResponse, listings.delete_response, metered=True),
-    PostRoute("/v1/messages", MessageReply, MessagesBody, operations.generate, anthropic_error),
+    _generating(
+        "/v1/messages",
+        MessageReply,
+        MessagesBody,
+        operations.generate,
+        anthropic_error,
+        early_failure=lambda _, __, error: sse(anthropic_error(error), "error"),
+    ),
     PostRoute("/v1/messages/count_tokens", TokenCountReply, CountTokensBody, operations.count_tokens, anthropic_error),
-    PostRoute("/v1/likelihoods", LikelihoodsReply, LikelihoodsBody, operations.likelihoods),
-    PostRoute("/v1/embeddings", EmbeddingsReply, EmbeddingsBody, operations.embeddings),
-    PostRoute("/v1/rerank", RerankReply, RerankBody, operations.rerank),
-    PostRoute("/v2/rerank", RerankReply, RerankBody, operations.rerank),  # where Cohere's clients send it
+    PostRoute("/v1/likelihoods", LikelihoodsReply, LikelihoodsBody, operations.likelihoods, task="generate"),
+    PostRoute("/v1/embeddings", EmbeddingsReply, EmbeddingsBody, operations.embeddings, task="embed"),
+    PostRoute("/v1/rerank", RerankReply, RerankBody, operations.rerank, task="rerank"),
+    PostRoute("/v2/rerank", RerankReply, RerankBody, operations.rerank, task="rerank"),  # for Cohere's clients
     GetRoute("/v1/models", ModelList, listings.list_models),
     GetRoute("/v1/models/{model:path}", ModelCard, listings.show_model),
     PostRoute("/tokenize", TokenizeReply, TokenizeBody, operations.tokenize),

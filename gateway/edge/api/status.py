@@ -26,6 +26,7 @@ async def show_status(lookup: Lookup) -> StatusReply:
         process=_process(gateway),
         last_reload=gateway.last_reload,
         models=serving + removed,
+        unopened_models=gateway.catalog.unopened,
         keys=[gateway.access.use_of(key.name) for key in keys],
     )
 
@@ -49,7 +50,8 @@ def _model(fleet: Fleet, served: ServedModel | None) -> ModelStatus:
         task=served.task if served else fleet.task,
         format=_format(served) if served else None,
         abilities=_abilities(served) if served else None,
-        ready=fleet.ready and served is not None,
+        ready=fleet.is_available and served is not None,
+        idle=fleet.is_idle and served is not None,
         removed=served is None,
         running=sum(replica.running for replica in replicas),
         queued=fleet.queued,

@@ -39,6 +39,7 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     format: Format | None  # None without a chat template
     abilities: Abilities | None  # None until a replica has connected
     ready: bool
+    idle: bool = False  # it is ready, and its next request waits for an engine to load or come up
     removed: bool  # a reload removed or replaced it, and it is finishing its requests
     running: int
     queued: int
@@ -51,4 +52,5 @@ class StatusReply(Struct, frozen=True, kw_only=True):
     process: Process
     last_reload: Reload | None
     models: list[ModelStatus]
+    unopened_models: list[str] = []  # these failed at start-up, and are tried again
     keys: list[KeyUse]

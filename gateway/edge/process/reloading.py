@@ -94,6 +94,7 @@ class Reloader:
         if self._last_good:
             gateway = self._gateway
             models = [model.settings for model in gateway.catalog.models.values()]
+            models += [model for model in gateway.config.models if model.name in gateway.catalog.unopened]
             requires_key = not gateway.access.keyring.is_open
             self._last_good.save(InForce(gateway.config, models, requires_key, self._file.written_keys))
 

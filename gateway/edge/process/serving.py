@@ -11,12 +11,12 @@ import uvloop
 from msgspec import Struct
 from msgspec.structs import replace
 
+from tokenway.backends.channel import Channel
 from tokenway.gateway.config import Config, ConfigFile
 from tokenway.gateway.edge.api.app import create_app, create_metrics_app
 from tokenway.gateway.edge.api.origins import OriginCheck
 from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.heap import use_one_malloc_arena
-from tokenway.gateway.edge.keeper import KeeperLink
 from tokenway.gateway.edge.process.last_good import InForce, LastGood
 from tokenway.gateway.edge.process.reloading import Reloader
 from tokenway.gateway.edge.process.sockets import allow_many_connections, drop_stalled_peers, is_loopback, listen
@@ -45,7 +45,7 @@ def serve(
     if file:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     sys.setswitchinterval(SWITCH_SECONDS)
-    if all(model.is_remote for model in config.models):
+    if not any(model.local_plug_ins for model in config.models):
         use_one_malloc_arena()
     allow_many_connections()
     drop_stalled_peers(sockets.api, config.clients.stall_timeout)
@@ -61,11 +61,12 @@ async def _run(
     if file and inherited:
         file.written_keys = inherited.written_keys
 
-    keeper = KeeperLink(*await asyncio.open_connection(sock=sockets.keeper)) if sockets.keeper else None
+    keeper = Channel(*await asyncio.open_connection(sock=sockets.keeper)) if sockets.keeper else None
     gateway = Gateway(replace(start.config, server=config.server), keeper, requires_key=start.requires_key)
     async with aclosing(gateway):
-        await gateway.catalog.open(start.models)
-        chores = [asyncio.create_task(gateway.metrics.keep_sampling()), asyncio.create_task(gateway.heap.keep_tidy())]
+        await gateway.catalog.open(start.models, some_may_fail=True)
+        endless = (gateway.metrics.keep_sampling, gateway.heap.keep_tidy, gateway.catalog.keep_mending)
+        chores = [asyncio.create_task(chore()) for chore in endless]
         if file:
             chores.append(asyncio.create_task(Reloader(file, gateway, last_good).follow(at_once=bool(inherited))))
         try:

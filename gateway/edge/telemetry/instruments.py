@@ -28,7 +28,8 @@ class Instruments:
         self.cancellations = counter("cancellations", "Requests whose client left.", "model", "stage")
         self.adjustments = counter("adjustments", "Requests that were adjusted to be served.", "model", "kind")
         self.interventions = counter("interventions", "Changes to answers that nobody asked for.", "model", "kind")
-        self.model_up = gauge("model_up", "1 if every worker has a healthy replica of it.", "livemin", "model")
+        self.model_up = gauge("model_up", "1 if every worker has it healthy, or idle.", "livemin", "model")
+        self.model_idle = gauge("model_idle", "1 if it has no engine until a request asks.", "livemin", "model")
         self.running = gauge("running_requests", "Sequences on an engine.", "livesum", "model")
         self.queued = gauge("queued_requests", "Sequences that wait for an engine.", "livesum", "model")
 
@@ -49,8 +50,13 @@ class Instruments:
         self.failovers = counter("failovers", "Sequences taken up again in mid-answer.", "model")
         self.ejections = counter("ejections", "Times that a worker stopped using a replica.", "model")
 
+        self.loads = counter("model_loads", "Times that a worker had an engine loaded.", "model", "result")
+        self.load_time = histogram("model_load_seconds", "Of those that succeeded.", DURATIONS, "model")
+        self.unloads = counter("model_unloads", "Times that a worker let go of an engine.", "model", "reason")
+
         replica = ("model", "replica")
         self.replica_up = gauge("replica_up", "1 if every worker finds it healthy.", "livemin", *replica)
+        self.replica_idle = gauge("replica_idle", "1 if it runs only once a request asks.", "livemax", *replica)
         self.replica_draining = gauge("replica_draining", "1 if no worker gives it new work.", "livemin", *replica)
         self.replica_tier = gauge("replica_tier", "Its tier.", "livemax", *replica)
         self.replica_running = gauge("replica_running_requests", "Sequences on it.", "livesum", *replica)
@@ -61,6 +67,7 @@ class Instruments:
         self.replica_pace = summary("replica_time_per_token_seconds", "After the first token.", *replica)
         self.of_replicas = (
             self.replica_up,
+            self.replica_idle,
             self.replica_draining,
             self.replica_tier,
             self.replica_running,
@@ -83,7 +90,7 @@ class Instruments:
         self.config_valid = gauge("config_valid", "0 while the config file is one that was rejected.", "livemin")
         self.workers = gauge("workers", "Serving processes.", "livesum")
         self.lag = histogram("event_loop_lag_seconds", "How late a timer fires.", LAGS)
-        self.cpu = counter("cpu_seconds", "CPU time of the serving processes, in-process engines included.")
+        self.cpu = counter("cpu_seconds", "CPU time of the serving processes, without their engines'.")
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"tokenway_{name}_total", meaning, labels, registry=self.registry)

@@ -21,14 +21,18 @@ class Logs(logging.Handler):
         super().__init__()
         logging.basicConfig(handlers=[self], format="%(message)s", level=logging.WARNING, force=True)
         logging.captureWarnings(True)
+        # The Hub's client adds a handler whenever it comes to be imported, which would repeat its lines as plain text.
+        hubs_log = logging.getLogger("huggingface_hub")
+        hubs_log.handlers.clear()
+        hubs_log.addHandler = lambda hdlr: None  # type: ignore[method-assign]
         self.configure(settings)
 
     def configure(self, settings: LogSettings) -> None:
         log.setLevel(settings.level.upper())
-        self._writes_json = settings.format == "json" or (settings.format == "auto" and not sys.stderr.isatty())
+        self.writes_json = settings.format == "json" or (settings.format == "auto" and not sys.stderr.isatty())
 
     def emit(self, record: logging.LogRecord) -> None:
-        fields = {"logger": record.name} if self._writes_json else {}
+        fields = {"logger": record.name} if self.writes_json else {}
         self._write(record.levelname.lower(), self.format(record), fields)
 
     def request(self, record: Record) -> None:
@@ -37,13 +41,13 @@ class Logs(logging.Handler):
         if not log.isEnabledFor(logging.WARNING if has_failed else logging.INFO):
             return
         fields = _fields_of(record)
-        if not self._writes_json and not any(attempt.cause for attempt in record.attempts):
+        if not self.writes_json and not any(attempt.cause for attempt in record.attempts):
             del fields["attempts"]  # a person reads this, and `replica` says it all
         self._write("warning" if has_failed else "info", "request", fields)
 
     def _write(self, level: str, message: str, fields: dict[str, Any]) -> None:
         now = datetime.now(UTC)
-        if self._writes_json:
+        if self.writes_json:
             message = message.encode(errors="replace").decode()  # a file name may not be Unicode
             line = msgspec.json.encode({"time": now, "level": level, "message": message, **fields}).decode()
         else:

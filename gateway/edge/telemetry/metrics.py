@@ -10,7 +10,7 @@ from tokenway.gateway.core import Catalog
 from tokenway.gateway.edge.telemetry.instruments import WAITS, Instruments
 from tokenway.gateway.edge.telemetry.record import Outcome, Record
 from tokenway.gateway.edge.telemetry.series import CheckpointSeries, KeySeries, ModelSeries, ReplicaSeries, RouteSeries
-from tokenway.gateway.fleet import Fleet, Observer, ReplicaStatus
+from tokenway.gateway.fleet import Fleet, Observer, ReplicaStatus, UnloadReason
 
 SAMPLE_SECONDS = 0.2
 GONE = -1  # the `model_up` of a model that a reload has removed. `exposition.py` leaves such a series out of /metrics
@@ -62,6 +62,16 @@ class Metrics(Observer):
     def ejected(self, model: str, replica: str) -> None:
         self._model(model).ejections.inc()
 
+    def loaded(self, model: str, seconds: float) -> None:
+        self._model(model).loads[True].inc()
+        self._model(model).load_time.observe(seconds)
+
+    def failed_to_load(self, model: str) -> None:
+        self._model(model).loads[False].inc()
+
+    def unloaded(self, model: str, reason: UnloadReason) -> None:
+        self._model(model).unloads[reason].inc()
+
     def reloaded(self, *, accepted: bool) -> None:
         self._reloads[accepted].inc()
         self._instruments.config_valid.set(accepted)
@@ -79,7 +89,7 @@ class Metrics(Observer):
         catalog = self._catalog()
         serving = {name: model.fleet for name, model in catalog.models.items()}
         fleets = [*serving.values(), *catalog.removed_fleets]
-        self._sample_models(serving, fleets)
+        self._sample_models(serving, fleets, catalog.unopened)
         self._sample_replicas(fleets)
         cpu_seconds = time.process_time()
         self._instruments.cpu.inc(cpu_seconds - self._cpu_seconds)
@@ -160,12 +170,16 @@ class Metrics(Observer):
             self._replicas[model, name] = ReplicaSeries(self._instruments, model, name)
         return self._replicas[model, name]
 
-    def _sample_models(self, serving: Mapping[str, Fleet], fleets: Sequence[Fleet]) -> None:
-        names = {fleet.model for fleet in fleets}
+    def _sample_models(self, serving: Mapping[str, Fleet], fleets: Sequence[Fleet], unopened: Sequence[str]) -> None:
+        names = {fleet.model for fleet in fleets}.union(unopened)
         for name in self._sampled_models | names:  # one that has just gone is sampled a last time
             series = self._model(name)
             own_fleets = [fleet for fleet in fleets if fleet.model == name]
-            series.up.set(serving[name].ready if name in serving else GONE)
+            if name in serving:
+                series.up.set(serving[name].is_available)
+            else:
+                series.up.set(0 if name in unopened else GONE)
+            series.idle.set(name in serving and serving[name].is_idle)
             series.running.set(sum(status.running for fleet in own_fleets for status in fleet.status()))
             series.queued.set(sum(fleet.queued for fleet in own_fleets))
         self._sampled_models = names

@@ -9,7 +9,7 @@ from typing import get_args
 from tokenway.gateway.edge.telemetry.instruments import Instruments
 from tokenway.gateway.edge.telemetry.record import Outcome
 from tokenway.gateway.events import Intervention
-from tokenway.gateway.fleet import ReplicaStatus
+from tokenway.gateway.fleet import ReplicaStatus, UnloadReason
 
 
 class ModelSeries:
@@ -17,6 +17,10 @@ class ModelSeries:
 
     def __init__(self, instruments: Instruments, model: str) -> None:
         self.up = instruments.model_up.labels(model)
+        self.idle = instruments.model_idle.labels(model)
+        self.loads = {True: instruments.loads.labels(model, "ok"), False: instruments.loads.labels(model, "failed")}
+        self.load_time = instruments.load_time.labels(model)
+        self.unloads = {reason: instruments.unloads.labels(model, reason) for reason in get_args(UnloadReason)}
         self.running = instruments.running.labels(model)
         self.queued = instruments.queued.labels(model)
         self.first_token = instruments.first_token.labels(model)
@@ -77,6 +81,7 @@ class ReplicaSeries:
         self.checkpoint: CheckpointSeries | None = None  # of the weights that it runs
         self._failures = instruments.replica_failures.labels(model, replica)
         self._up = instruments.replica_up.labels(model, replica)
+        self._idle = instruments.replica_idle.labels(model, replica)
         self._draining = instruments.replica_draining.labels(model, replica)
         self._tier = instruments.replica_tier.labels(model, replica)
         self._running = instruments.replica_running.labels(model, replica)
@@ -91,6 +96,7 @@ class ReplicaSeries:
 
     def show(self, status: ReplicaStatus, running: int) -> None:
         self._up.set(status.healthy)
+        self._idle.set(status.idle)
         self._draining.set(status.state in ("draining", "drained"))
         self._tier.set(status.tier)
         self._running.set(running)
@@ -98,7 +104,7 @@ class ReplicaSeries:
 
     def remove(self) -> None:
         """Takes them off the page. A worker's file cannot lose a series, so there a capacity of 0 means gone."""
-        for gauge in (self._up, self._draining, self._tier, self._running, self._capacity):
+        for gauge in (self._up, self._idle, self._draining, self._tier, self._running, self._capacity):
             gauge.set(0)
         with warnings.catch_warnings(action="ignore"):  # the library warns that the file keeps them
             for family in self._instruments.of_replicas:

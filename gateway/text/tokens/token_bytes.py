@@ -31,6 +31,12 @@ class TokenBytes(dict[int, bytes]):
         spelled = self[token_id] = self._spell(self._tokenizer.id_to_token(token_id) or "")
         return spelled
 
+    def without_keeping(self, token_id: int) -> bytes:
+        """Reads an entry, and leaves the table as small as it was."""
+        if token_id in self or not 0 <= token_id < self._size:
+            return self[token_id]
+        return self._spell(self._tokenizer.id_to_token(token_id) or "")
+
     def _spell(self, piece: str) -> bytes:
         if self._byte_level:
             try:

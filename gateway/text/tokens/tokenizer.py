@@ -12,8 +12,6 @@ from tokenway.gateway.text.tokens.control_tokens import ControlTokens
 from tokenway.gateway.text.tokens.pair_frame import PairFrame
 from tokenway.gateway.text.tokens.token_bytes import TokenBytes, TokenLabelTable
 
-# Stands in for the control token before a stretch of text: SentencePiece treats the start of a document differently.
-_SEAM = f"<seam {secrets.token_hex(16)}>"
 CACHE_CHARACTERS = 4_000_000  # in each of the cache's two generations
 CACHE_ENTRY_CHARACTERS = 200  # what an entry costs beyond its text
 
@@ -25,13 +23,15 @@ class Tokenizer:
     text, and makes each turn of a conversation a unit whose ids are remembered for the next request.
     """
 
-    def __init__(self, text: ModelText) -> None:
+    def __init__(self, text: ModelText, seam: str | None = None) -> None:
+        # It stands in for the control token before a stretch of text: SentencePiece treats a document's start apart.
+        self._seam = seam or f"<seam {secrets.token_hex(16)}>"
         self._library = library = text.tokenizer
         library.no_padding()
         library.no_truncation()
         library.encode_special_tokens = True
-        library.add_tokens([AddedToken(_SEAM, normalized=False)])
-        self.size: int = library.token_to_id(_SEAM) or 0
+        library.add_tokens([AddedToken(self._seam, normalized=False)])
+        self.size: int = library.token_to_id(self._seam) or 0
         self.end_ids = text.end_ids
         self.special_tokens = text.special_tokens
         self.controls = ControlTokens({i: t for i, t in library.get_added_tokens_decoder().items() if t.special})
@@ -39,14 +39,21 @@ class Tokenizer:
         self.bytes_of = TokenBytes(library, self.size)
         self.labels = TokenLabelTable(self.bytes_of)
 
-        framed: list[int] = library.encode(_SEAM).ids
-        seam = framed.index(self.size)
-        self.opening, self.closing = framed[:seam], framed[seam + 1 :]
+        framed: list[int] = library.encode(self._seam).ids
+        middle = framed.index(self.size)
+        self.opening, self.closing = framed[:middle], framed[middle + 1 :]
         self._recent: dict[tuple[str, str], array[int]] = {}
         self._older: dict[tuple[str, str], array[int]] = {}
         self._recent_characters = 0
-        newline = self._encode_uncached(_SEAM + "\n")
+        newline = self._encode_uncached(self._seam + "\n")
         self._prefixed_newline = len(newline) if self.spell(newline) == b" \n" else 0
+
+    def __reduce__(self) -> tuple[type["Tokenizer"], tuple[ModelText, str]]:
+        """Pickles it for an engine's process, without the texts that it remembers."""
+        text = ModelText(
+            tokenizer=self._library, end_ids=self.end_ids, special_tokens=self.special_tokens, templates={}
+        )
+        return Tokenizer, (text, self._seam)
 
     @cached_property
     def longest_token(self) -> int:
@@ -55,10 +62,11 @@ class Tokenizer:
 
     @cached_property
     def pair_frame(self) -> PairFrame:
-        return PairFrame(self._library.encode(_SEAM, _SEAM))
+        return PairFrame(self._library.encode(self._seam, self._seam))
 
     def token_bytes(self, token_id: int, /) -> bytes:
-        return self.bytes_of[token_id]
+        """For engines, which go through the whole vocabulary once."""
+        return self.bytes_of.without_keeping(token_id)
 
     def id_of(self, token: str) -> int | None:
         found: int | None = self._library.token_to_id(token)
@@ -77,7 +85,7 @@ class Tokenizer:
             if isinstance(piece, int):
                 ids.append(piece)
             else:
-                ids += self._encode_stretch(_SEAM + piece if ids else piece, cache_salt)
+                ids += self._encode_stretch(self._seam + piece if ids else piece, cache_salt)
         if not add_special_tokens:
             return ids
         opening = [] if ids[: len(self.opening)] == self.opening else self.opening
@@ -85,8 +93,8 @@ class Tokenizer:
 
     def encode_plain(self, text: str, /) -> list[int]:
         if self._prefixed_newline:  # this tokenizer puts a space before any text: let a newline take it
-            return self._encode_uncached(f"{_SEAM}\n{text}")[self._prefixed_newline :]
-        return self._encode_uncached(_SEAM + text)
+            return self._encode_uncached(f"{self._seam}\n{text}")[self._prefixed_newline :]
+        return self._encode_uncached(self._seam + text)
 
     def encode_continuation(self, text: str) -> list[int]:
         """As `encode`, for text that does not begin a document."""
@@ -97,7 +105,7 @@ class Tokenizer:
             for token in (
                 [piece]
                 if isinstance(piece, int)
-                else self._encode_uncached(_SEAM + piece)
+                else self._encode_uncached(self._seam + piece)
                 if i
                 else self.encode_plain(piece)
             )
@@ -128,7 +136,7 @@ class Tokenizer:
     def _encode_uncached(self, text: str) -> list[int]:
         # Unlike `encode`, the batch call lets other threads run meanwhile, and skips the offsets.
         ids: list[int] = self._library.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        if text.startswith(_SEAM):
+        if text.startswith(self._seam):
             del ids[0]
         if self.control_ids.isdisjoint(ids):
             return ids

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tokenway.backends.local.machine import default_threads, memory_bytes
+from tokenway.backends.machine import default_threads, memory_bytes
 
 V1 = "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n2:cpuset:/\n"
 V2 = "0::/pod/container\n"

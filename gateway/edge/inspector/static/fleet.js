@@ -48,7 +48,7 @@ function explain({ status, message }) {
   return errorBox("The fleet is shown only to an admin.", "Enter a key that has “admin: true” in the settings.");
 }
 
-function describe({ now, process, last_reload: reload, models, keys }) {
+function describe({ now, process, last_reload: reload, models, unopened_models: unopened, keys }) {
   const state = process.shutting_down ? "shutting down" : `up for ${span(now - process.started)}`;
   const scope = process.workers > 1 && ` It is one of ${process.workers} workers, and the figures are its own.`;
   const reloaded = reload ? `${reload.summary} (${span(now - reload.at)} ago)` : "none";
@@ -60,12 +60,14 @@ function describe({ now, process, last_reload: reload, models, keys }) {
       make(reload?.taken === false ? "p.error" : "p.note", {}, `Last reload: ${reloaded}`),
     ),
     ...models.map((model) => modelPane(model, now)),
+    ...unopened.map((name) => pane(name, "could not be opened, and the log has the cause")),
     pane("Keys", "since this process started", table("Keys", KEY_COLUMNS, keys.map(keyRow))),
   ];
 }
 
-function modelPane({ name, task, format, abilities, ready, removed, running, queued, queue_size, replicas }, now) {
-  const state = removed ? "removed" : ready ? "ready" : "not ready";
+function modelPane(model, now) {
+  const { name, task, format, abilities, ready, idle, removed, running, queued, queue_size, replicas } = model;
+  const state = removed ? "removed" : idle ? "idle" : ready ? "ready" : "not ready";
   const facts = [
     task,
     format && `tool calls: ${format.tool_calls ?? "none known"}`,

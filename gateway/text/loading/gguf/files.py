@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
+from tokenway.backends.gguf_header import parts_of
 from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.text.loading.hub import TIMEOUT, hub_error
 
 _ON_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+):([\w./-]+)")
-_PART = re.compile(r"(.*)-\d{5}(-of-(\d{5})\.gguf)", re.IGNORECASE)
 _QUANTIZATION = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_(?:\d|K|NL|X*[SML]))*|BF16|FP?16|FP?32|MXFP4(?:_MOE)?)(?![A-Z0-9])"
 )
@@ -26,17 +26,11 @@ def find_gguf(source: str) -> Path | None:
     path = Path(source).expanduser()
     if not path.exists() and (on_hub := _ON_HUB.fullmatch(source)):
         path = _download(on_hub[1], on_hub[2])
-    parts = [Path(part) for part in _parts(str(path))]
+    parts = [Path(part) for part in parts_of(str(path))]
     if missing := next((part for part in parts if not part.is_file()), None):
         remedy = f"put all {len(parts)} parts in one folder" if len(parts) > 1 else "check the path"
         raise ConfigError(f"{missing} does not exist: {remedy}")
     return parts[0]
-
-
-def _parts(name: str) -> list[str]:
-    if not (part := _PART.fullmatch(name)):
-        return [name]
-    return [f"{part[1]}-{number:05}{part[2]}" for number in range(1, int(part[3]) + 1)] or [name]
 
 
 def _download(repo: str, wanted: str) -> Path:
@@ -45,7 +39,7 @@ def _download(repo: str, wanted: str) -> Path:
     try:
         info = model_info(repo, timeout=TIMEOUT)  # unlike `list_repo_files`, it fails at once without a network
         chosen = _choose(repo, wanted, (file.rfilename for file in info.siblings or ()))
-        first, *_ = [hf_hub_download(repo, part, revision=info.sha) for part in _parts(chosen)]
+        first, *_ = [hf_hub_download(repo, part, revision=info.sha) for part in parts_of(chosen)]
         return Path(first)
     except ConfigError:
         raise
@@ -64,7 +58,7 @@ def _find_in_cache(repo: str, wanted: str) -> Path | None:
             chosen = _choose(repo, wanted, (str(file.relative_to(snapshot)) for file in snapshot.rglob("*")))
         except ConfigError:
             continue
-        if all((snapshot / part).is_file() for part in _parts(chosen)):
+        if all((snapshot / part).is_file() for part in parts_of(chosen)):
             return snapshot / chosen
     return None
 
@@ -72,11 +66,11 @@ def _find_in_cache(repo: str, wanted: str) -> Path | None:
 def _choose(repo: str, wanted: str, files: Iterable[str]) -> str:
     """`wanted` is a quantization, or a file's name where the repository has several models."""
     labels = {
-        _parts(file)[0]: (_QUANTIZATION.findall(file.upper()) or [file])[-1]
+        parts_of(file)[0]: (_QUANTIZATION.findall(file.upper()) or [file])[-1]
         for file in files
         if file.lower().endswith(".gguf") and "mmproj" not in PurePosixPath(file).name.lower()
     }
-    if (named := _parts(wanted)[0]) in labels:
+    if (named := parts_of(wanted)[0]) in labels:
         return named
     for label in wanted.upper(), f"UD-{wanted.upper()}":
         match sorted(file for file in labels if labels[file] == label):

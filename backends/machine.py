@@ -1,11 +1,13 @@
 """How much CPU and memory this process may use. In a container that is less than the machine has."""
 
 import os
+import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path("/")
+CPU = "cpu"  # as a device: the machine's own memory
 
 
 def default_threads(root: Path = ROOT) -> int:
@@ -34,6 +36,23 @@ def memory_bytes(root: Path = ROOT) -> int:
     limits = [read(group / name) for group in groups for name in ("memory.max", "memory.limit_in_bytes")]
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([installed, *(int(limit) for limit in limits if limit.isdecimal())])
+
+
+def gpu_memory() -> dict[str, int]:
+    """The bytes of each NVIDIA GPU that this process may use, by torch's name for it."""
+    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
+    try:
+        listed = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):
+        return {}
+    gpus = [line.split(", ") for line in listed.splitlines()]
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        names = [name.strip() for name in visible.split(",") if name.strip()]
+        gpus = [gpu for name in names for gpu in gpus if name == gpu[0] or gpu[1].startswith(name)]
+    # A GPU that shares the machine's memory states none of its own.
+    return {
+        f"cuda:{place}": int(mebibytes) << 20 for place, (_, _, mebibytes) in enumerate(gpus) if mebibytes.isdecimal()
+    }
 
 
 def cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -1,4 +1,4 @@
-"""An overflow in the shape from which every release of Codex knows to compact."""
+"""Streams that only fail, for errors that come before a request has a writer."""
 
 import secrets
 import time
@@ -16,5 +16,9 @@ def overflow_stream(body: ResponsesBody, client: str, model: str, error: HttpErr
     """
     if not (error.code == "context_length_exceeded" and body.stream and "codex" in client.lower()):
         return None
+    return failed_stream(body, model, error)
+
+
+def failed_stream(body: ResponsesBody, model: str, error: HttpError) -> bytes:
     reply = body.blank_reply(f"resp_{secrets.token_hex(12)}", model, int(time.time()), Sampling())
     return ResponseWriter(reply, labels={}).failure(error)

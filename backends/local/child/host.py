@@ -1,0 +1,39 @@
+"""The program of an embedded engine's process. It runs one adapter, for each of the gateway's workers that connects."""
+
+import asyncio
+import os
+import signal
+import socket
+from collections.abc import Callable
+from functools import partial
+
+from tokenway.backends.channel import Method, answer_calls
+from tokenway.backends.interface import Backend, Capabilities, EngineSpec
+from tokenway.backends.supervision.output import log_to_supervisor
+from tokenway.backends.supervision.supervisor import LISTENER
+
+
+class Host:
+    """The adapter, which the first call of `connect` makes."""
+
+    def __init__(self) -> None:
+        self.methods: dict[str, Method] = {"connect": self._connect}
+        self._backend: Backend | None = None
+
+    async def _connect(self, create: Callable[[EngineSpec], Backend], spec: EngineSpec) -> Capabilities:
+        if self._backend is None:
+            self._backend = create(spec)
+            self.methods |= {name: getattr(self._backend, name) for name in ("generate", "embed", "rerank", "probe")}
+        return await self._backend.connect()
+
+
+async def serve() -> None:
+    listener = socket.socket(fileno=int(os.environ[LISTENER]))
+    server = await asyncio.start_unix_server(partial(answer_calls, Host().methods), sock=listener)
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the gateway ends it, once its answers are finished
+    log_to_supervisor()
+    asyncio.run(serve())

@@ -1,0 +1,101 @@
+"""How large a model is, from its files and without loading it."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from tokenway.backends.gguf_header import parts_of, read_header
+
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors")  # the first kind that it has is loaded
+_BYTES_OF_DTYPES = {"float32": 4, "bfloat16": 2, "float16": 2}
+_BITS_OF_QUANTIZATIONS = {"fp8": 8, "mxfp4": 4}
+_UNSTATED_CONTEXT = 8192
+
+
+class Shape(Struct, frozen=True, kw_only=True):
+    file_bytes: int  # of its weights
+    context_length: int
+    cache_values: int  # the keys and values of one token, in all layers
+    bytes_per_weight: float = 2  # in its files
+    bytes_per_value: int = 2  # in the dtype that it computes in, unless told otherwise
+    largest_layer: int = 0  # weights, leaving the embeddings aside
+
+
+def bytes_of_dtype(name: object, otherwise: int) -> int:
+    return _BYTES_OF_DTYPES.get(str(name), otherwise)
+
+
+def shape_of_gguf(path: str) -> Shape:
+    header = read_header(Path(path))
+
+    def setting(name: str) -> int:
+        value = header.get(f"{header.get('general.architecture')}.{name}") or 0
+        return int(max(value) if isinstance(value, list) else value)  # some have one for each layer
+
+    heads = max(1, setting("attention.head_count"))
+    width = setting("attention.key_length") or setting("embedding_length") // heads
+    return Shape(
+        file_bytes=sum(Path(part).stat().st_size for part in parts_of(path)),
+        context_length=setting("context_length") or _UNSTATED_CONTEXT,
+        cache_values=2 * setting("block_count") * (setting("attention.head_count_kv") or heads) * width,
+    )
+
+
+def shape_of_checkpoint(source: str) -> Shape:
+    """`source` is a folder or a Hub id, in transformers' format. Its weights need not have been downloaded."""
+    sizes = _file_sizes(source)
+    if "config.json" not in sizes:
+        return shape_of_checkpoint(_read_json(source, "adapter_config.json")["base_model_name_or_path"])
+    config = _read_json(source, "config.json")
+    text = {**config, **(config.get("text_config") or {})}
+
+    def setting(*names: str) -> int:
+        values = (text.get(name) for name in names)
+        return next((value for value in values if isinstance(value, int)), 0)
+
+    hidden = setting("hidden_size", "n_embd", "d_model")
+    heads = max(1, setting("num_attention_heads", "n_head"))
+    width = setting("head_dim") or hidden // heads
+    bytes_per_value = bytes_of_dtype(text.get("dtype") or text.get("torch_dtype") or config.get("torch_dtype"), 4)
+    quantization = config.get("quantization_config") or {}
+    bits = quantization.get("bits") or _BITS_OF_QUANTIZATIONS.get(quantization.get("quant_method", ""))
+    return Shape(
+        file_bytes=_weight_bytes(sizes),
+        context_length=setting("max_position_embeddings", "n_positions", "max_seq_len") or _UNSTATED_CONTEXT,
+        cache_values=2 * setting("num_hidden_layers", "n_layer") * (setting("num_key_value_heads") or heads) * width,
+        bytes_per_weight=bits / 8 if bits else bytes_per_value,
+        bytes_per_value=bytes_per_value,
+        largest_layer=hidden * (setting("intermediate_size") or 4 * hidden),
+    )
+
+
+def _weight_bytes(sizes: Mapping[str, int]) -> int:
+    totals = (sum(size for name, size in sizes.items() if fnmatch(name, pattern)) for pattern in _WEIGHT_FILES)
+    return next(filter(None, totals), 0)
+
+
+def _file_sizes(source: str) -> dict[str, int]:
+    """Of the files at its top."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
+    from huggingface_hub import RepoFile, errors, get_cached_repo_tree, list_repo_tree
+
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        return {file.path: file.size for file in get_cached_repo_tree(source) if "/" not in file.path}
+    return {file.path: file.size for file in list_repo_tree(source) if isinstance(file, RepoFile)}
+
+
+def _read_json(source: str, name: str) -> Any:
+    path = Path(source).expanduser() / name
+    if not path.is_file():
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+        cached = try_to_load_from_cache(source, name)
+        path = Path(cached if isinstance(cached, str) else hf_hub_download(source, name))
+    return json.loads(path.read_text(encoding="utf-8-sig"))

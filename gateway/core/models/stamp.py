@@ -1,0 +1,47 @@
+"""Tells whether the files of a model that is loaded here are still the ones that the gateway read."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from tokenway.backends.gguf_header import parts_of
+
+# A trainer writes logs and state beside these, and those do not count.
+_DECISIVE = ("*.safetensors", "*.bin", "config.json", "adapter_config.json", "tokenizer*")
+
+
+class Stamp:
+    """The size and time of each file of some sources, when it was made. A source is a file, a folder or a Hub id."""
+
+    def __init__(self, sources: Iterable[str]) -> None:
+        self._sources = sorted(set(sources))
+        self.text = self._read()
+
+    def has_changed(self) -> bool:
+        return self._read() != self.text
+
+    def _read(self) -> str:
+        return ascii([_marks_of(source) for source in self._sources])
+
+
+def _marks_of(source: str) -> list[object]:
+    path = Path(source).expanduser()
+    with suppress(OSError):
+        if path.is_dir():
+            return [_mark(file) for pattern in _DECISIVE for file in sorted(path.glob(pattern))]
+        if path.is_file():
+            return [_mark(Path(part)) for part in parts_of(str(path))]
+        return [_cached_commit(source)]
+    return []
+
+
+def _mark(file: Path) -> tuple[str, int, int]:
+    """It has the end of any link, since files in images and package stores all have one time."""
+    status = file.stat()
+    return str(file.resolve()), status.st_size, status.st_mtime_ns
+
+
+def _cached_commit(repo: str) -> str:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "refs", "main").read_text()

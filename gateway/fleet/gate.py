@@ -1,0 +1,130 @@
+"""Where a request waits for its model to have an engine: one that is loaded here, or a remote one that scales up.
+
+A request is checked only afterwards, since that takes the engine's context length.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+
+from tokenway.gateway.errors import UnavailableError
+from tokenway.gateway.fleet.admission import unavailable
+from tokenway.gateway.fleet.hosting import FilesChangedError, Hosting, NoRoomError
+from tokenway.gateway.fleet.loader import Loader, loaded
+from tokenway.gateway.fleet.replica import Replica
+from tokenway.gateway.fleet.settings import QueueSettings
+
+
+class FleetClosedError(Exception):
+    """A reload has removed or replaced the model, so its name has to be looked up again."""
+
+
+class Gate:
+    """The requests that wait before one fleet."""
+
+    def __init__(self, hosting: Hosting) -> None:
+        self.is_needed = False  # otherwise a request may pass it by
+        self._hosting = hosting
+        self._settings = QueueSettings()
+        self._replicas: Sequence[Replica] = ()
+        self._loaders: list[Loader] = []  # of all the replicas, or none if any is remote
+        self._waiting: Counter[str] = Counter()  # by account
+        self._waits: set[asyncio.Timeout] = set()
+        self._is_closed = False
+
+    @property
+    def waiting(self) -> int:
+        return self._waiting.total()
+
+    def update(self, replicas: Sequence[Replica], settings: QueueSettings) -> None:
+        """Takes note that replicas have come, gone or changed."""
+        loaders = [replica.loader for replica in replicas if replica.loader]
+        if len(loaders) < len(replicas):
+            loaders = []
+        has_other_engines = loaders != self._loaders
+        self._settings = settings
+        self._replicas = replicas
+        self._loaders = loaders
+        self.is_needed = bool(loaders) or self._hosting.scale_from_zero
+        if has_other_engines or (not loaders and self._has_engine_up):
+            self._wake_all()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._wake_all()
+
+    async def enter(self, account: str, holds: AsyncExitStack) -> None:
+        """Waits for an engine, which then stays loaded until `holds` is closed.
+
+        Raises UnavailableError, or else FleetClosedError or FilesChangedError for the catalog to act on.
+        """
+        self._check_queue(account)
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self._settings.timeout
+        self._waiting[account] += 1
+        try:
+            while loop.time() < deadline:
+                if self._is_closed:
+                    raise FleetClosedError
+                if await self._wait_until(deadline, holds):
+                    return
+        finally:
+            self._waiting -= Counter([account])
+        if self._loaders:
+            raise unavailable("the model is still loading, or waiting for memory", "model_loading")
+        raise unavailable("no engine of this model has come up in time", "no_healthy_replica")
+
+    @property
+    def _has_engine_up(self) -> bool:
+        return any(replica.health.up for replica in self._replicas)
+
+    def _check_queue(self, account: str) -> None:
+        """Raises if the queue is full, unless the account has less than its share of it."""
+        size = max(1, self._settings.size)
+        if self.waiting >= size and self._waiting[account] * len({account, *self._waiting}) >= size:
+            raise unavailable("the model has no engine yet, and its queue is full", "overloaded")
+
+    async def _wait_until(self, deadline: float, holds: AsyncExitStack) -> bool:
+        """Says whether there is an engine. It gives up at the deadline, and when it is woken."""
+        wait = asyncio.timeout_at(deadline)
+        try:
+            async with wait:
+                self._waits.add(wait)
+                if self._loaders:
+                    await self._hold_engines(holds)
+                elif self._hosting.scale_from_zero and not self._has_engine_up:
+                    await asyncio.Future()
+        except TimeoutError:
+            return False
+        finally:
+            self._waits.discard(wait)
+        return True
+
+    async def _hold_engines(self, holds: AsyncExitStack) -> None:
+        errors = [replica.health.connect_error for replica in self._replicas]
+        if all(isinstance(error, FilesChangedError) for error in errors):
+            self._hosting.check_files()
+        if all(loader.recent_failure for loader in self._loaders):  # no other model is unloaded for its sake
+            raise cannot_be_loaded()
+        try:
+            await holds.enter_async_context(loaded(self._loaders))
+        except FilesChangedError:
+            raise
+        except NoRoomError as error:
+            raise too_large(error) from None
+        except Exception:
+            raise cannot_be_loaded() from None
+
+    def _wake_all(self) -> None:
+        for wait in self._waits:
+            if not wait.expired():
+                wait.reschedule(0)
+
+
+def too_large(error: NoRoomError) -> UnavailableError:
+    return UnavailableError(f"the model cannot be loaded: {error}", code="model_too_large", retryable=False)
+
+
+def cannot_be_loaded() -> UnavailableError:
+    return unavailable("the model could not be loaded: the server's log has the cause", "no_healthy_replica")

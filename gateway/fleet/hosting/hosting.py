@@ -1,0 +1,54 @@
+"""What a fleet needs in order to run engines here."""
+
+from collections.abc import Callable
+
+from msgspec import Struct, field
+
+from tokenway.backends import Cause, MemoryTerms, SetupError
+from tokenway.backends.supervision import RemoteSupervisor, Supervisor
+from tokenway.gateway.fleet.hosting.memory import MemoryBudget
+from tokenway.gateway.fleet.hosting.residency import RemoteResidency, Residency
+
+
+class FilesChangedError(SetupError):
+    """The model's files are no longer those that the gateway read, so an engine must not load them under its name."""
+
+    cause = Cause.FILES_CHANGED
+
+
+class Machine:
+    """What all the models of one gateway share. Without a supervisor, embedded engines run in this process."""
+
+    def __init__(
+        self,
+        budget: MemoryBudget | None = None,
+        supervisor: Supervisor | RemoteSupervisor | None = None,
+        residency: RemoteResidency | None = None,
+    ) -> None:
+        self.budget = budget or MemoryBudget()
+        self.supervisor = supervisor
+        self.residency = residency or Residency(self.budget)
+
+
+class Hosting(Struct, kw_only=True):
+    """How the engines of one model come and go."""
+
+    machine: Machine = field(default_factory=Machine)
+    unload_after: float | None = None  # with None they load at start, and stay
+    scale_from_zero: bool = False  # its remote engines may all be absent until requests wait for one
+    version: str = ""  # of its files and its tokenizer
+    files_have_changed: Callable[[], bool] = lambda: False
+
+    @property
+    def on_demand(self) -> bool:
+        return self.unload_after is not None
+
+    def memory_terms(self) -> MemoryTerms:
+        budget = self.machine.budget
+        return MemoryTerms(
+            budget=budget.by_device, is_binding=self.on_demand or budget.is_stated, on_demand=self.on_demand
+        )
+
+    def check_files(self) -> None:
+        if self.files_have_changed():
+            raise FilesChangedError("its files have changed since they were read, so the model is opened again")
