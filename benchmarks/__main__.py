@@ -14,6 +14,7 @@ import uvloop
 
 from benchmarks import (
     batching,
+    cold_start,
     drafting,
     engines,
     footprint,
@@ -53,6 +54,7 @@ PARTS: dict[str, Callable[[Settings], Coroutine[None, None, list[Comparison]]]] 
     "hostile": isolation.hostile,
     "transformers": engines.transformers,
     "llama-cpp": engines.llama_cpp,
+    "cold-start": cold_start.cold_start,
     "drafts": drafting.drafts,
     "retrieval": retrieval.retrieval,
 }

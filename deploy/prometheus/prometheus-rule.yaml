@@ -61,6 +61,7 @@ spec:
           expr: |
             min by (namespace, model, replica) (tokenway_replica_up) == 0
             unless min by (namespace, model, replica) (tokenway_replica_draining) == 1
+            unless max by (namespace, model, replica) (tokenway_replica_idle) == 1
           for: 10m
           labels: {severity: warning}
           annotations:

@@ -120,6 +120,10 @@ class Fleet:
     def engine_keys(self) -> frozenset[str]:
         return engine_keys(self._members.configured)
 
+    def files_have_changed(self) -> bool:
+        """Looks at the files of its engines on this machine."""
+        return any(replica.stamp.has_changed() for replica in self._members.configured)
+
     @property
     def has_outdated_files(self) -> bool:
         """Whether an engine could not be started, because its files have changed."""

@@ -104,7 +104,7 @@ class Gate:
     async def _hold_engines(self, holds: AsyncExitStack) -> None:
         errors = [replica.health.connect_error for replica in self._replicas]
         if all(isinstance(error, FilesChangedError) for error in errors):
-            self._hosting.check_files()
+            self._replicas[0].stamp.check()
         if all(loader.recent_failure for loader in self._loaders):  # no other model is unloaded for its sake
             raise cannot_be_loaded()
         try:

@@ -12,16 +12,16 @@ from tokenway.backends import (
     Capabilities,
     Cause,
     EngineError,
-    EngineSpec,
     Pair,
     RequestError,
     SetupError,
+    Task,
     TokenRequest,
 )
 from tokenway.backends.overload import is_overload, lag_free_timeout
 from tokenway.backends.supervision import Supervised
 from tokenway.gateway.fleet.failures import STALLS, Kind, classify
-from tokenway.gateway.fleet.hosting import Hosting
+from tokenway.gateway.fleet.hosting import Hosting, Stamp
 from tokenway.gateway.fleet.reporting import LastFailure, ReplicaEvents, log
 from tokenway.gateway.fleet.settings import HealthSettings
 from tokenway.gateway.fleet.watchdog import Watchdog
@@ -40,7 +40,8 @@ class Health:
     def __init__(
         self,
         backend: Backend,
-        spec: EngineSpec,
+        task: Task,
+        stamp: Stamp,
         watchdog: Watchdog,
         settings: HealthSettings,
         hosting: Hosting,
@@ -60,7 +61,8 @@ class Health:
         self._watchdog = watchdog
         self._hosting = hosting
         self._events = events
-        self._task = spec.task
+        self._task = task
+        self._stamp = stamp
         self._must_serve_first = False  # it has to answer a request before it is up again
         self._ejected_at = 0.0
         self._ejected = asyncio.Event()
@@ -71,15 +73,13 @@ class Health:
         self._steps_at_failure = 0
 
     async def connect(self) -> None:
-        is_local = self._backend.in_process
-        if is_local:
-            self._hosting.check_files()
+        self._stamp.check()
         # Loading weights takes as long as it takes.
-        async with lag_free_timeout(None if is_local else _CONNECT_SECONDS):
+        async with lag_free_timeout(None if self._backend.in_process else _CONNECT_SECONDS):
             capabilities = await self._backend.connect()
             await self._backend.probe()
-        if is_local and self.capabilities:
-            self._hosting.check_files()  # answers that began on the old weights may be waiting to go on
+        if self.capabilities:
+            self._stamp.check()  # answers that began on the old weights may be waiting to go on
         if self._process:
             await self._prove_weights()
         elif self._must_serve_first:

@@ -12,7 +12,7 @@ from tokenway.backends import Capabilities, EngineSpec
 from tokenway.backends.registry import create_backend
 from tokenway.backends.supervision import Launcher
 from tokenway.gateway.fleet.health import Health
-from tokenway.gateway.fleet.hosting import Hosting
+from tokenway.gateway.fleet.hosting import Hosting, Stamp
 from tokenway.gateway.fleet.loader import Loader, Stage, close_backend
 from tokenway.gateway.fleet.reporting import Observer, ReplicaEvents, ReplicaStatus, State, log
 from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
@@ -46,7 +46,8 @@ class Replica:
         hosting: Hosting,
     ) -> None:
         events = ReplicaEvents(model, name, observer, changed)
-        key = _engine_key(events.label, spec, settings, hosting)
+        self.stamp = Stamp(spec)
+        key = _engine_key(events.label, spec, settings, hosting, self.stamp)
         if supervisor := hosting.machine.supervisor:
             spec = replace(spec, launcher=Launcher(supervisor=supervisor, key=key, label=events.label))
         self.name = name
@@ -57,7 +58,7 @@ class Replica:
         self.running = 0  # how many of its slots are held
         self.running_by_account: Counter[str] = Counter()
         self.watchdog = Watchdog(fleet_settings.timeouts)
-        self.health = Health(self.backend, spec, self.watchdog, fleet_settings.health, hosting, events)
+        self.health = Health(self.backend, spec.task, self.stamp, self.watchdog, fleet_settings.health, hosting, events)
         self.loader: Loader | None = None  # for an engine that runs on this machine
         if (self.backend.in_process or hosting.on_demand) and not settings.discover:
             self.loader = Loader(key, self.backend, self.health, hosting, events, self._finish_work)
@@ -173,8 +174,8 @@ class Replica:
             await asyncio.sleep(0.05)
 
 
-def _engine_key(label: str, spec: EngineSpec, settings: ReplicaSettings, hosting: Hosting) -> str:
+def _engine_key(label: str, spec: EngineSpec, settings: ReplicaSettings, hosting: Hosting, stamp: Stamp) -> str:
     """Names an engine by all that decides what it loads, so that workers who ask for the same one share it."""
-    facts = (label, hosting.version, hosting.on_demand, settings.backend, settings.checkpoint)
+    facts = (label, stamp.text, hosting.tokenizer, hosting.on_demand, settings.backend, settings.checkpoint)
     of_spec = (spec.model, spec.task, spec.processed_logprobs, sorted(spec.options.items()))
     return blake2b(ascii((facts, of_spec)).encode(), digest_size=16).hexdigest()

@@ -12,6 +12,7 @@ from tests.support.engines import MODEL, free_port, gguf_file, model_folder, sha
 from tokenway.backends import Constraint, ConstraintKind, EngineError, EngineSpec, RequestError
 from tokenway.backends.contract import GREEDY, BackendContract, ask
 from tokenway.backends.registry import create_backend
+from tokenway.backends.supervision import Launcher
 
 pytestmark = [pytest.mark.slow, shares_vllm]
 
@@ -69,6 +70,16 @@ class TestLlamaCpp(BuiltIn):
     @classmethod
     def spec(cls):
         return EngineSpec(model=str(gguf_file()), vocabulary=tokenizer(), options=EMBEDDED)
+
+
+class TestLlamaCppAsAChild(TestLlamaCpp):
+    """As under `tokenway serve`. The way across the process's boundary is the same for both embedded engines."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def spec(cls):
+        launcher = Launcher(label="the engine")
+        return EngineSpec(model=str(gguf_file()), vocabulary=tokenizer(), options=EMBEDDED, launcher=launcher)
 
 
 class TestVllm(Remote):

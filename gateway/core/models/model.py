@@ -13,7 +13,6 @@ from tokenway.backends import EngineSpec, SetupError, Task
 from tokenway.gateway.core.models.answer_memory import AnswerMemory
 from tokenway.gateway.core.models.fingerprint import fingerprint
 from tokenway.gateway.core.models.settings import Defaults, ModelSettings
-from tokenway.gateway.core.models.stamp import Stamp
 from tokenway.gateway.errors import ConfigError
 from tokenway.gateway.fleet import Fleet, Observer, ReplicaSettings
 from tokenway.gateway.fleet.hosting import Hosting, Machine, NoRoomError
@@ -37,7 +36,6 @@ class ServedModel:
     purpose: Purpose
     fleet: Fleet
     answers: AnswerMemory
-    stamp: Stamp
     _replicas: Sequence[ReplicaSettings]
 
     def __init__(
@@ -50,7 +48,7 @@ class ServedModel:
         """It takes over the tokenizer and the engines of a `previous` version, if that has the same files."""
         self.name = settings.name
         self.settings = settings
-        if previous and _has_same_files(previous.settings, settings) and not previous.stamp.has_changed():
+        if previous and _has_same_files(previous.settings, settings) and not previous.fleet.files_have_changed():
             self._take_over(previous)
         else:
             self._load(observer, machine or Machine())
@@ -132,13 +130,11 @@ class ServedModel:
             rerank=self.task == "rerank" and self.purpose.verdict is None,  # one that gives a verdict generates it
             processed_logprobs=settings.logprobs_mode == "processed_logprobs",
         )
-        self.stamp = Stamp(_loaded_here(spec.model, self._replicas))
         hosting = Hosting(
             machine=machine,
             unload_after=settings.unload_after,
             scale_from_zero=settings.scale_from_zero,
-            version=f"{settings.tokenizer} {self.stamp.text}",
-            files_have_changed=self.stamp.has_changed,
+            tokenizer=settings.tokenizer or source,
         )
         self.fleet = Fleet(self.name, spec, observer, hosting)
 
@@ -146,7 +142,6 @@ class ServedModel:
         self.files = previous.files
         self.answers = previous.answers
         self.purpose = previous.purpose
-        self.stamp = previous.stamp
         self.fleet = previous.fleet
         has_same_replicas = previous.settings.replicas == self.settings.replicas
         self._replicas = previous._replicas if has_same_replicas else _replicas_of(self.settings)
@@ -201,14 +196,9 @@ def embedded_backend(source: str) -> str:
     return "llama-cpp" if names_gguf(source) else "transformers"
 
 
-def _listed_replicas(settings: ModelSettings) -> Sequence[ReplicaSettings]:
-    """The model's replicas: those in its settings, or else one embedded engine."""
-    return settings.replicas or [ReplicaSettings(backend=embedded_backend(settings.source or settings.name))]
-
-
 def _replicas_of(settings: ModelSettings) -> list[ReplicaSettings]:
-    """Its replicas, with their sources as engines need them."""
-    replicas = _listed_replicas(settings)
+    """The model's replicas: those in its settings, or else one embedded engine."""
+    replicas = settings.replicas or [ReplicaSettings(backend=embedded_backend(settings.source or settings.name))]
     return [replace(each, source=_weights(each.source)) if each.source else each for each in replicas]
 
 
@@ -217,19 +207,8 @@ def _weights(source: str) -> str:
     return str(find_gguf(source) or source)
 
 
-def _loaded_here(source: str, replicas: Sequence[ReplicaSettings]) -> set[str]:
-    """What its engines on this machine read: weights, adapters and projectors."""
-    sources = set()
-    for replica in replicas:
-        if not replica.url:
-            sources.add(replica.source or source)
-            sources.update(str(replica.options[name]) for name in ("lora", "mmproj") if name in replica.options)
-    return sources
-
-
 def _has_same_files(old: ModelSettings, new: ModelSettings) -> bool:
     """Whether both name the same files, and ask the same of engines."""
     of_engines = attrgetter("source", "tokenizer", "embeddings", "logprobs_mode", "scale_from_zero")
     loads_alike = (old.unload_after is None) == (new.unload_after is None)
-    has_no_new_files = _loaded_here("", _listed_replicas(new)) <= _loaded_here("", _listed_replicas(old))
-    return of_engines(old) == of_engines(new) and loads_alike and has_no_new_files
+    return of_engines(old) == of_engines(new) and loads_alike

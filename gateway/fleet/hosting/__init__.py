@@ -1,8 +1,9 @@
 """The engines that run on the gateway's own machine: who has its memory, and when each is loaded."""
 
-from tokenway.gateway.fleet.hosting.hosting import FilesChangedError, Hosting, Machine
+from tokenway.gateway.fleet.hosting.hosting import Hosting, Machine
 from tokenway.gateway.fleet.hosting.memory import MemoryBudget, NoRoomError
 from tokenway.gateway.fleet.hosting.residency import RemoteResidency, Residency, Resident
+from tokenway.gateway.fleet.hosting.stamp import FilesChangedError, Stamp
 
 __all__ = [
     "FilesChangedError",
@@ -13,4 +14,5 @@ __all__ = [
     "RemoteResidency",
     "Residency",
     "Resident",
+    "Stamp",
 ]

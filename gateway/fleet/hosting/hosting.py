@@ -1,19 +1,11 @@
 """What a fleet needs in order to run engines here."""
 
-from collections.abc import Callable
-
 from msgspec import Struct, field
 
-from tokenway.backends import Cause, MemoryTerms, SetupError
+from tokenway.backends import MemoryTerms
 from tokenway.backends.supervision import RemoteSupervisor, Supervisor
 from tokenway.gateway.fleet.hosting.memory import MemoryBudget
 from tokenway.gateway.fleet.hosting.residency import RemoteResidency, Residency
-
-
-class FilesChangedError(SetupError):
-    """The model's files are no longer those that the gateway read, so an engine must not load them under its name."""
-
-    cause = Cause.FILES_CHANGED
 
 
 class Machine:
@@ -36,8 +28,7 @@ class Hosting(Struct, kw_only=True):
     machine: Machine = field(default_factory=Machine)
     unload_after: float | None = None  # with None they load at start, and stay
     scale_from_zero: bool = False  # its remote engines may all be absent until requests wait for one
-    version: str = ""  # of its files and its tokenizer
-    files_have_changed: Callable[[], bool] = lambda: False
+    tokenizer: str = ""  # its source. Engines are given a copy, so one that has another cannot be shared
 
     @property
     def on_demand(self) -> bool:
@@ -48,7 +39,3 @@ class Hosting(Struct, kw_only=True):
         return MemoryTerms(
             budget=budget.by_device, is_binding=self.on_demand or budget.is_stated, on_demand=self.on_demand
         )
-
-    def check_files(self) -> None:
-        if self.files_have_changed():
-            raise FilesChangedError("its files have changed since they were read, so the model is opened again")

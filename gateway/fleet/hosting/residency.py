@@ -173,9 +173,12 @@ class Residency:
         need = total(needs.values())
         if lacking(need, budget, self._rooms.values()) and self._has_given_way(claim):
             return
-        if any(resident.must_fit for resident in newcomers) and (refusal := no_room(need, budget, fixed)):
-            claim.refusal = refusal
-            self._settle(claim)
+        if any(resident.must_fit for resident in newcomers) and lacking(need, budget, fixed):
+            # During a reload an engine may be here beside its successor, and one of them will go.
+            replaced = {key for room in self._rooms.values() for key in room.replaces}
+            claim.refusal = no_room(need, budget, [room for room in fixed if room.resident.key not in replaced])
+            if claim.refusal:
+                self._settle(claim)
             return
         victims = choose_victims(need, budget, fixed, evictable)
         if not victims:

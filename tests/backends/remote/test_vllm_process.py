@@ -11,8 +11,10 @@ import pytest
 
 from tests.backends.reference import tokenizer
 from tests.backends.remote.scripted import eventually, spec_for
-from tests.support.engines import is_healthy
+from tests.support.children import says, states
+from tests.support.engines import is_healthy, tokenizer_folder
 from tests.support.fake_vllm import continuation
+from tests.support.gateway import gateway, wait_for
 from tokenway.backends.contract import ask
 from tokenway.backends.interface import EngineError, SetupError
 from tokenway.backends.remote.vllm import create
@@ -87,13 +89,28 @@ async def test_it_is_started_restarted_and_stopped(started):
 
 
 async def test_it_stops_when_the_gateway_is_killed(started):
-    with subprocess.Popen([sys.executable, "-c", GATEWAY], stdout=subprocess.PIPE) as gateway:
+    with subprocess.Popen([sys.executable, "-c", GATEWAY], stdout=subprocess.PIPE) as parent:
         try:
-            assert gateway.stdout.readline() == b"ready\n"
+            assert parent.stdout.readline() == b"ready\n"
             assert is_healthy(started()[1])
         finally:
-            gateway.kill()
+            parent.kill()
     await eventually(lambda: not is_healthy(started()[1]))
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_it_is_loaded_on_demand_and_workers_share_it(started, workers):
+    flags = ("--name", "m", "--backend", "vllm", "--unload-after", 1, "--workers", workers)
+    with gateway(tokenizer_folder(), *flags, env=os.environ | {"VLLM_CPU_KVCACHE_SPACE": "1"}) as running:
+        assert states(running) == {"m": ["idle"]}
+        running.http.headers["connection"] = "close"
+        pids = set()
+        for _ in range(2):
+            for _ in range(6):
+                assert says(running.http)
+                pids.add(started()[0])
+            wait_for(lambda: not is_healthy(started()[1]), "vLLM to be unloaded")
+        assert len(pids) == 2
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,9 @@ def complaint(*args, **options):
         (["--backend", "nothing"], "choose from llama-cpp"),
         (["--option", "treads=2"], "threads"),
         (["--option", "threads"], "KEY=VALUE"),
-        (["--workers", 2], "remote"),
+        (["--memory-budget", "12"], "with its unit"),
+        (["--scale-from-zero"], "all have a `url`"),
+        (["--backend", "vllm=http://127.0.0.1:1", "--unload-after", 5], "all run here"),
     ],
 )
 def test_a_bad_flag_gets_one_line_with_the_remedy(flags, remedy):

@@ -1,30 +1,42 @@
-"""Tells whether the files of a model that is loaded here are still the ones that the gateway read."""
+"""Tells whether the files that an engine on this machine loads are still the ones that the gateway read."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from tokenway.backends import Cause, EngineSpec, SetupError
 from tokenway.backends.gguf_header import parts_of
 
 # A trainer writes logs and state beside these, and those do not count.
 _DECISIVE = ("*.safetensors", "*.bin", "config.json", "adapter_config.json", "tokenizer*")
 
 
-class Stamp:
-    """The size and time of each file of some sources, when it was made. A source is a file, a folder or a Hub id."""
+class FilesChangedError(SetupError):
+    """An engine must not load its files, since they are no longer those that go with its tokenizer and its answers."""
 
-    def __init__(self, sources: Iterable[str]) -> None:
-        self._sources = sorted(set(sources))
+    cause = Cause.FILES_CHANGED
+
+
+class Stamp:
+    """The sizes and times that a replica's weights, adapter and projector had when it was made."""
+
+    def __init__(self, spec: EngineSpec) -> None:
+        extras = [str(spec.options[name]) for name in ("lora", "mmproj") if name in spec.options]
+        self._sources = [] if spec.url else [spec.model, *extras]
         self.text = self._read()
 
     def has_changed(self) -> bool:
         return self._read() != self.text
+
+    def check(self) -> None:
+        if self.has_changed():
+            raise FilesChangedError("its files have changed since they were read, so the model is opened again")
 
     def _read(self) -> str:
         return ascii([_marks_of(source) for source in self._sources])
 
 
 def _marks_of(source: str) -> list[object]:
+    """`source` is a file, a folder or a Hub id."""
     path = Path(source).expanduser()
     with suppress(OSError):
         if path.is_dir():
