@@ -41,6 +41,8 @@ Batch = dict[EncodingJob, list[int]]
 class Batcher:
     """Requests take turns to choose the length, so that a query does not wait for a corpus."""
 
+    has_chores = False
+
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
         self._jobs: deque[EncodingJob] = deque()
@@ -48,6 +50,9 @@ class Batcher:
     @property
     def busy(self) -> bool:
         return bool(self._jobs)
+
+    def do_chore(self) -> None:
+        """It has none."""
 
     def add(self, job: EncodingJob) -> None:
         self._jobs.append(job)

@@ -7,6 +7,7 @@ from tokenway.backends.interface import EngineError, RequestError, Step
 from tokenway.backends.local.job import Job
 from tokenway.backends.local.model import Model
 from tokenway.backends.local.scheduler import Scheduler
+from tokenway.backends.local.step_costs import Timing
 
 log = logging.getLogger(__name__)
 
@@ -17,10 +18,22 @@ class Engine:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._scheduler = Scheduler(model)
+        self._timing = Timing(model, self._scheduler.cache) if model.is_untimed else None
 
     @property
     def busy(self) -> bool:
         return bool(self._scheduler.running or self._scheduler.waiting)
+
+    @property
+    def has_chores(self) -> bool:
+        return self._timing is not None
+
+    def do_chore(self) -> None:
+        assert self._timing
+        self._timing.advance()
+        if self._timing.costs is not None:
+            self._model.step_costs = self._timing.costs
+            self._timing = None
 
     def add(self, job: Job) -> None:
         self._scheduler.waiting.append(job)

@@ -86,6 +86,7 @@ class Model(Weights, ABC):
 
     vision: Vision | None = None
     step_costs = StepCosts()
+    is_untimed = False  # a request was waiting for it to load, so its `step_costs` are measured later
 
     @abstractmethod
     def forward(self, spans: Sequence[Span]) -> Logits:

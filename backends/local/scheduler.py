@@ -23,7 +23,7 @@ class Scheduler:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._limits = model.limits
-        self._cache = PrefixCache(model)
+        self.cache = PrefixCache(model)
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, Slot] = {}  # oldest first
 
@@ -57,14 +57,14 @@ class Scheduler:
         slot = self.running[job]
         slot.computed = min(span.end, len(job.tokens) - 1)
         if slot.computed < span.end:
-            self._cache.take_back(slot)
+            self.cache.take_back(slot)
         if finished:
             self.finish(job)
         elif slot.computed < span.end and not self._model.holds(slot.index, slot.computed):
             self._preempt(job)  # the draft pushed positions that are still needed out of a sliding window
 
     def finish(self, job: Job, *, keep_prefix: bool = True) -> None:
-        self._cache.release(self.running.pop(job), keep=keep_prefix)
+        self.cache.release(self.running.pop(job), keep=keep_prefix)
 
     def isolate(self, plan: Plan) -> None:
         """After a failed step, run each of its jobs alone, to learn which one is at fault."""
@@ -77,7 +77,7 @@ class Scheduler:
         for index, count in worthwhile(drafts, tokens, self._model.step_costs).items():
             job, span = plan[index]
             slot, drafted = self.running[job], job.draft.tokens[:count]
-            if self._cache.extend(slot, drafted):
+            if self.cache.extend(slot, drafted):
                 plan[index] = job, replace(span, ids=[*span.ids, *drafted], outputs=1 + count, cells=slot.cells)
 
     def _preempt(self, job: Job) -> None:
@@ -94,7 +94,7 @@ class Scheduler:
         """Find a cell for each new token, at the cost of the youngest jobs if need be."""
         for job, slot in list(self.running.items()):
             new = job.tokens[len(slot.tokens) : job.length]
-            while new and job in self.running and not self._cache.extend(slot, new):
+            while new and job in self.running and not self.cache.extend(slot, new):
                 self._preempt(next(reversed(self.running)))
 
     def _admit(self) -> None:
@@ -103,16 +103,16 @@ class Scheduler:
             job = self.waiting[0]
             length = outside_images(job.tokens, job.first_output) if self._limits.reuses_prefixes else 0
             reusable = np.array(job.tokens[:length], np.int64)
-            source, shared = self._cache.find(reusable, job.cache_salt)
+            source, shared = self.cache.find(reusable, job.cache_salt)
             worth_waiting = min(len(reusable), shared + WORTH_WAITING_FOR)
             if shared < len(reusable) and self._being_computed(reusable, job.cache_salt) >= worth_waiting:
                 deferred.append(self.waiting.popleft())
                 continue
             # The margin lets every running job take its next token without pushing this one out again.
-            if job.length + len(self.running) > self._cache.room(source, shared):
+            if job.length + len(self.running) > self.cache.room(source, shared):
                 break
-            slot = self.running[self.waiting.popleft()] = self._cache.acquire(source, shared, job.cache_salt)
-            self._cache.extend(slot, job.tokens[shared : job.length])
+            slot = self.running[self.waiting.popleft()] = self.cache.acquire(source, shared, job.cache_salt)
+            self.cache.extend(slot, job.tokens[shared : job.length])
             job.admit(shared)
         self.waiting.extendleft(reversed(deferred))
 

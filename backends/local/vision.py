@@ -6,10 +6,12 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-
-import PIL.Image
+from typing import TYPE_CHECKING
 
 from tokenway.backends.interface import EngineError, Image
+
+if TYPE_CHECKING:
+    import PIL.Image
 
 REMEMBERED_TOKENS = 4096  # their pixels take up to 50 kB a token
 
@@ -39,7 +41,7 @@ class Vision(ABC):
         self._recent: OrderedDict[tuple[bytes, tuple[int, ...]], Expansion] = OrderedDict()
 
     @abstractmethod
-    def preprocess(self, picture: PIL.Image.Image, placeholder: Sequence[int]) -> Expansion:
+    def preprocess(self, picture: "PIL.Image.Image", placeholder: Sequence[int]) -> Expansion:
         """What takes the place of the ids that the template wrote. Raises ValueError if the picture is at fault."""
 
     async def expand(self, image: Image, placeholder: Sequence[int]) -> Expansion:
@@ -54,6 +56,8 @@ class Vision(ABC):
         self._recent.clear()
 
     def _recall_or_preprocess(self, image: Image, placeholder: tuple[int, ...]) -> Expansion:
+        import PIL.Image
+
         key = image.digest, placeholder
         expansion = self._recent.pop(key, None)
         if expansion is None:

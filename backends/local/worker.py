@@ -7,7 +7,7 @@ import gc
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from threading import Thread
 from traceback import format_exc
 from typing import Generic, Protocol, TypeVar
@@ -15,6 +15,8 @@ from typing import Generic, Protocol, TypeVar
 from tokenway.backends.interface import EngineError, SetupError
 from tokenway.backends.local.engine import describe
 from tokenway.backends.local.model import Limits, Weights
+
+_QUIET_SECONDS = 0.25  # before chores begin: a job often follows the last at once
 
 
 class Cancellable(Protocol):
@@ -31,6 +33,12 @@ class Stepping(Protocol[JobT, ResultT]):
 
     @property
     def busy(self) -> bool: ...
+
+    @property
+    def has_chores(self) -> bool: ...
+
+    def do_chore(self) -> None:
+        """Does a little of the work that can wait until it is not busy."""
 
     def add(self, job: JobT) -> None: ...
 
@@ -131,10 +139,18 @@ class Worker(Generic[WeightsT, JobT, ResultT]):
             engine = self._make_engine(model)
             while True:
                 while not (engine.busy and self._inbox.empty()):
-                    if (job := self._inbox.get()) is None:
+                    if (job := self._next_job(engine)) is None:
                         return
                     engine.add(job)
                 self._send(engine.step())
+
+    def _next_job(self, engine: Stepping[JobT, ResultT]) -> JobT | None:
+        """Waits for one, and meanwhile has the engine do its chores."""
+        with suppress(Empty):
+            return self._inbox.get(timeout=_QUIET_SECONDS if engine.has_chores else None)
+        while engine.has_chores and self._inbox.empty():
+            engine.do_chore()
+        return self._inbox.get()
 
     def _send(self, outcomes: list[tuple[JobT, ResultT | Exception]]) -> None:
         """Wakes an event loop once, however many of its streams have news."""

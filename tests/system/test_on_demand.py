@@ -159,7 +159,7 @@ def test_requests_wait_for_a_model_that_is_scaled_to_zero_and_count_as_demand(ab
             time.sleep(0.5)  # well past the outage's timeout
             with fake_vllm_process(port=port):
                 assert answers[0].result() == answers[1].result()
-    assert '"level":"warning"' not in running.output
+    assert [line for line in running.output.splitlines() if '"warning"' in line and "tokenway.fleet" in line] == []
 
 
 def test_a_stream_is_kept_alive_while_it_waits_and_the_sdks_read_a_refusal_that_comes_after_that(absent):

@@ -4,8 +4,10 @@ import asyncio
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 
 from tokenway.backends.channel import Method, answer_calls
 from tokenway.backends.interface import Backend, Capabilities, EngineSpec
@@ -35,5 +37,7 @@ async def serve() -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the gateway ends it, once its answers are finished
+    # The bindings import their own chat library, which nothing here uses. It is 6% of a small model's cold start.
+    sys.modules["llama_cpp.llama"] = ModuleType("llama_cpp.llama")
     log_to_supervisor()
     asyncio.run(serve())

@@ -10,7 +10,7 @@ import numpy as np
 from tokenway.backends.interface import EngineSpec, SetupError
 from tokenway.backends.local.encoder import MAX_BATCH_INPUTS, Encoder, Input, Rows, encoder_limits
 from tokenway.backends.local.ggml.context import LlamaContext
-from tokenway.backends.local.ggml.loading import Weights, is_causal, model_setting, open_weights, uses_gpu
+from tokenway.backends.local.ggml.loading import Weights, check_tokens, is_causal, model_setting, open_weights, uses_gpu
 from tokenway.backends.local.ggml.messages import take_cause
 from tokenway.backends.local.options import LlamaCppOptions
 from tokenway.backends.machine import default_threads
@@ -47,6 +47,7 @@ def load_encoder(spec: EngineSpec, options: LlamaCppOptions) -> Encoder:
         raise SetupError(f"an adapter loads only on a model that generates: merge {options.lora} into its base first")
     with ExitStack() as resources:
         weights, size = open_weights(spec, options, resources)
+        check_tokens(spec.vocabulary, weights)
         if llama_cpp.llama_model_has_encoder(weights) and llama_cpp.llama_model_has_decoder(weights):
             raise SetupError(f"{spec.model} is an encoder-decoder model: convert its encoder alone")
         limits = encoder_limits(

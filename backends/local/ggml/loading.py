@@ -3,26 +3,27 @@
 import ctypes
 import logging
 import os
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import llama_cpp
-from tqdm import tqdm
 
 from tokenway.backends.causes import Cause
-from tokenway.backends.interface import EngineSpec, SetupError
+from tokenway.backends.interface import EngineSpec, SetupError, Vocabulary
 from tokenway.backends.local.drafts import MAX_DRAFT_ROWS
 from tokenway.backends.local.ggml.context import LlamaModel
 from tokenway.backends.local.ggml.footprint import PARKED_SHARE, usual_cache_tokens
 from tokenway.backends.local.ggml.load_errors import explain
 from tokenway.backends.local.ggml.lora import apply_adapter
 from tokenway.backends.local.ggml.messages import take_cause
+from tokenway.backends.local.ggml.progress import ProgressBar
 from tokenway.backends.local.ggml.projector_files import find_projector
 from tokenway.backends.local.model import Limits, Model, fit_limits
 from tokenway.backends.local.options import AS_EMBEDDINGS, LlamaCppOptions
 from tokenway.backends.local.sizing import CACHE_SHARE_ON_CPU, MIN_CACHE_TOKENS
-from tokenway.backends.local.step_costs import measure_step_costs
+from tokenway.backends.local.step_costs import time_steps
 from tokenway.backends.local.vocabulary import check_vocabulary
 from tokenway.backends.machine import default_threads, memory_bytes
 
@@ -51,10 +52,12 @@ def load_model(spec: EngineSpec, options: LlamaCppOptions) -> Model:
         parking_bytes = parking_room(weights, limits, options)
         if spec.memory and spec.memory.is_binding:
             parking_bytes = min(parking_bytes, int(PARKED_SHARE * limits.cache_tokens * bytes_per_token(weights)))
-        context = open_context(
-            weights, limits, options.threads or default_threads(), unsplit_tokens, parks=bool(parking_bytes)
-        )
-        resources.callback(llama_cpp.llama_free, context)
+        with ThreadPoolExecutor(1) as beside:  # llama.cpp clears the whole cache meanwhile, which takes as long
+            checking = beside.submit(check_tokens, spec.vocabulary, weights)
+            threads = options.threads or default_threads()
+            context = open_context(weights, limits, threads, unsplit_tokens, parks=bool(parking_bytes))
+            resources.callback(llama_cpp.llama_free, context)
+            checking.result()
         if not llama_cpp.llama_get_memory(context):
             raise SetupError(f"{spec.model} is not a causal language model: if it is an encoder, {AS_EMBEDDINGS}")
         if options.lora:
@@ -62,7 +65,7 @@ def load_model(spec: EngineSpec, options: LlamaCppOptions) -> Model:
         model = LlamaModel(context, limits, size, resources.pop_all(), parking_bytes)
         model.vision = projector
         resources.callback(model.close)
-        model.step_costs = measure_step_costs(model)
+        time_steps(model, spec)
         resources.pop_all()
         return model
 
@@ -100,11 +103,18 @@ def open_weights(spec: EngineSpec, options: LlamaCppOptions, resources: ExitStac
         raise SetupError("gpu_layers is set, but llama.cpp finds no GPU: install a GPU build of llama-cpp-python")
     weights = load_weights(spec.model, options.gpu_layers)
     resources.callback(llama_cpp.llama_model_free, weights)
-    tokens = llama_cpp.llama_model_get_vocab(weights)
+    return weights, llama_cpp.llama_vocab_n_tokens(tokens_of(weights))
+
+
+def tokens_of(weights: Weights) -> llama_cpp.llama_vocab_p:
+    tokens: llama_cpp.llama_vocab_p | None = llama_cpp.llama_model_get_vocab(weights)
     assert tokens
-    size = llama_cpp.llama_vocab_n_tokens(tokens)
-    check_vocabulary(spec.vocabulary, size, own_tokens(tokens))
-    return weights, size
+    return tokens
+
+
+def check_tokens(vocabulary: Vocabulary, weights: Weights) -> None:
+    tokens = tokens_of(weights)
+    check_vocabulary(vocabulary, llama_cpp.llama_vocab_n_tokens(tokens), own_tokens(tokens))
 
 
 def is_causal(weights: Weights) -> bool:
@@ -116,15 +126,10 @@ def uses_gpu(options: LlamaCppOptions) -> bool:
 
 
 def load_weights(path: str, gpu_layers: int) -> Weights:
-    with tqdm(desc="Loading weights", total=100, bar_format="{l_bar}{bar}| {elapsed}", delay=0.5) as bar:
-
-        def advance(fraction: float, _: object) -> bool:
-            bar.update(int(100 * fraction) - bar.n)
-            return True
-
+    with closing(ProgressBar()) as bar:
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
-        params.progress_callback = llama_cpp.llama_progress_callback(advance)
+        params.progress_callback = llama_cpp.llama_progress_callback(bar.advance)
         weights: Weights | None = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
     if not weights:
         raise SetupError(f"cannot load {path}: {explain(take_cause())}")

@@ -38,7 +38,7 @@ from tokenway.backends.local.pytorch.plain import PlainModel
 from tokenway.backends.local.pytorch.trial import TRIAL_LIMITS, ImageTrial, Trial
 from tokenway.backends.local.pytorch.vision import ProcessorVision, load_processor
 from tokenway.backends.local.sizing import MIN_CACHE_TOKENS
-from tokenway.backends.local.step_costs import measure_step_costs
+from tokenway.backends.local.step_costs import time_steps
 from tokenway.backends.local.vocabulary import check_vocabulary
 from tokenway.backends.machine import default_threads
 
@@ -63,6 +63,7 @@ def load_model(spec: EngineSpec, options: TransformersOptions) -> Model:
                 vision = ProcessorVision(load_processor(base, network.config), network)
                 image_trial = ImageTrial(network, vision.sample())  # while the network has its own attention
         model = packed_model(network, trial, options) or plain_model(network, trial, options)
+        time_steps(model, spec)
         if image_trial:
             with serving_text_on_failure(spec.model):
                 image_trial.check(model)
@@ -179,7 +180,6 @@ def packed_model(network: PreTrainedModel, trial: Trial, options: TransformersOp
     limits = fit_limits(options, context, affordable, concurrency, gpu=gpu, reuses_prefixes=True)
     model = PackedModel(network, limits, trial.vocabulary_size)
     model.forward([Span(0, 0, [0], 1, np.zeros(1, np.int64))])  # allocates the cache now, not in the first request
-    model.step_costs = measure_step_costs(model)
     return model
 
 
