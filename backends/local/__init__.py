@@ -1,1 +1,1 @@
-"""Engines that run in this process, and the scheduler, sampler and grammar that they share."""
+"""The embedded engines, and the scheduler, sampler and grammar that they share."""

@@ -1,4 +1,4 @@
-"""The backend interface over any in-process model that generates."""
+"""The backend interface over any embedded model that generates."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable

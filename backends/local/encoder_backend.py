@@ -1,4 +1,4 @@
-"""The backend interface over an in-process model that embeds or reranks."""
+"""The backend interface over an embedded model that embeds or reranks."""
 
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 

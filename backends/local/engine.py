@@ -1,4 +1,4 @@
-"""A step of an in-process engine: plan, run, record."""
+"""A step of an embedded engine: plan, run, record."""
 
 import logging
 from traceback import format_exc

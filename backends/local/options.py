@@ -1,4 +1,4 @@
-"""The options of the in-process adapters, and the checks that `create` can make at once."""
+"""The options of the embedded adapters, and the checks that `create` can make at once."""
 
 from importlib.util import find_spec
 from typing import Annotated, Literal, TypeVar

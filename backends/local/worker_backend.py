@@ -1,4 +1,4 @@
-"""What the in-process backends share: a worker that is started, watched and stopped."""
+"""What the embedded backends share: a worker that is started, watched and stopped."""
 
 import asyncio
 from collections.abc import Callable, Collection, Mapping

@@ -26,14 +26,14 @@ RETRIES = frozenset({Decision.RETRY, Decision.RETRY_ON_BUDGET, Decision.RETRY_AF
 
 
 class Attempt(Struct, kw_only=True):
-    """One stay on one replica, from taking its slot to freeing it. Times are from time.monotonic."""
+    """One turn on one replica, from taking its slot to freeing it. Times are from time.monotonic."""
 
     replica: Replica
     checkpoint: str  # the replica's `checkpoint_label` at the time
     began: float
     ended: float | None = None
 
-    # A steered answer sends several requests in one stay. These describe the latest.
+    # A steered answer sends several requests in one turn. These describe the latest.
     sent_at: float = 0.0
     position: int = 0  # the tokens that the answer had by then
     steps_before: int = 0  # the replica's count of steps by then, of all its streams
