@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from tokenway.backends.channel import Channel, Method, answer_calls
+from tokenway.backends.channel import Answerer, Channel, Method
 from tokenway.backends.supervision import Supervisor
 from tokenway.gateway.access import KeySettings
 from tokenway.gateway.access.ledger import Balance, Charge, LocalLedger, SharedLedger
@@ -66,7 +66,8 @@ class Keeper:
             **self._supervisor.methods,
             **self._residency.methods,
         }
-        await answer_calls(methods, *await asyncio.open_connection(sock=link))
+        _, answerer = await asyncio.get_running_loop().connect_accepted_socket(lambda: Answerer(methods), link)
+        await answerer.wait_closed()
         for request, key in permits.items():
             self._ledger.charge(key, Charge(request=request, permit="free"))
 

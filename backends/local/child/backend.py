@@ -84,7 +84,7 @@ class ChildBackend(Backend, Supervised):
         spec = await asyncio.to_thread(self._spec_for_child)
         self._disconnect()
         try:
-            self._channel = Channel(*await asyncio.open_unix_connection(started.socket_path))
+            self._channel = await Channel.open(started.socket_path)
             capabilities: Capabilities = await self._channel.call("connect", self._create, spec)
             return capabilities
         except (ConnectionError, FileNotFoundError):

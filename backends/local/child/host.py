@@ -9,7 +9,9 @@ from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 
-from tokenway.backends.channel import Method, answer_calls
+import uvloop
+
+from tokenway.backends.channel import Answerer, Method
 from tokenway.backends.interface import Backend, Capabilities, EngineSpec
 from tokenway.backends.supervision.output import log_to_supervisor
 from tokenway.backends.supervision.supervisor import LISTENER
@@ -31,7 +33,7 @@ class Host:
 
 async def serve() -> None:
     listener = socket.socket(fileno=int(os.environ[LISTENER]))
-    server = await asyncio.start_unix_server(partial(answer_calls, Host().methods), sock=listener)
+    server = await asyncio.get_running_loop().create_unix_server(partial(Answerer, Host().methods), sock=listener)
     await server.serve_forever()
 
 
@@ -40,4 +42,4 @@ if __name__ == "__main__":
     # The bindings import their own chat library, which nothing here uses. It is 6% of a small model's cold start.
     sys.modules["llama_cpp.llama"] = ModuleType("llama_cpp.llama")
     log_to_supervisor()
-    asyncio.run(serve())
+    uvloop.run(serve())

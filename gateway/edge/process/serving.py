@@ -61,7 +61,7 @@ async def _run(
     if file and inherited:
         file.written_keys = inherited.written_keys
 
-    keeper = Channel(*await asyncio.open_connection(sock=sockets.keeper)) if sockets.keeper else None
+    keeper = await Channel.open(sock=sockets.keeper) if sockets.keeper else None
     gateway = Gateway(replace(start.config, server=config.server), keeper, requires_key=start.requires_key)
     async with aclosing(gateway):
         await gateway.catalog.open(start.models, some_may_fail=True)
