@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections.abc import AsyncIterator
-from contextlib import closing
+from contextlib import closing, suppress
 
 log = logging.getLogger("tokenway.engines")
 # What an engine prints has no level, and may be all that tells why it died. So no `log.level` hides it.
@@ -37,8 +37,9 @@ def log_to_supervisor() -> None:
 
 async def relay_records(pipe: int, label: str) -> None:
     async for line in _lines(pipe):
-        level, message = json.loads(line)
-        log.log(level, "%s: %s", label, message)
+        with suppress(ValueError):  # it died in the middle of the line
+            level, message = json.loads(line)
+            log.log(level, "%s: %s", label, message)
 
 
 async def relay_printed(pipe: int, label: str) -> None:
@@ -61,3 +62,5 @@ async def _lines(pipe: int) -> AsyncIterator[bytes]:
                 unfinished = b""
             for line in filter(bytes.strip, lines):
                 yield line
+        if unfinished.strip():
+            yield unfinished

@@ -14,8 +14,9 @@ _FOR_ONE_MODEL = ("name", "alias", "embeddings", "template", "tokenizer", "tool_
 def model_entries(args: argparse.Namespace) -> list[dict[str, Any]]:
     """One model loads at start. Several, or those of a folder, load on demand, and the flags apply to each."""
     names_and_sources: list[tuple[str, str]] = []
+    has_weights_elsewhere = any("=" in backend for backend in args.backend)  # a folder then only lends its tokenizer
     for given in args.models:
-        found = [(name, str(path)) for name, path in models_in(given).items()]
+        found = [] if has_weights_elsewhere else [(name, str(path)) for name, path in models_in(given).items()]
         names_and_sources += found or [(given, given)]
     is_lone_model = names_and_sources == [(args.models[0], args.models[0])]
     if len(names_and_sources) > 1:

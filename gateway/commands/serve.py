@@ -106,7 +106,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     overrides = {flag: value for flag in SERVER_FLAGS if (value := getattr(args, flag)) is not None}
     file = ConfigFile(args.config, overrides) if args.config else None
-    if file and (stray := [flag for flag in MODEL_FLAGS if getattr(args, flag)]):
+    if file and (stray := [flag for flag in MODEL_FLAGS if _is_given(getattr(args, flag))]):
         raise ConfigError(f"--{stray[0].replace('_', '-')} goes with MODEL: with --config, set it in the file")
     config = file.read() if file else _config_of_flags(args, overrides)
     settings = config.server
@@ -137,6 +137,10 @@ def run(args: argparse.Namespace) -> int:
     with shared_between_workers() as forget:
         keeper = Keeper(settings, captures_output=logs.writes_json)
         return Workers(settings.workers, (host, port), work, keeper, forget).run()
+
+
+def _is_given(value: object) -> bool:
+    return value is not None and value is not False and value != []
 
 
 def _bind_metrics(host: str, port: int | None, api_port: int) -> socket.socket | None:

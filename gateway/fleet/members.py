@@ -140,6 +140,8 @@ class _Item:
             )
             self._following = asyncio.create_task(self._discovery.follow())
             return
+        if not self._settings.url:
+            await asyncio.to_thread(self._members.hosting.memory_terms)  # the first time, it asks the GPUs' driver
         replica = self.replicas[None] = self._build(self._name, None)
         # Weights that cannot be loaded reject the config, while a remote engine may come later.
         if replica.loader:

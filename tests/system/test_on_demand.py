@@ -1,6 +1,7 @@
 """Real models that are loaded when they are asked for, and remote ones that scale from zero."""
 
 import json
+import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -126,6 +127,15 @@ def test_loads_reloads_crashes_and_clients_that_leave_end_with_no_request_hung_a
         wait_until_gone(seen)
         wait_for(lambda: metric(running, "queued_requests") == metric(running, "running_requests") == 0)
         assert "Traceback" not in running.output
+
+
+def test_a_first_download_leaves_the_json_log_json(tmp_path):
+    with gateway(EMBEDDING_MODEL, RERANK_MODEL, env=os.environ | {"HF_HUB_CACHE": str(tmp_path)}) as running:
+        assert not list(tmp_path.rglob("*.safetensors"))
+        assert running.http.post("/v1/embeddings", json={"model": EMBEDDING_MODEL, "input": "Hi"}).is_success
+        assert len(list(tmp_path.rglob("*.safetensors"))) == 1
+        logged = [line for line in running.output.splitlines() if not line.startswith("Serving on")]
+        assert all(json.loads(line)["level"] for line in logged)
 
 
 def test_the_python_api_loads_on_demand_in_its_own_process(tmp_path):

@@ -80,7 +80,11 @@ class ChildBackend(Backend, Supervised):
         await self.engine_process.release()
 
     async def _load(self) -> Capabilities:
-        started = await self.engine_process.start(self._program())
+        try:
+            started = await self.engine_process.start(self._program())
+        except OSError as error:
+            remedy = "check the limits on processes, and that TMPDIR is a short path that can be written"
+            raise SetupError(f"cannot start a process for {self._spec.model} ({error}): {remedy}") from None
         spec = await asyncio.to_thread(self._spec_for_child)
         self._disconnect()
         try:

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from tokenway.backends import EngineSpec, SetupError, Task
+from tokenway.backends import EngineError, EngineSpec, Task
 from tokenway.gateway.core.models.answer_memory import AnswerMemory
 from tokenway.gateway.core.models.fingerprint import fingerprint
 from tokenway.gateway.core.models.settings import Defaults, ModelSettings
@@ -19,6 +19,7 @@ from tokenway.gateway.fleet.hosting import Hosting, Machine, NoRoomError
 from tokenway.gateway.text.formats.model_format import ModelFormat
 from tokenway.gateway.text.formats.pair_template import PairTemplate
 from tokenway.gateway.text.formats.template import ChatTemplate
+from tokenway.gateway.text.loading.folders import find_folder
 from tokenway.gateway.text.loading.gguf import find_gguf, names_gguf
 from tokenway.gateway.text.loading.model_files import ModelFiles, read_purpose
 from tokenway.gateway.text.loading.purpose import ACTIVATIONS, Purpose
@@ -99,7 +100,7 @@ class ServedModel:
         self.fleet.hosting.unload_after = self.settings.unload_after
         try:
             await self.fleet.configure(self._replicas, self.settings.fleet, replaces)
-        except SetupError as error:
+        except (EngineError, OSError) as error:
             raise ConfigError(f"{self.name}: {error}") from (error if isinstance(error, NoRoomError) else None)
 
     def remarks(self) -> Iterator[tuple[int, str]]:
@@ -199,7 +200,18 @@ def embedded_backend(source: str) -> str:
 def _replicas_of(settings: ModelSettings) -> list[ReplicaSettings]:
     """The model's replicas: those in its settings, or else one embedded engine."""
     replicas = settings.replicas or [ReplicaSettings(backend=embedded_backend(settings.source or settings.name))]
+    for replica in replicas:
+        _note_commits(replica)
     return [replace(each, source=_weights(each.source)) if each.source else each for each in replicas]
+
+
+def _note_commits(replica: ReplicaSettings) -> None:
+    """Has the Hub's cache name a commit for the replica's own sources. Else their first load would seem a change."""
+    if replica.url or replica.backend not in ("transformers", "vllm"):
+        return
+    for source in filter(None, (replica.source, replica.options.get("lora"))):
+        with suppress(ConfigError):  # the engine says what is wrong with it
+            find_folder(str(source))
 
 
 def _weights(source: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 from datetime import UTC, datetime
 from typing import Any
@@ -21,11 +22,8 @@ class Logs(logging.Handler):
         super().__init__()
         logging.basicConfig(handlers=[self], format="%(message)s", level=logging.WARNING, force=True)
         logging.captureWarnings(True)
-        # The Hub's client adds a handler whenever it comes to be imported, which would repeat its lines as plain text.
-        hubs_log = logging.getLogger("huggingface_hub")
-        hubs_log.handlers.clear()
-        hubs_log.addHandler = lambda hdlr: None  # type: ignore[method-assign]
         self.configure(settings)
+        _tame_hub_client(shows_progress=not self.writes_json)
 
     def configure(self, settings: LogSettings) -> None:
         log.setLevel(settings.level.upper())
@@ -54,6 +52,15 @@ class Logs(logging.Handler):
             pairs = "".join(f" {name}={json.dumps(value)}" for name, value in fields.items() if value)
             line = f"{now.astimezone():%H:%M:%S} {level:7} {message}{pairs}"
         sys.stderr.write(line + "\n")
+
+
+def _tame_hub_client(*, shows_progress: bool) -> None:
+    """Keeps the Hub's client from writing past the log. It is imported later or never, so it is not told directly."""
+    hubs_log = logging.getLogger("huggingface_hub")
+    hubs_log.handlers.clear()
+    hubs_log.addHandler = lambda hdlr: None  # type: ignore[method-assign]
+    if not shows_progress:
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 
 def _fields_of(record: Record) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Finds the models in a folder that holds several."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,14 +14,14 @@ _MARKS_OF_A_MODEL = ("config.json", "adapter_config.json", "tokenizer.json")
 def models_in(source: str) -> dict[str, Path]:
     """The models below a folder, each under its path from there, without `.gguf`. Empty if `source` is itself one."""
     folder = Path(source).expanduser()
-    if not folder.is_dir() or _is_model(folder):
+    if not folder.is_dir() or not os.access(folder, os.R_OK) or _is_model(folder):
         return {}
     return {_name_of(model.relative_to(folder), is_file=model.is_file()): model for model in _search(folder, _DEPTH)}
 
 
 def _search(folder: Path, depth: int) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
+        if path.name.startswith(".") or (path.is_dir() and not os.access(path, os.R_OK | os.X_OK)):  # as lost+found
             continue
         if path.is_dir() and _is_model(path):
             yield path

@@ -8,9 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.backends.local.toys import END, Driver, ToyModel, logits_after
-from tokenway.backends import Constraint, Sampling
+from tokenway.backends import Constraint, Sampling, TokenRequest
 from tokenway.backends.local import step_costs
 from tokenway.backends.local.drafts import Draft, StepCosts, worthwhile
+from tokenway.backends.local.engine import Engine
+from tokenway.backends.local.job import Job
 from tokenway.backends.local.lookup import Lookup
 
 GREEDY = Sampling(temperature=0)
@@ -156,3 +158,23 @@ def test_a_sequence_is_computed_again_if_a_wrong_draft_cost_it_its_window():
 )
 def test_guesses_follow_the_longest_earlier_match(tokens, guesses):
     assert [token for token, _ in islice(Lookup(tokens).guesses(), 4)] == guesses
+
+
+def test_an_engine_that_was_waited_for_times_its_steps_later_and_keeps_its_cache():
+    model = ToyModel(draft_tokens=7, batch_tokens=256)
+    model.step_costs, model.is_untimed = StepCosts(), True
+    engine = Engine(model)
+
+    def run():
+        engine.add(Job(TokenRequest(prompt=list(range(1, 9)), max_tokens=1, sampling=GREEDY), model.vocabulary_size))
+        ((_, step),) = engine.step()
+        return step
+
+    first = run()
+    assert len(model.steps) == 1
+    while engine.has_chores:
+        engine.do_chore()
+    assert len(model.step_costs.tokens) >= 8
+    again = run()
+    assert again.ids == first.ids
+    assert again.cached_tokens == 7
