@@ -24,6 +24,7 @@ class EngineProcess:
         self._launcher = launcher
         self._started: asyncio.Future[Started] | None = None
         self._following: asyncio.Task[Ended] | None = None
+        self._steps_of_all = 0
 
     @property
     def is_running(self) -> bool:
@@ -32,6 +33,7 @@ class EngineProcess:
     async def start(self, program: Program) -> Started:
         """Runs the program, unless the process is running already. Raises OSError."""
         if not self.is_running:
+            self._steps_of_all = 0
             self._started = asyncio.Future()
             self._following = asyncio.create_task(self._follow(program, self._started))
         assert self._started and self._following
@@ -39,6 +41,16 @@ class EngineProcess:
         if not self._started.done():
             await self._following  # raises the cause
         return self._started.result()
+
+    async def has_served(self) -> bool:
+        """Whether the process is running, perhaps for another worker, and has answered a request."""
+        return await self._launcher.supervisor.add_steps(self._launcher.key, 0) > 0
+
+    async def exchange_steps(self, own: int) -> int:
+        """Tells how many steps this worker has had since it last told, and gives those that the others have had."""
+        before = self._steps_of_all
+        self._steps_of_all = await self._launcher.supervisor.add_steps(self._launcher.key, own)
+        return max(0, self._steps_of_all - before - own)
 
     async def ending(self) -> Ended:
         """Waits for the end of a process that is known to be dying."""

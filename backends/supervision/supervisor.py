@@ -68,7 +68,7 @@ class Supervisor:
     @property
     def methods(self) -> dict[str, Method]:
         """What a `RemoteSupervisor` calls."""
-        return {"run": self.run, "kill": self.kill}
+        return {"run": self.run, "kill": self.kill, "add_steps": self.add_steps}
 
     async def run(self, key: str, label: str, program: Program) -> AsyncGenerator[Started | Ended, None]:
         """Starts the program unless it is running. Yields `Started` and, if it ends by itself, `Ended`.
@@ -98,6 +98,14 @@ class Supervisor:
         if child and child.started.done() and child.started.result().pid == pid:
             await self._end(child, lifeline.KILL)
 
+    async def add_steps(self, key: str, steps: int) -> int:
+        """Adds to the count of the steps that all workers have had from a process, and gives it. With none it is 0."""
+        child = self._newest.get(key)
+        if child is None or child.is_ending:
+            return 0
+        child.steps += steps
+        return child.steps
+
     async def _end(self, child: "_Child", order: bytes) -> None:
         child.end(order)
         self._ending.add(child.life)
@@ -118,12 +126,17 @@ class RemoteSupervisor:
         with suppress(ConnectionError):  # the parent has gone, and its engines with it
             await self._channel.call("kill", key, pid, cancellable=False)
 
+    async def add_steps(self, key: str, steps: int) -> int:
+        total: int = await self._channel.call("add_steps", key, steps, cancellable=False)
+        return total
+
 
 class _Child:
     """One process, under its lifeline. It starts once the tasks `after` are done."""
 
     def __init__(self, label: str, program: Program, captures_output: bool, after: set[asyncio.Task[Ended]]) -> None:
         self.users = 0
+        self.steps = 0
         self.started: asyncio.Future[Started] = asyncio.Future()
         self._label = label
         self._program = program

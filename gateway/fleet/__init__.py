@@ -3,7 +3,7 @@
 from tokenway.gateway.fleet.attempts import Attempt
 from tokenway.gateway.fleet.dry_run import check_names, check_replicas
 from tokenway.gateway.fleet.fleet import Fleet
-from tokenway.gateway.fleet.gate import FleetClosedError, cannot_be_loaded, too_large
+from tokenway.gateway.fleet.gate import FleetClosedError, cannot_be_loaded, still_loading, too_large
 from tokenway.gateway.fleet.lease import Lease
 from tokenway.gateway.fleet.placement import Placement
 from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus, UnloadReason
@@ -28,5 +28,6 @@ __all__ = [
     "check_names",
     "check_replicas",
     "generate",
+    "still_loading",
     "too_large",
 ]

@@ -52,7 +52,7 @@ class Fleet:
     ) -> None:
         """Starts or reloads. Unchanged replicas stay, removed ones drain, and if this raises nothing has changed.
 
-        If it takes the place of other fleets, `replaces` has their `engine_keys`.
+        `replaces` is None unless it takes the place of other fleets, and then has their `engine_keys`, if any.
         """
         await self._members.configure(replicas, settings, replaces)
         self.settings = settings
@@ -127,7 +127,8 @@ class Fleet:
     @property
     def has_outdated_files(self) -> bool:
         """Whether an engine could not be started, because its files have changed."""
-        return any(isinstance(replica.health.connect_error, FilesChangedError) for replica in self.replicas)
+        errors = (replica.health.connect_error for replica in self.replicas)
+        return any(isinstance(error, FilesChangedError) for error in errors) and self.files_have_changed()
 
     @property
     def connecting(self) -> bool:

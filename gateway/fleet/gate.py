@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack
 from tokenway.gateway.errors import UnavailableError
 from tokenway.gateway.fleet.admission import unavailable
 from tokenway.gateway.fleet.hosting import FilesChangedError, Hosting, NoRoomError
-from tokenway.gateway.fleet.loader import Loader, loaded
+from tokenway.gateway.fleet.loader import Loader, kept_loaded
 from tokenway.gateway.fleet.replica import Replica
 from tokenway.gateway.fleet.settings import QueueSettings
 
@@ -72,7 +72,7 @@ class Gate:
         finally:
             self._waiting -= Counter([account])
         if self._loaders:
-            raise unavailable("the model is still loading, or waiting for memory", "model_loading")
+            raise still_loading()
         raise unavailable("no engine of this model has come up in time", "no_healthy_replica")
 
     @property
@@ -81,7 +81,9 @@ class Gate:
 
     def _check_queue(self, account: str) -> None:
         """Raises if the queue is full, unless the account has less than its share of it."""
-        size = max(1, self._settings.size)
+        # Requests for an engine that is up are here for a moment too, while a worker asks for their claims.
+        slots = sum(replica.capacity for replica in self._replicas if replica.health.up)
+        size = max(1, self._settings.size + slots)
         if self.waiting >= size and self._waiting[account] * len({account, *self._waiting}) >= size:
             raise unavailable("the model has no engine yet, and its queue is full", "overloaded")
 
@@ -105,10 +107,11 @@ class Gate:
         errors = [replica.health.connect_error for replica in self._replicas]
         if all(isinstance(error, FilesChangedError) for error in errors):
             self._replicas[0].stamp.check()
-        if all(loader.recent_failure for loader in self._loaders):  # no other model is unloaded for its sake
+        hopeful = [loader for loader in self._loaders if not loader.recent_failure]
+        if not hopeful:  # so that no other model is unloaded for its sake
             raise cannot_be_loaded()
         try:
-            await holds.enter_async_context(loaded(self._loaders))
+            await holds.enter_async_context(kept_loaded(hopeful))
         except FilesChangedError:
             raise
         except NoRoomError as error:
@@ -120,6 +123,10 @@ class Gate:
         for wait in self._waits:
             if not wait.expired():
                 wait.reschedule(0)
+
+
+def still_loading() -> UnavailableError:
+    return unavailable("the model is still loading, or waiting for memory", "model_loading")
 
 
 def too_large(error: NoRoomError) -> UnavailableError:

@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 import traceback
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from typing import NoReturn
 
 from tokenway.backends import (
@@ -12,22 +12,19 @@ from tokenway.backends import (
     Capabilities,
     Cause,
     EngineError,
-    Pair,
-    RequestError,
     SetupError,
     Task,
-    TokenRequest,
 )
 from tokenway.backends.overload import is_overload, lag_free_timeout
-from tokenway.backends.supervision import Supervised
+from tokenway.backends.supervision import EngineProcess, Supervised
 from tokenway.gateway.fleet.failures import STALLS, Kind, classify
 from tokenway.gateway.fleet.hosting import Hosting, Stamp
 from tokenway.gateway.fleet.reporting import LastFailure, ReplicaEvents, log
 from tokenway.gateway.fleet.settings import HealthSettings
+from tokenway.gateway.fleet.trial import Trial
 from tokenway.gateway.fleet.watchdog import Watchdog
 
 _CONNECT_SECONDS = 90  # an adapter's checks take several round trips, perhaps through a busy engine
-_TRIAL_SALT = "00"  # so that no client's prompt finds the trial's in the cache
 
 
 class Health:
@@ -61,29 +58,30 @@ class Health:
         self._watchdog = watchdog
         self._hosting = hosting
         self._events = events
-        self._task = task
+        self._trial = Trial(backend, task, watchdog)
         self._stamp = stamp
         self._must_serve_first = False  # it has to answer a request before it is up again
         self._ejected_at = 0.0
         self._ejected = asyncio.Event()
         self._probing: asyncio.Task[bool] | None = None
-        self._trying: asyncio.Task[bool] | None = None
+        self._steps_shared = 0  # the watchdog's count, when the other workers were last told of it
         self._failed_requests = 0  # one after another, with no token in between
         self._failed_at = 0.0
         self._steps_at_failure = 0
 
     async def connect(self) -> None:
-        self._stamp.check()
+        """Reaches or loads the engine, and puts the replica up. Raises the cause if it cannot."""
+        if not await self._is_proven():
+            self._stamp.check()
         # Loading weights takes as long as it takes.
         async with lag_free_timeout(None if self._backend.in_process else _CONNECT_SECONDS):
             capabilities = await self._backend.connect()
             await self._backend.probe()
-        if self.capabilities:
-            self._stamp.check()  # answers that began on the old weights may be waiting to go on
-        if self._process:
-            await self._prove_weights()
+        if self._process and not await self._is_proven():
+            await self._prove_weights(self._process)
         elif self._must_serve_first:
-            await self._try_request()
+            await self._trial.run()
+        self._steps_shared = self._watchdog.steps
         self.capabilities = capabilities
         self.connect_error = None
         self._must_serve_first = False
@@ -109,9 +107,8 @@ class Health:
                 backoff = self.longer_backoff(backoff)
                 await asyncio.sleep(backoff)
         finally:
-            for check in (self._probing, self._trying):
-                if check:
-                    check.cancel()
+            if self._probing:
+                self._probing.cancel()
 
     def stop(self) -> None:
         """Takes the replica out because its engine is being unloaded, which is no fault."""
@@ -176,7 +173,7 @@ class Health:
         if kind is Kind.ENGINE_SILENT and (self._process or not last_standing):
             self._eject("it has gone silent", until_it_serves=True)
         elif self._process and kind is Kind.ENGINE_ERROR:
-            if await self.confirm() and not await self._still_serves():
+            if await self.confirm() and not await self._trial.passes():
                 self._eject("it fails even the smallest request", until_it_serves=True)
         elif has_failed_too_many and not last_standing:
             self._eject("its requests fail", until_it_serves=True)
@@ -221,41 +218,29 @@ class Health:
         self._watchdog.replica_is_down = not up
         self._events.changed()
 
-    async def _prove_weights(self) -> None:
-        """Raises unless the engine makes a token. Damaged weights can load, and then give nothing but NaN."""
+    async def _is_proven(self) -> bool:
+        """Whether its process already serves, so that this worker only joins it, whatever has become of the files."""
+        return self._process is not None and await self._process.has_served()
+
+    async def _prove_weights(self, process: EngineProcess) -> None:
+        """Raises unless a new process has the right files, and makes a token. Damaged weights may give only NaN."""
         try:
-            await self._try_request()
+            self._stamp.check()  # they may have changed while it started
+            await self._trial.run()
         except EngineError as error:
             await self._backend.close()
+            if isinstance(error, SetupError):
+                raise
             raise SetupError(f"its weights load, but fail the smallest request: check its files ({error})") from error
+        await process.exchange_steps(1)
 
-    async def _still_serves(self) -> bool:
-        """Says whether the engine answers the smallest request. Streams that fail together share one."""
-
-        async def serves() -> bool:
-            with suppress(EngineError):
-                await self._try_request()
-                return True
-            return False
-
-        if self._trying is None or self._trying.done():
-            self._trying = asyncio.create_task(serves())
-        trying = self._trying
-        await asyncio.wait([trying])
-        return not trying.cancelled() and trying.result()
-
-    async def _try_request(self) -> None:
-        """Sends the smallest request that there is, and raises if the engine fails it."""
-        request = TokenRequest(prompt=[0], max_tokens=1, cache_salt=_TRIAL_SALT)
-        with suppress(RequestError), self._watchdog.watch_generation(request):  # a refusal is an answer too
-            if self._task == "embed":
-                await self._backend.embed([request.prompt], {})
-            elif self._task == "rerank":
-                await self._backend.rerank([Pair(ids=[0], second_segment=1, query="a", document="a")], {})
-            else:
-                async with aclosing(self._backend.generate(request)) as steps:
-                    async for _ in steps:
-                        pass
+    async def _share_steps(self, process: EngineProcess) -> None:
+        """Counts other workers' steps as signs of life. An engine that is full of their requests is not silent."""
+        own = self._watchdog.steps - self._steps_shared
+        self._steps_shared += own
+        others = await process.exchange_steps(own)
+        self._watchdog.steps += others
+        self._steps_shared += others
 
     async def _connect_at_last(self) -> None:
         backoff = 0.0
@@ -290,6 +275,8 @@ class Health:
     async def _run_probe(self) -> bool:
         steps = self._watchdog.steps
         try:
+            if self._process:
+                await self._share_steps(self._process)
             async with lag_free_timeout(self.settings.timeout):
                 await self._backend.probe()
         except Exception as error:

@@ -46,11 +46,12 @@ class Loader:
         self._events = events
         self._finish_work = finish_work
         self.residency = hosting.machine.residency
-        self._resident = Resident(key=key, need={}, unload_after=None)
+        self._resident = Resident(key=key, need={}, unload_after=None, configured_at=monotonic())
         self._stay: asyncio.Task[BaseException | None] | None = None
-        self._loaded: asyncio.Future[None] = asyncio.Future()  # of the latest stay
+        self._ready: asyncio.Future[None] = asyncio.Future()  # done once the latest stay has the engine up
         self._closed: asyncio.Future[None] = asyncio.Future()
         self._keeping_loaded: asyncio.Task[None] | None = None
+        self._has_failed_alone = False
         self._backoff = 0.0
         self._next_try_at = 0.0
 
@@ -66,7 +67,8 @@ class Loader:
     async def start(self, replaces: Collection[str] | None) -> None:
         """Works out its need of memory, and loads it unless it can wait for a request. Raises what the load does.
 
-        An engine that `replaces` others, which are named by their keys, has to show first that it works.
+        `replaces` is None unless a reload puts it in the place of others, and then has the keys of those that run here.
+        Such an engine is loaded at once, to show that it works.
         """
         budget = self._hosting.machine.budget
         need = await asyncio.to_thread(self._backend.memory_need)
@@ -74,9 +76,9 @@ class Loader:
         self._resident = replace(self._resident, need=need, must_fit=must_fit)
         if need and must_fit and (error := no_room(need, budget.by_device, [])):
             raise error
-        self._health.has_tried.set()
+        self._health.has_tried.set()  # start-up is not to wait for a connection that only a request will make
         if replaces is not None or not self._hosting.on_demand:
-            async with loaded([self], replaces or ()):
+            async with kept_loaded([self], replaces or ()):
                 pass
         if not self._hosting.on_demand:
             self._keeping_loaded = asyncio.create_task(self._keep_loaded())
@@ -87,21 +89,22 @@ class Loader:
             if self._closed.done():
                 raise EngineError("the replica has been removed")
             if self._stay is None or self._stay.done():
-                self._loaded = asyncio.Future()
+                self._ready = asyncio.Future()
                 self._stay = asyncio.create_task(self._run_stay())
             stay = self._stay
-            is_ending = self._loaded.done()
-            await (first_of(stay) if is_ending else first_of(stay, self._loaded))
+            is_ending = self._ready.done()
+            await (first_of(stay) if is_ending else first_of(stay, self._ready))
             if stay.done() and (error := stay.result()):
                 raise error
 
     def ask_for_all_memory(self) -> bool:
-        """Has its next loads wait until the others are gone. It says whether that is a change."""
-        if self._resident.wants_all or not self._resident.need:
+        """Has its next load wait until the others are gone. It says no if its last load has had that already."""
+        if self._has_failed_alone or not self._resident.need:
             return False
-        self._resident = replace(self._resident, wants_all=True)
-        self._next_try_at = 0.0
-        log.warning("%s ran out of memory, so it is tried again with the other models unloaded", self._events.label)
+        if not self._resident.wants_all:
+            self._resident = replace(self._resident, wants_all=True)
+            self._next_try_at = 0.0
+            log.warning("%s ran out of memory, so it is tried again with the others unloaded", self._events.label)
         return True
 
     async def close(self) -> None:
@@ -126,7 +129,7 @@ class Loader:
                 self._health.stop()
                 if notice.done() and notice.exception():  # the workers' parent has gone
                     return notice.exception()
-                if notice.done() and self._loaded.done():
+                if notice.done() and self._ready.done():
                     await self._leave(notice.result())
                 return None
             finally:
@@ -145,9 +148,10 @@ class Loader:
             return error
         self.stage = Stage.LOADED
         self._backoff = 0.0
-        self._loaded.set_result(None)
+        self._resident = replace(self._resident, wants_all=False)
+        self._ready.set_result(None)
         self._events.loaded(monotonic() - began)
-        await self.residency.loaded(self.key)
+        await self.residency.note_loaded(self.key)
         return await self._health.maintain()
 
     async def _leave(self, reason: UnloadReason) -> None:
@@ -163,6 +167,7 @@ class Loader:
         is_awaited_by_start = self._keeping_loaded is None and not self._hosting.on_demand
         self._health.note_failure_to_connect(error, quietly=is_awaited_by_start)
         self._events.failed_to_load()
+        self._has_failed_alone = self._resident.wants_all
         self._backoff = self._health.longer_backoff(self._backoff)
         self._next_try_at = monotonic() + self._backoff
 
@@ -171,13 +176,13 @@ class Loader:
         while self._stay:
             await asyncio.wait([self._stay])
             with suppress(Exception):
-                async with loaded([self]):
+                async with kept_loaded([self]):
                     continue
             await asyncio.sleep(self._backoff or self._health.settings.backoff)
 
 
 @asynccontextmanager
-async def loaded(loaders: Sequence[Loader], replaces: Collection[str] = ()) -> AsyncIterator[None]:
+async def kept_loaded(loaders: Sequence[Loader], replaces: Collection[str] = ()) -> AsyncIterator[None]:
     """A block in which the engines are loaded and stay so. Raises NoRoomError, or the cause if none of them loads."""
     while True:
         residency = loaders[0].residency
@@ -189,7 +194,7 @@ async def loaded(loaders: Sequence[Loader], replaces: Collection[str] = ()) -> A
                 return
         loader, error = next(iter(failures.items()))
         is_out_of_memory = isinstance(error, EngineError) and error.cause is Cause.OUT_OF_MEMORY
-        if not (is_out_of_memory and (loader.ask_for_all_memory() or not loader.recent_failure)):
+        if not (is_out_of_memory and loader.ask_for_all_memory()):
             raise error
 
 

@@ -5,6 +5,9 @@ import os
 import random
 import shutil
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
@@ -113,6 +116,39 @@ def test_workers_share_one_engine_which_ends_with_the_gateway(tmp_path, workers,
         running.process.send_signal(ending)
         wait_until_gone(everyone)
         assert not list(tmp_path.glob("tokenway-engine-*"))
+
+
+def clients_of_two_workers(running, stack):
+    by_pid = {}
+
+    def connect_to_both():
+        client = stack.enter_context(httpx.Client(base_url=running.url, trust_env=False, verify=False, timeout=120))
+        by_pid.setdefault(client.get("/status").json()["process"]["pid"], client)
+        return len(by_pid) == 2
+
+    wait_for(connect_to_both)
+    return by_pid.values()
+
+
+def test_a_worker_joins_an_engine_that_is_full_of_anothers_work_and_leaves_it_running(tmp_path):
+    served = copy_of("q8_0", tmp_path / "m.gguf")
+    one_slot = {"options": SMALL | {"max_concurrency": 1}}
+    fleet = QUICK | {"timeouts": {"first_token": 2, "prefill_rate": 1000}}
+    config = {"models": [model(served, replica=one_slot, unload_after=60, fleet=fleet)]}
+    with gateway("--workers", 2, config=config) as running, ExitStack() as stack:
+        first, second = clients_of_two_workers(running, stack)
+        undisturbed = says(first)
+        engines = engines_of(running)
+        copy_of("q4_0", tmp_path / "new.gguf").replace(served)
+        endless = {"model": "m", **STORY, "max_tokens": 450, "ignore_eos": True, "stream": True}
+        with ThreadPoolExecutor() as pool:
+            with first.stream("POST", CHAT, json=endless) as reply:
+                lines = reply.iter_lines()
+                next(lines)
+                waiting = pool.submit(says, second)
+                time.sleep(3)  # longer than an engine may be silent
+            assert waiting.result() == undisturbed
+        assert engines_of(running) == engines
 
 
 def test_copying_over_a_served_file_harms_that_model_alone_and_brings_the_new_weights(tmp_path):

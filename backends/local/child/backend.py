@@ -32,7 +32,7 @@ _HOST = "tokenway.backends.local.child.host"
 class ChildBackend(Backend, Supervised):
     """Passes each call on to the adapter that `create` makes in the engine's process."""
 
-    in_process = True
+    in_process = True  # the gateway owns its weights, although a child holds them
 
     def __init__(self, create: Callable[[EngineSpec], Backend], spec: EngineSpec, sizing: Sizing) -> None:
         assert spec.launcher
@@ -42,7 +42,7 @@ class ChildBackend(Backend, Supervised):
         self._label = spec.launcher.label
         self._sizing = sizing
         self._channel: Channel | None = None
-        self._has_loaded = False  # at its last try
+        self._has_loaded = False  # so its files are in the Hub's cache, and the next load need not wait for the Hub
 
     def memory_need(self) -> Mapping[str, int]:
         return self._sizing.need
@@ -98,7 +98,6 @@ class ChildBackend(Backend, Supervised):
         raise SetupError(message, cause=Cause.OUT_OF_MEMORY if ended.was_killed else None)
 
     def _program(self) -> Program:
-        # A later load must find the same weights as the first, and so asks the Hub for no newer ones.
         environment = {"HF_HUB_OFFLINE": "1"} if self._has_loaded else {}
         return Program(command=[sys.executable, "-P", "-m", _HOST, self._label], environment=environment)
 

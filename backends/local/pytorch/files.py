@@ -8,11 +8,15 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from transformers.utils.hub import cached_file
 
+from tokenway.backends.hub import cached_commit
+
 
 def find_file(source: str, name: str) -> str | None:
     if not Path(source).is_dir() and _is_known_absent(source, name):
         return None
-    path: str | None = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+    path: str | None = cached_file(
+        source, name, revision=cached_commit(source), _raise_exceptions_for_missing_entries=False
+    )
     return path
 
 

@@ -23,6 +23,7 @@ from transformers import (
 from transformers.utils.hub import cached_file
 
 from tokenway.backends.causes import Cause
+from tokenway.backends.hub import cached_commit
 from tokenway.backends.interface import EngineSpec, SetupError
 from tokenway.backends.local.engine import describe
 from tokenway.backends.local.model import Model, Span, fit_limits
@@ -123,7 +124,9 @@ def auto_classes(config: PreTrainedConfig, for_adapter: bool) -> list[Any]:
 
 def load_config(source: str) -> PreTrainedConfig:
     with explaining(source):
-        config: PreTrainedConfig = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        config: PreTrainedConfig = AutoConfig.from_pretrained(
+            source, revision=cached_commit(source), trust_remote_code=False
+        )
     return config
 
 
@@ -134,7 +137,12 @@ def load_pretrained(
     dtype = "float32" if options.dtype == "auto" and device.type == "cpu" else options.dtype
     with explaining(source):
         network, report = auto_class.from_pretrained(
-            source, dtype=dtype, device_map=options.device_map, trust_remote_code=False, output_loading_info=True
+            source,
+            revision=cached_commit(source),
+            dtype=dtype,
+            device_map=options.device_map,
+            trust_remote_code=False,
+            output_loading_info=True,
         )
     if getattr(network.config.get_text_config(), "attn_logit_softcapping", None):
         network.set_attn_implementation("eager")  # the default one leaves the cap out

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from tokenway.backends.hub import cached_commit
 from tokenway.backends.interface import SetupError
 from tokenway.backends.local.engine import describe
 from tokenway.backends.local.pytorch.files import find_file, read_settings
@@ -47,7 +48,11 @@ def apply_adapter(network: PreTrainedModel, adapter: str) -> PreTrainedModel:
         raise SetupError(f"an adapter needs peft: {remedy} ({describe(error)})") from None
     try:
         adapted: Any = PeftModel.from_pretrained(
-            network, adapter, torch_device=str(network.device), strict_adapter_check="error"
+            network,
+            adapter,
+            revision=cached_commit(adapter),
+            torch_device=str(network.device),
+            strict_adapter_check="error",
         )
     except torch.OutOfMemoryError:
         raise

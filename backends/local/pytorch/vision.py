@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PROCESSOR_MAPPING, AutoProcessor, PreTrainedConfig, PreTrainedModel
 
+from tokenway.backends.hub import cached_commit
 from tokenway.backends.local.engine import describe
 from tokenway.backends.local.model import Span
 from tokenway.backends.local.vision import Expansion, ImageBlock, Vision
@@ -24,13 +25,15 @@ class NoVideos:
 
 def load_processor(source: str, config: PreTrainedConfig) -> Any:
     try:
-        processor = AutoProcessor.from_pretrained(source, trust_remote_code=False)
+        processor = AutoProcessor.from_pretrained(source, revision=cached_commit(source), trust_remote_code=False)
     except ImportError:
         whole: Any = PROCESSOR_MAPPING[type(config)]
         if "video_processor" not in whole.get_attributes():
             raise
         for_images: Any = type(whole.__name__, (NoVideos, whole), {})
-        processor = for_images.from_pretrained(source, trust_remote_code=False, video_processor="unused")
+        processor = for_images.from_pretrained(
+            source, revision=cached_commit(source), trust_remote_code=False, video_processor="unused"
+        )
     if not hasattr(processor, "image_processor"):  # AutoProcessor falls back on the tokenizer
         raise ValueError("its files describe no image processor")
     return processor

@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from tokenway.backends.hub import cached_commit
 from tokenway.backends.interface import EngineSpec, SetupError
 from tokenway.backends.remote.vllm.token_route import logprobs_for
 from tokenway.backends.remote.vllm.wire import MAX_TOP_LOGPROBS
@@ -82,6 +83,8 @@ def _free_port() -> int:
 def _model_flags(spec: EngineSpec, options: Options) -> list[str]:
     flags = ["--model", spec.model, "--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
     flags += TOKEN_ROUTE_FLAGS if spec.task == "generate" else ["--runner", "pooling"]
+    if commit := cached_commit(spec.model):
+        flags += ["--revision", commit]
     if spec.processed_logprobs:
         flags += ["--logprobs-mode", "processed_logprobs"]
     if options.dtype:

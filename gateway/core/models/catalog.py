@@ -10,7 +10,7 @@ from tokenway.gateway.core.models.model import ServedModel
 from tokenway.gateway.core.models.setbacks import Setback
 from tokenway.gateway.core.models.settings import ModelSettings
 from tokenway.gateway.errors import ConfigError, InvalidRequestError, NotFoundError
-from tokenway.gateway.fleet import Fleet, FleetClosedError, Observer, cannot_be_loaded
+from tokenway.gateway.fleet import Fleet, FleetClosedError, Observer, cannot_be_loaded, still_loading
 from tokenway.gateway.fleet.hosting import FilesChangedError, Machine
 
 log = logging.getLogger("tokenway.models")
@@ -188,7 +188,9 @@ class Catalog:
     async def _wait_for_new_version(self, model: ServedModel) -> None:
         """Returns once the model has been opened again from its changed files. Raises ApiError if it cannot be."""
         if opening := self._mend(model.name):
-            await asyncio.wait([opening])
+            await asyncio.wait([opening], timeout=model.settings.fleet.queue.timeout)
+            if not opening.done():
+                raise still_loading()
         if self.models.get(model.name) is model:
             setback = self._setbacks.get(model.name)
             raise setback.refusal() if setback else cannot_be_loaded()

@@ -28,7 +28,7 @@ class Hosting(Struct, kw_only=True):
     machine: Machine = field(default_factory=Machine)
     unload_after: float | None = None  # with None they load at start, and stay
     scale_from_zero: bool = False  # its remote engines may all be absent until requests wait for one
-    tokenizer: str = ""  # its source. Engines are given a copy, so one that has another cannot be shared
+    tokenizer: str = ""  # its source, which goes into each engine's key, as a process keeps its first vocabulary
 
     @property
     def on_demand(self) -> bool:

@@ -31,12 +31,13 @@ class Resident(Struct, frozen=True, kw_only=True):
     key: str  # the same in every worker
     need: Memory
     unload_after: float | None  # seconds of idleness. With None it gives way only to an engine that replaces it
+    configured_at: float = 0.0  # by time.monotonic, which all processes share
     must_fit: bool = True  # otherwise `need` is only a guess, and it loads even if that is too much
-    wants_all: bool = False  # it has run out of memory before, so it takes all that it can get
+    wants_all: bool = False  # its last load ran out of memory, so it takes all that it can get
 
 
 class _State(Enum):
-    LOADING = auto()
+    LOADING = auto()  # or about to: no worker has the engine ready
     LOADED = auto()
     LEAVING = auto()  # its notice has gone out
 
@@ -59,6 +60,10 @@ class _Room:
         if self.state is not _State.LOADED or self.claims or self.resident.unload_after is None:
             return None
         return self.used_at + self.resident.unload_after
+
+    def succeeds(self, resident: Resident) -> bool:
+        """Whether it was made to replace that engine. One that a later reload has brought back is another matter."""
+        return resident.key in self.replaces and resident.configured_at < self.made_at
 
     def is_too_small_for(self, residents: Sequence[Resident]) -> bool:
         """Whether a load has just run out of memory in it. It goes once the claims from before that have ended."""
@@ -97,7 +102,7 @@ class Residency:
     @property
     def methods(self) -> dict[str, Method]:
         """What a `RemoteResidency` calls."""
-        return {"claim": self.claim, "stay": self.stay, "loaded": self.loaded}
+        return {"claim": self.claim, "stay": self.stay, "note_loaded": self.note_loaded}
 
     async def claim(self, residents: Sequence[Resident], replaces: Collection[str] = ()) -> AsyncGenerator[None, None]:
         """Yields once all the residents have rooms, which they keep until this is closed. Raises NoRoomError.
@@ -136,11 +141,13 @@ class Residency:
                 room.state = _State.LOADING
             self._dispatch()
 
-    async def loaded(self, key: str) -> None:
+    async def note_loaded(self, key: str) -> None:
         """Takes note that an engine is ready. Until then all claims on it are granted, so that one load serves many."""
         room = self._rooms.get(key)
         if room and room.state is _State.LOADING:
             room.state = _State.LOADED
+            if room.resident.unload_after is None:  # it must not keep all the memory for good
+                room.need = room.resident.need
             room.used_at = monotonic()
             self._dispatch()
 
@@ -175,8 +182,9 @@ class Residency:
             return
         if any(resident.must_fit for resident in newcomers) and lacking(need, budget, fixed):
             # During a reload an engine may be here beside its successor, and one of them will go.
-            replaced = {key for room in self._rooms.values() for key in room.replaces}
-            claim.refusal = no_room(need, budget, [room for room in fixed if room.resident.key not in replaced])
+            rooms = self._rooms.values()
+            lasting = [room for room in fixed if not any(other.succeeds(room.resident) for other in rooms)]
+            claim.refusal = no_room(need, budget, lasting)
             if claim.refusal:
                 self._settle(claim)
             return
@@ -199,9 +207,11 @@ class Residency:
         ]
 
     def _has_given_way(self, claim: _Claim) -> bool:
-        """Whether its successor has the memory. It gets that back if the successor fails to load."""
-        successors = (key for key, room in self._rooms.items() if not claim.keys.isdisjoint(room.replaces))
-        return any(key not in claim.replaces for key in successors)
+        """Whether the claim is on an engine that was unloaded for its successor, which it must not push out again.
+
+        Such a claim waits. Either the successor fails to load and frees the memory, or the old engine is retired.
+        """
+        return any(room.succeeds(resident) for room in self._rooms.values() for resident in claim.residents)
 
     def _grant(self, claim: _Claim, needs_of_newcomers: dict[str, Memory]) -> None:
         for resident in claim.residents:
@@ -245,9 +255,9 @@ class RemoteResidency:
     def stay(self, key: str) -> AsyncGenerator[UnloadReason, None]:
         return self._channel.stream("stay", key)
 
-    async def loaded(self, key: str) -> None:
+    async def note_loaded(self, key: str) -> None:
         with suppress(ConnectionError):
-            await self._channel.call("loaded", key, cancellable=False)
+            await self._channel.call("note_loaded", key, cancellable=False)
 
 
 def _need_of(resident: Resident, budget: Memory, fixed: Sequence[_Room]) -> Memory:

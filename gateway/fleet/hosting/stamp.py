@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tokenway.backends import Cause, EngineSpec, SetupError
 from tokenway.backends.gguf_header import parts_of
+from tokenway.backends.hub import cached_commit
 
 # A trainer writes logs and state beside these, and those do not count.
 _DECISIVE = ("*.safetensors", "*.bin", "config.json", "adapter_config.json", "tokenizer*")
@@ -43,7 +44,7 @@ def _marks_of(source: str) -> list[object]:
             return [_mark(file) for pattern in _DECISIVE for file in sorted(path.glob(pattern))]
         if path.is_file():
             return [_mark(Path(part)) for part in parts_of(str(path))]
-        return [_cached_commit(source)]
+        return [cached_commit(source)]
     return []
 
 
@@ -51,9 +52,3 @@ def _mark(file: Path) -> tuple[str, int, int]:
     """It has the end of any link, since files in images and package stores all have one time."""
     status = file.stat()
     return str(file.resolve()), status.st_size, status.st_mtime_ns
-
-
-def _cached_commit(repo: str) -> str:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "refs", "main").read_text()

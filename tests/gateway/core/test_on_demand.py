@@ -195,6 +195,38 @@ async def test_a_load_that_runs_out_of_memory_is_tried_once_more_with_the_others
         assert host.loads == ["a", "b", "b"]
 
 
+async def test_running_out_of_memory_once_is_not_held_against_later_loads(serving):
+    async with serving(model("a", 3), model("b", 3)) as host:
+        failures = [SetupError("no memory", cause=Cause.OUT_OF_MEMORY)]
+        host.faults["fixed"] = lambda: failures.pop() if failures else None
+        assert await host.catalog.update(settings(model("a", 3), model("b", 3), model("fixed", 2, None))) == {}
+        assert [await host.ask(name) for name in "ab"] == ["a", "b"]
+        assert host.names == {"a", "b", "fixed"}
+
+
+async def test_a_load_that_runs_out_of_memory_alone_too_fails(serving):
+    async with serving(model("a", 3)) as host:
+        host.faults["a"] = lambda: SetupError("no memory", cause=Cause.OUT_OF_MEMORY)
+        with pytest.raises(ApiError, match="could not be loaded"):
+            await host.ask("a")
+        assert host.loads == ["a", "a"]
+
+
+async def test_a_model_that_is_brought_back_beside_its_successor_gets_room(serving):
+    async with serving(model("a", 4), model("c", 5)) as host:
+        await host.catalog.update(settings(model("b", 3, None), model("c", 5)))
+        await host.catalog.update(settings(model("a", 4), model("b", 3, None), model("c", 5)))
+        assert [await host.ask(name) for name in "ca"] == ["c", "a"]
+
+
+async def test_a_replica_that_cannot_be_loaded_holds_up_no_later_request(serving):
+    replicas = [{"backend": "fake", "options": {"name": name, "size": 2}} for name in ("good", "bad")]
+    async with serving(model("m", 0, replicas=replicas, fleet={"health": {"backoff": 30}})) as host:
+        host.faults["bad"] = lambda: SetupError("damaged")
+        assert [await host.ask("m") for _ in range(3)] == ["good"] * 3
+        assert host.loads == ["good", "bad"]
+
+
 async def test_a_load_that_fails_is_a_fault_for_a_while_and_its_cause_stays_in_the_log(serving, caplog):
     async with serving(model("a", 3, fleet={"health": {"backoff": 0.3}})) as host:
         fleet = host.catalog.find("a").fleet
