@@ -81,6 +81,10 @@ class TestLlamaCppAsAChild(TestLlamaCpp):
         launcher = Launcher(label="the engine")
         return EngineSpec(model=str(gguf_file()), vocabulary=tokenizer(), options=EMBEDDED, launcher=launcher)
 
+    async def test_another_vocabulary_is_refused_on_connecting(self, spec, reference):
+        of_its_own = replace(spec, launcher=Launcher(label="another engine"))
+        await super().test_another_vocabulary_is_refused_on_connecting(of_its_own, reference)
+
 
 class TestVllm(Remote):
     backend_name = "vllm"

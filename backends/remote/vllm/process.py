@@ -53,6 +53,7 @@ class VllmProgram:
             raise _not_installed(options.python) from ModuleNotFoundError(name="vllm")
         self.flags = [*_model_flags(spec, options), *more_flags]
         self._python = os.fspath(Path(options.python).expanduser())
+        self._environment = _environment()  # as it is now, for every restart too
 
     async def for_new_process(self) -> Program:
         """Gives it with a free port and a new key, as its `Address`."""
@@ -62,7 +63,7 @@ class VllmProgram:
         key = secrets.token_urlsafe()
         return Program(
             command=[self._python, "-m", ENTRY_POINT, *self.flags, *_access_flags(port)],
-            environment=_environment(key),
+            environment={**self._environment, "VLLM_API_KEY": key},
             grace=GRACE_SECONDS,
             address=Address(f"http://127.0.0.1:{port}", key),
         )
@@ -99,9 +100,9 @@ def _access_flags(port: int) -> list[str]:
     return ["--middleware", "tokenway_key_check.KeyCheck", "--host", "127.0.0.1", "--port", str(port)]
 
 
-def _environment(key: str) -> dict[str, str]:
+def _environment() -> dict[str, str]:
     folders = [os.environ.get("PYTHONPATH"), os.fspath(MIDDLEWARE_FOLDER)]
-    return {"VLLM_API_KEY": key, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 
 def _not_installed(python: str) -> SetupError:

@@ -177,10 +177,10 @@ def test_each_familys_calls_are_found(scripted, model, text, form):
 NOT_CALLS = ["It rains.", call("Oslo", "unknown"), '<tool_call>\n{"name": "weather", "argu']
 
 
-@pytest.mark.parametrize("text", NOT_CALLS)
-def test_a_call_that_cannot_be_delivered_leaves_no_markup(scripted, text):
+@pytest.mark.parametrize(("text", "content"), list(zip(NOT_CALLS, ["It rains.", "", ""], strict=True)))
+def test_prose_is_content_and_a_call_that_cannot_be_delivered_leaves_no_markup(scripted, text, content):
     scripted.says(text)
-    assert pick(ask(scripted, "hermes", tools=TOOLS), "content", "calls", "finish") == ("", [], "stop")
+    assert pick(ask(scripted, "hermes", tools=TOOLS), "content", "calls", "finish") == (content, [], "stop")
 
 
 @steps
