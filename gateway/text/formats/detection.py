@@ -74,11 +74,15 @@ def find_reasoning_format(turns: Turns) -> str | None:
 def find_call_format(turns: Turns, reasoning: ReasoningFormat) -> str | None:
     """The format that explains all that the template writes for a call, or else one that its source mentions."""
     explained = [
-        (len(written.before), name)
+        (len(written.before), name, written.format.syntaxes[0])
         for name, format in CALL_FORMATS.items()
         if (written := read_back(turns, format, reasoning)) and _is_only_an_opening(written.before, turns, reasoning)
     ]
-    return min(explained, key=lambda found: found[0])[1] if explained else None
+    if not explained:
+        return None
+    _, name, syntax = min(explained, key=lambda found: found[0])
+    # Phi-4's template tells the model to write a marker, and itself writes earlier calls bare.
+    return name if syntax.opener else mentioned_call_format(turns.renderer.template.source) or name
 
 
 def mentioned_call_format(source: str) -> str | None:

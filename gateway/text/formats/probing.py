@@ -120,9 +120,12 @@ def fit_to_tools(renderer: Renderer) -> Renderer:
 
 
 def fit_to_reasoning(renderer: Renderer, variables: Mapping[str, object]) -> Renderer:
-    """For a model that thinks: has its reasoning written into the content, if the template has no field for it."""
+    """For a model that thinks: where the gateway writes its calls into the content, has it write the reasoning too.
+
+    A template that writes the calls itself, and no reasoning beside them, shows how the model was trained.
+    """
     messages = tool_loop(CALLS[:1], reasoning=THOUGHT)
-    if THOUGHT in rendering(renderer, messages, [TOOL], **variables):
+    if Fix.CALLS_AS_TEXT not in renderer.fixes or THOUGHT in rendering(renderer, messages, [TOOL], **variables):
         return renderer
     candidate = renderer.plus(Fix.REASONING_IN_CONTENT)
     turn = rendering(candidate, messages, [TOOL], **variables).rpartition(QUESTION)[2].partition(RESULT)[0]

@@ -178,3 +178,19 @@ def test_mistral_gets_ids_of_nine_letters_and_digits_that_stay_paired():
 
 def test_other_families_keep_the_clients_id():
     assert CALL_FORMATS["hermes"].prompt_id("toolu_01") == "toolu_01"
+
+
+def test_a_marker_that_the_template_asks_for_wins_over_the_bare_calls_that_it_writes(tmp_path):
+    bare = '{% for c in m.tool_calls or [] %}{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments }}}'
+    template = "Call as functools[...]: {{ tools | tojson }}" + CHATML.replace("CALLS", bare + "{% endfor %}")
+    model = Speaker(stand_in_model(tmp_path, template))
+    choice = model.read(model.tokenizer.encode('functools[{"name": "f", "arguments": {"a": 1}}]'), TOOLS)
+    assert calls_of(choice) == [("f", {"a": 1})]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["meetkai-functionary-medium-v3.2", "unsloth-Apriel-1.5"])
+def test_reasoning_is_not_put_beside_calls_that_a_template_writes_without_it(tmp_path, name):
+    turns = [Message("assistant", reasoning="MyPlan", tool_calls=[ToolCall("f", "{}", "abcdefghi")])]
+    turns.append(Message("tool", "1", tool_call_id="abcdefghi"))
+    assert "MyPlan" not in published(name, tmp_path).format.render(Chat([*HELLO, *turns], TOOLS)).text
