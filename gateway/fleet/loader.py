@@ -51,7 +51,7 @@ class Loader:
         self._ready: asyncio.Future[None] = asyncio.Future()  # done once the latest stay has the engine up
         self._closed: asyncio.Future[None] = asyncio.Future()
         self._keeping_loaded: asyncio.Task[None] | None = None
-        self._has_failed_alone = False
+        self._has_failed_alone = False  # even with the other models unloaded
         self._backoff = 0.0
         self._next_try_at = 0.0
 
@@ -148,6 +148,7 @@ class Loader:
             return error
         self.stage = Stage.LOADED
         self._backoff = 0.0
+        self._has_failed_alone = False
         self._resident = replace(self._resident, wants_all=False)
         self._ready.set_result(None)
         self._events.loaded(monotonic() - began)

@@ -65,8 +65,8 @@ def steered(text, model, embedding_model, rerank_model):
         fields["model"] = {"const": by_route.get(route.path.rpartition("/")[2], model)}
         body["required"] = sorted({"model", *body["required"], *fields.keys() & {"messages", "input"}})
     copies["MessageBody"]["required"].append("content")
-    copies["Part"]["properties"]["type"] = {"const": "text"}
-    copies["Part"]["required"].append("text")
+    copies["ContentPart"]["properties"]["type"] = {"const": "text"}
+    copies["ContentPart"]["required"].append("text")
     return described
 
 
