@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tokenway.backends.channel import Channel, Method
 from tokenway.backends.supervision import lifeline
@@ -22,6 +23,8 @@ from tokenway.backends.tasks import first_of
 LISTENER = "TOKENWAY_LISTENER"  # the variable of an engine's environment that has the descriptor of its socket
 _STDERR = 2  # standard output is kept for the gateway's own words
 _NO_PROGRESS_BARS = {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+# OpenMP's threads spin while they wait for each other. Two engines that do so on the same cores are 80 times slower.
+_LITTLE_SPINNING = {"GOMP_SPINCOUNT": "100", "KMP_BLOCKTIME": "0"}
 _LAST_WORDS_SECONDS = 1.0
 
 
@@ -59,8 +62,12 @@ class Ended(Struct, frozen=True):
 class Supervisor:
     """The engines' processes of one gateway, each under a key. All who give the same key share one process."""
 
-    def __init__(self, *, captures_output: bool = False) -> None:
-        """With `captures_output`, what engines print becomes lines of the log. Without, it goes to standard error."""
+    def __init__(self, *, captures_output: bool = False, expects_several: bool = False) -> None:
+        """With `captures_output`, what engines print becomes lines of the log. Without, it goes to standard error.
+
+        If it `expects_several` engines, even the first is started so that it can share the cores.
+        """
+        self._expects_several = expects_several
         self._captures_output = captures_output
         self._newest: dict[str, _Child] = {}  # by key
         self._ending: set[asyncio.Task[Ended]] = set()
@@ -77,6 +84,8 @@ class Supervisor:
         """
         child = self._newest.get(key)
         if child is None or child.is_ending:
+            if self._expects_several or self._newest.keys() - {key}:
+                program = _sharing_cores(program)
             # It may need the memory of those that are ending.
             child = self._newest[key] = _Child(label, program, self._captures_output, after=set(self._ending))
         child.users += 1
@@ -129,6 +138,13 @@ class RemoteSupervisor:
     async def add_steps(self, key: str, steps: int) -> int:
         total: int = await self._channel.call("add_steps", key, steps, cancellable=False)
         return total
+
+
+def _sharing_cores(program: Program) -> Program:
+    """The program with little spinning, unless the operator has said how threads are to wait."""
+    if os.environ.keys() & {"OMP_WAIT_POLICY", *_LITTLE_SPINNING}:
+        return program
+    return replace(program, environment={**_LITTLE_SPINNING, **program.environment})
 
 
 class _Child:

@@ -17,7 +17,7 @@ from tokenway.gateway.commands.model_flags import (
 )
 from tokenway.gateway.commands.model_lists import UNLOAD_AFTER, model_entries
 from tokenway.gateway.config import Config, ConfigFile, build_config, check_adapters, check_models
-from tokenway.gateway.edge.gateway import Gateway
+from tokenway.gateway.edge.gateway import Gateway, supervisor_for
 from tokenway.gateway.edge.keeper import Keeper
 from tokenway.gateway.edge.process.last_good import LastGood
 from tokenway.gateway.edge.process.serving import Sockets, serve
@@ -135,7 +135,7 @@ def run(args: argparse.Namespace) -> int:
         return work(listener, None, lambda: True)
     listener.close()
     with shared_between_workers() as forget:
-        keeper = Keeper(settings, captures_output=logs.writes_json)
+        keeper = Keeper(settings, supervisor_for(config, logs))
         return Workers(settings.workers, (host, port), work, keeper, forget).run()
 
 

@@ -75,6 +75,11 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             if unknown := set(key.models or ()).difference(names):
                 raise ValueError(f"keys[{i}].models: there is no model named {min(unknown)!r}")
 
+    @property
+    def count_local_engines(self) -> int:
+        """A model that lists no replica has one."""
+        return sum(sum(not each.url for each in model.replicas) if model.replicas else 1 for model in self.models)
+
 
 def _refuse_twins(names: Iterable[str], what: str) -> None:
     seen = set()

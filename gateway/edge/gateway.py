@@ -47,7 +47,7 @@ class Gateway:
         self.logs = Logs(config.log)
         self.spans = start_tracing()
         self.metrics = Metrics(lambda: self.catalog)
-        self.catalog: Catalog = Catalog(self.metrics, _machine(config.server, keeper, self.logs))
+        self.catalog: Catalog = Catalog(self.metrics, _machine(config, keeper, self.logs))
         keyring = Keyring(config.keys, required=requires_key)
         self.access = Access(keyring, Limiter(_shared_ledger(config.server, keeper)))
         self.store = _store(config.server, keeper)
@@ -111,10 +111,15 @@ class Gateway:
         self.access.change_keys(keyring, {model.name: model.names for model in config.models})
 
 
-def _machine(settings: ServerSettings, keeper: Channel | None, logs: Logs) -> Machine:
+def supervisor_for(config: Config, logs: Logs) -> Supervisor:
+    return Supervisor(captures_output=logs.writes_json, expects_several=config.count_local_engines > 1)
+
+
+def _machine(config: Config, keeper: Channel | None, logs: Logs) -> Machine:
+    budget = config.server.engines_budget()
     if keeper:
-        return Machine(settings.engines_budget(), RemoteSupervisor(keeper), RemoteResidency(keeper))
-    return Machine(settings.engines_budget(), Supervisor(captures_output=logs.writes_json))
+        return Machine(budget, RemoteSupervisor(keeper), RemoteResidency(keeper))
+    return Machine(budget, supervisor_for(config, logs))
 
 
 def _shared_ledger(settings: ServerSettings, keeper: Channel | None) -> SharedLedger | None:

@@ -21,8 +21,8 @@ from tokenway.gateway.storage import MemoryStore, store_unavailable
 class Keeper:
     """The parent's side: what is shared, and a task that answers each worker."""
 
-    def __init__(self, settings: ServerSettings, *, captures_output: bool) -> None:
-        self._supervisor = Supervisor(captures_output=captures_output)
+    def __init__(self, settings: ServerSettings, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
         self._residency = Residency(settings.engines_budget())
         self._store = MemoryStore(settings.stored_responses)
         self._ledger = LocalLedger()

@@ -151,6 +151,14 @@ def test_a_worker_joins_an_engine_that_is_full_of_anothers_work_and_leaves_it_ru
         assert engines_of(running) == engines
 
 
+@pytest.mark.parametrize(("names", "spin_counts"), [("a", [None]), ("ab", ["100", "100"])])
+def test_engines_that_share_the_cores_do_not_spin_against_each_other(names, spin_counts):
+    unset = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME")
+    env = {name: value for name, value in os.environ.items() if name not in unset}
+    with gateway(config={"models": [model(gguf_file("q8_0"), name) for name in names]}, env=env) as running:
+        assert [engine.environ().get("GOMP_SPINCOUNT") for engine in engines_of(running)] == spin_counts
+
+
 def test_copying_over_a_served_file_harms_that_model_alone_and_brings_the_new_weights(tmp_path):
     served = copy_of("q8_0", tmp_path / "m.gguf")
     with gateway(config={"models": [model(served), model(gguf_file("q4_0"), "other")]}) as running:
