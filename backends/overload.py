@@ -3,10 +3,10 @@
 import asyncio
 import errno
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
-from tokenway.backends.interface import OverloadedError
+from tokenway.backends.interface import EngineError, OverloadedError
 
 _SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL}  # the last: no free port
 _TICKS = 20
@@ -46,3 +46,15 @@ async def lag_free_timeout(seconds: float | None) -> AsyncIterator[None]:
         finally:
             if timer:
                 timer.cancel()
+
+
+async def passes_in_time(check: Callable[[], Awaitable[None]], seconds: float) -> bool:
+    """Whether an engine passes a check. If the gateway could not even ask, that is no verdict, and is raised."""
+    try:
+        async with lag_free_timeout(seconds):
+            await check()
+    except OverloadedError:
+        raise
+    except (EngineError, TimeoutError):
+        return False
+    return True

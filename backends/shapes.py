@@ -14,7 +14,7 @@ from tokenway.backends.gguf_header import parts_of, read_header
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors")  # the first kind that it has is loaded
 _BYTES_OF_DTYPES = {"float32": 4, "bfloat16": 2, "float16": 2}
 _BITS_OF_QUANTIZATIONS = {"fp8": 8, "mxfp4": 4}
-_UNSTATED_CONTEXT = 8192
+UNSTATED_CONTEXT = 8192  # for recurrent and ALiBi models, which have no limit of their own
 
 
 class Shape(Struct, frozen=True, kw_only=True):
@@ -41,7 +41,7 @@ def shape_of_gguf(path: str) -> Shape:
     width = setting("attention.key_length") or setting("embedding_length") // heads
     return Shape(
         file_bytes=sum(Path(part).stat().st_size for part in parts_of(path)),
-        context_length=setting("context_length") or _UNSTATED_CONTEXT,
+        context_length=setting("context_length") or UNSTATED_CONTEXT,
         cache_values=2 * setting("block_count") * (setting("attention.head_count_kv") or heads) * width,
     )
 
@@ -66,7 +66,7 @@ def shape_of_checkpoint(source: str) -> Shape:
     bits = quantization.get("bits") or _BITS_OF_QUANTIZATIONS.get(quantization.get("quant_method", ""))
     return Shape(
         file_bytes=_weight_bytes(sizes),
-        context_length=setting("max_position_embeddings", "n_positions", "max_seq_len") or _UNSTATED_CONTEXT,
+        context_length=setting("max_position_embeddings", "n_positions", "max_seq_len") or UNSTATED_CONTEXT,
         cache_values=2 * setting("num_hidden_layers", "n_layer") * (setting("num_key_value_heads") or heads) * width,
         bytes_per_weight=bits / 8 if bits else bytes_per_value,
         bytes_per_value=bytes_per_value,

@@ -25,7 +25,7 @@ def create(spec: EngineSpec) -> Backend:
     def load() -> Model:
         from tokenway.backends.local.ggml.loading import load_model
 
-        return load_model(spec, read_options(replace(spec, options=sizing.options), LlamaCppOptions, "llama-cpp"))
+        return load_model(spec, replace(options, **sizing.overrides))
 
     def load_encoder() -> Encoder:
         from tokenway.backends.local.ggml.encoder import load_encoder

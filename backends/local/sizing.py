@@ -50,12 +50,12 @@ class Sizing:
         return {CPU: footprint.runtime, **dict.fromkeys(footprint.gpus, on_each)}
 
     @property
-    def options(self) -> Mapping[str, Any]:
-        """The operator's, with the size of the cache where the budget decides that."""
+    def overrides(self) -> dict[str, Any]:
+        """What goes over the operator's options: the size of the cache, where the budget decides that."""
         terms = self._spec.memory
         if terms and terms.is_binding and self._cache_tokens:
-            return {**self._spec.options, "cache_tokens": self._cache_tokens}
-        return self._spec.options
+            return {"cache_tokens": self._cache_tokens}
+        return {}
 
     @cached_property
     def _cache_tokens(self) -> int:

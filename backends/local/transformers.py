@@ -32,9 +32,7 @@ def create(spec: EngineSpec) -> Backend:
     def load() -> Model:
         from tokenway.backends.local.pytorch.loading import load_model
 
-        return load_model(
-            spec, read_options(replace(spec, options=sizing.options), TransformersOptions, "transformers")
-        )
+        return load_model(spec, replace(options, **sizing.overrides))
 
     def load_encoder() -> Encoder:
         from tokenway.backends.local.pytorch.encoder import load_encoder

@@ -92,7 +92,7 @@ class Admission:
             self._queues.setdefault(account, {})[waiter] = None
         self.queued += 1
         waiter.candidates = available
-        waiter.has_prospect = bool(available) or self._expects_replica(needs)
+        waiter.has_prospect = self._has_prospect(waiter)
         self._set_timer(waiter)
         return await self._wait(waiter)
 
@@ -112,6 +112,9 @@ class Admission:
         """The best of these full replicas that has an extra slot for the account, if any has."""
         lenders = [replica for replica in full if replica.running_by_account[account] < _extra_slots_below(replica)]
         return min(lenders, key=lambda replica: (replica.settings.tier, replica.running), default=None)
+
+    def _has_prospect(self, waiter: _Waiter) -> bool:
+        return bool(waiter.candidates) or self._expects_replica(waiter.needs)
 
     def _expects_replica(self, needs: Needs) -> bool:
         """Whether a replica that could run the work is being restarted, or can be expected to scale up."""
@@ -160,7 +163,7 @@ class Admission:
         # A drain must not lose what was accepted before it, even when no other replica can take that.
         draining = [replica for replica in before if replica.draining and replica.health.up]
         waiter.candidates = candidates(self._replicas, waiter.needs, self._routing) or draining
-        has_prospect = bool(waiter.candidates) or self._expects_replica(waiter.needs)
+        has_prospect = self._has_prospect(waiter)
         if has_prospect != waiter.has_prospect:
             waiter.has_prospect = has_prospect
             self._set_timer(waiter)

@@ -72,7 +72,7 @@ class Loader:
         """
         budget = self._hosting.machine.budget
         need = await asyncio.to_thread(self._backend.memory_need)
-        must_fit = self._hosting.on_demand or budget.is_stated
+        must_fit = self._hosting.is_budget_binding
         self._resident = replace(self._resident, need=need, must_fit=must_fit)
         if need and must_fit and (error := no_room(need, budget.by_device, [])):
             raise error

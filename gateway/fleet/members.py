@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from tokenway.backends import EngineSpec, SetupError
+from tokenway.backends import EngineSpec, MemoryTerms, SetupError
 from tokenway.gateway.fleet.discovery import Discovery
 from tokenway.gateway.fleet.hosting import Hosting
 from tokenway.gateway.fleet.replica import Replica, short_hash
@@ -140,9 +140,9 @@ class _Item:
             )
             self._following = asyncio.create_task(self._discovery.follow())
             return
-        if not self._settings.url:
-            await asyncio.to_thread(self._members.hosting.memory_terms)  # the first time, it asks the GPUs' driver
-        replica = self.replicas[None] = self._build(self._name, None)
+        # On a thread, since the first time it asks the GPUs' driver.
+        memory = None if self._settings.url else await asyncio.to_thread(self._members.hosting.memory_terms)
+        replica = self.replicas[None] = self._build(self._name, None, memory)
         # Weights that cannot be loaded reject the config, while a remote engine may come later.
         if replica.loader:
             await replica.loader.start(replaces)
@@ -184,10 +184,9 @@ class _Item:
             self._members.retire(self.replicas.pop(gone))
         self._members.refresh()
 
-    def _build(self, name: str, address: str | None) -> Replica:
-        spec = replace(spec_for(self._members.spec, self._settings, self._fleet_settings), address=address)
-        if not spec.url:
-            spec = replace(spec, memory=self._members.hosting.memory_terms())
+    def _build(self, name: str, address: str | None, memory: MemoryTerms | None = None) -> Replica:
+        spec = spec_for(self._members.spec, self._settings, self._fleet_settings)
+        spec = replace(spec, address=address, memory=memory)
         replica = self._members.new_replica(name, spec, self._settings, self._fleet_settings)
         log.debug("%s is at %s", replica.label, address or spec.url or spec.model)
         return replica

@@ -22,7 +22,7 @@ from tokenway.backends.interface import (
 )
 from tokenway.backends.local.child.vocabulary import VocabularyCopy
 from tokenway.backends.local.sizing import Sizing
-from tokenway.backends.overload import lag_free_timeout
+from tokenway.backends.overload import passes_in_time
 from tokenway.backends.supervision import EngineProcess, Program, Supervised
 
 HUNG_SECONDS = 2.0  # for a last probe of an engine that has failed its others
@@ -49,7 +49,7 @@ class ChildBackend(Backend, Supervised):
 
     async def connect(self) -> Capabilities:
         """Starts the engine if it is not running, and again if it has died or hung."""
-        if self._channel and not await self._is_well():
+        if self._channel and not await passes_in_time(self.probe, HUNG_SECONDS):
             await self.engine_process.kill()
         try:
             capabilities = await self._load()
@@ -103,15 +103,8 @@ class ChildBackend(Backend, Supervised):
 
     def _spec_for_child(self) -> EngineSpec:
         spec = self._spec
-        return replace(spec, vocabulary=VocabularyCopy(spec.vocabulary), options=self._sizing.options, launcher=None)
-
-    async def _is_well(self) -> bool:
-        try:
-            async with lag_free_timeout(HUNG_SECONDS):
-                await self.probe()
-        except (EngineError, TimeoutError):
-            return False
-        return True
+        options = {**spec.options, **self._sizing.overrides}
+        return replace(spec, vocabulary=VocabularyCopy(spec.vocabulary), options=options, launcher=None)
 
     @contextmanager
     def _calling(self) -> Iterator[Channel]:

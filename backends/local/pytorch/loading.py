@@ -42,10 +42,10 @@ from tokenway.backends.local.sizing import MIN_CACHE_TOKENS
 from tokenway.backends.local.step_costs import time_steps
 from tokenway.backends.local.vocabulary import check_vocabulary
 from tokenway.backends.machine import default_threads
+from tokenway.backends.shapes import UNSTATED_CONTEXT
 
 log = logging.getLogger(__name__)
 
-UNSTATED_CONTEXT = 8192  # for recurrent and ALiBi models, which have no limit of their own
 PLAIN_CACHE_TOKENS = 32768
 _LOADING = Lock()  # a load changes torch's default dtype, and sizes its cache by the memory that is free
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from tokenway.backends.interface import Capabilities, EngineError, EngineSpec, OverloadedError, SetupError
-from tokenway.backends.overload import lag_free_timeout
+from tokenway.backends.interface import Capabilities, EngineError, EngineSpec, SetupError
+from tokenway.backends.overload import passes_in_time
 from tokenway.backends.remote.client import Client
 from tokenway.backends.remote.vllm.backend import Vllm
 from tokenway.backends.remote.vllm.footprint import memory_need
@@ -60,11 +60,4 @@ class SupervisedVllm(Vllm, Supervised):
         self.client = Client(self.spec)
 
     async def _is_well(self) -> bool:
-        try:
-            async with lag_free_timeout(HUNG_SECONDS):
-                await self.check_health()  # not `probe`: one that sleeps is not restarted
-        except OverloadedError:
-            raise  # the gateway could not ask, which is no reason to restart vLLM
-        except (EngineError, TimeoutError):
-            return False
-        return True
+        return await passes_in_time(self.check_health, HUNG_SECONDS)  # not `probe`: one that sleeps is not restarted

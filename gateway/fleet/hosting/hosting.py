@@ -34,8 +34,10 @@ class Hosting(Struct, kw_only=True):
     def on_demand(self) -> bool:
         return self.unload_after is not None
 
+    @property
+    def is_budget_binding(self) -> bool:
+        return self.on_demand or self.machine.budget.is_stated
+
     def memory_terms(self) -> MemoryTerms:
-        budget = self.machine.budget
-        return MemoryTerms(
-            budget=budget.by_device, is_binding=self.on_demand or budget.is_stated, on_demand=self.on_demand
-        )
+        budget = self.machine.budget.by_device
+        return MemoryTerms(budget=budget, is_binding=self.is_budget_binding, on_demand=self.on_demand)
