@@ -23,7 +23,11 @@ from tokenway.backends.local.pytorch.loading import packed_model
 from tokenway.backends.local.pytorch.placement import choose_device
 from tokenway.backends.local.pytorch.trial import Trial
 
-PEER = "transformers' continuous batching"
+PEER, BANDWIDTH = "transformers", "memory bandwidth"
+PEER_SETTINGS = {
+    PEER: {},
+    f"{PEER} with graphs": {"use_cuda_graph": True, "use_async_batching": True},
+}
 QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "vocab_size": 151936}
 QWEN3_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 SMALL = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "vocab_size": 8192}
@@ -45,9 +49,8 @@ def random_network(device: torch.device) -> transformers.PreTrainedModel:
         ).eval()
 
 
-def ours(device: torch.device, tokens: int) -> Generate:
-    network, length = random_network(device), PROMPT_TOKENS + tokens
-    options = TransformersOptions(context_length=length, max_concurrency=max(CLIENTS), draft_tokens=0)
+def ours(network: transformers.PreTrainedModel, length: int, tokens: int) -> Generate:
+    options = TransformersOptions(context_length=length + tokens, max_concurrency=max(CLIENTS), draft_tokens=0)
     if not (model := packed_model(network, Trial(network), options)):
         raise SystemExit("the batched path failed its trial")
     engine = Engine(model)
@@ -67,12 +70,15 @@ def ours(device: torch.device, tokens: int) -> Generate:
     return generate
 
 
-def theirs(network: transformers.PreTrainedModel, tokens: int) -> Generate:
-    pages = 2 * max(CLIENTS) * -(-(PROMPT_TOKENS + tokens) // PAGE)
+def theirs(network: transformers.PreTrainedModel, clients: int, length: int, tokens: int, settings: dict) -> Generate:
     generation = transformers.GenerationConfig(do_sample=True, max_new_tokens=tokens, eos_token_id=-1, **SAMPLING)
-    step_tokens = 2048 if network.device.type == "cuda" else 256  # as ours
+    if settings.get("use_cuda_graph"):  # its own padding is for far larger batches
+        settings = settings | {"q_padding_interval_size": clients, "kv_padding_interval_size": clients * PAGE}
     batching = transformers.ContinuousBatchingConfig(
-        num_blocks=pages, max_batch_tokens=step_tokens, return_logprobs=True
+        num_blocks=2 * max(CLIENTS) * -(-(length + tokens) // PAGE),
+        max_batch_tokens=2048 if network.device.type == "cuda" else 256,  # as ours
+        return_logprobs=True,
+        **settings,
     )
 
     def generate(prompts: list[list[int]]) -> int:
@@ -82,37 +88,55 @@ def theirs(network: transformers.PreTrainedModel, tokens: int) -> Generate:
     return generate
 
 
-def race(contestants: dict[str, Generate], clients: int, tokens: int, repeats: int) -> Comparison:
-    samples: dict[str, list[float]] = {name: [] for name in contestants}
-    random = np.random.default_rng(clients)
-    for _ in range(1 + repeats):  # the first round warms both up
-        prompts = random.integers(SMALL["vocab_size"], size=(clients, PROMPT_TOKENS)).tolist()
-        for name, generate in contestants.items():
-            began = time.perf_counter()
-            if (count := generate(prompts)) != clients * tokens:
-                raise SystemExit(f"{name} made {count} tokens, and not {clients * tokens}")
-            samples[name].append(count / (time.perf_counter() - began))
-    rates = {name: values[1:] for name, values in samples.items()}
-    return Comparison(f"{clients} at once", "tokens/s", rates, [Target(PEER, 1, at_least=True)])
+def rates(generate: Generate, clients: int, args: argparse.Namespace) -> list[float]:
+    """Tokens a second in each round, after one that warms up. Reading the prompts is part of the time."""
+    random, found = np.random.default_rng(clients), []
+    for _ in range(1 + args.repeats):
+        prompts = random.integers(SMALL["vocab_size"], size=(clients, args.prompt_tokens)).tolist()
+        began = time.perf_counter()
+        if (count := generate(prompts)) != clients * args.tokens:
+            raise SystemExit(f"{count} tokens were made, and not {clients * args.tokens}")
+        found.append(count / (time.perf_counter() - began))
+    return found[1:]
+
+
+def bandwidth_limit(network: transformers.PreTrainedModel) -> float:
+    """The tokens a second of one request, if a step read its weights at the speed of a large copy and did no more."""
+    source = torch.rand(1 << 30, device=network.device)
+    target, seconds = torch.empty_like(source), []
+    for _ in range(5):
+        began = time.perf_counter()
+        target.copy_(source)
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - began)
+    read_by_a_step = network.get_memory_footprint() - network.get_input_embeddings().weight.nbytes
+    return 2 * source.nbytes / min(seconds) / read_by_a_step
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--prompt-tokens", type=int, default=PROMPT_TOKENS)
     parser.add_argument("--tokens", type=int, default=ANSWER_TOKENS, help="in each answer")
     args = parser.parse_args()
     logging.getLogger("ContinuousBatchingLogger").setLevel(logging.ERROR)
     device = choose_device("auto")
+    on_gpu = device.type == "cuda"
+    generate = ours(random_network(device), args.prompt_tokens, args.tokens)
     peer, rows = random_network(device), []
-    contestants = {OURS: ours(device, args.tokens), PEER: theirs(peer, args.tokens)}
     for clients in CLIENTS:
-        rows.append(race(contestants, clients, args.tokens, args.repeats))
-        peer.destroy_cached_continuous_batching_manager()  # it is sized for the first batch that it meets
+        row = Comparison(f"{clients} at once", "tokens/s", {OURS: rates(generate, clients, args)})
+        for name, settings in PEER_SETTINGS.items() if on_gpu else [(PEER, {})]:
+            row.samples[name] = rates(theirs(peer, clients, args.prompt_tokens, args.tokens, settings), clients, args)
+            peer.destroy_cached_continuous_batching_manager()  # it is sized for the first batch that it meets
+        row.targets.append(Target(max(row.samples.keys() - {OURS}, key=row.figure), 1.2, at_least=True))
+        if on_gpu and clients == 1:
+            row.samples[BANDWIDTH] = [bandwidth_limit(peer)]
+            row.targets.append(Target(BANDWIDTH, 0.5, at_least=True))
+        rows.append(row)
     print(table(rows))
-    where = f"Qwen3-8B's shape on {torch.cuda.get_device_name(device)}" if device.type == "cuda" else None
-    print(
-        f"\n{where or 'A small model on the CPU, since there is no GPU'}, with transformers {transformers.__version__}"
-    )
+    where = f"Qwen3-8B's shape on {torch.cuda.get_device_name(device)}" if on_gpu else "A small model on the CPU"
+    print(f"\n{where}, with torch {torch.__version__} and transformers {transformers.__version__}")
 
 
 if __name__ == "__main__":

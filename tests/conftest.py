@@ -6,6 +6,7 @@ Shared servers end with their group: together they would take more memory than v
 
 import gc
 import os
+import shutil
 from contextlib import ExitStack
 from functools import cache
 from unittest import mock
@@ -18,6 +19,10 @@ from tests.support.gateway import gateway
 
 # Many images set this, and then each of vLLM's processes compiles its imports anew, which doubles their time.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+# Without a GPU, Triton interprets its kernels. It reads this when torch first imports it.
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"
 
 # Each worker has one core. The engines that it starts inherit this.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -48,6 +53,8 @@ def pytest_collection_modifyitems(items):
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Fetches the test model first, so that a gateway that is given its id finds it cached."""
+    if item.get_closest_marker("cuda"):  # they make their own models, so that `make gpu` needs no network
+        return
     tokenizer_folder()
     if item.get_closest_marker("slow"):
         model_folder()

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 
 from msgspec import Struct
 
 from tokenway.backends.interface import SetupError
 from tokenway.backends.local.arrays import Ids, Logits
 from tokenway.backends.local.drafts import StepCosts
-from tokenway.backends.local.options import Options
+from tokenway.backends.local.options import MAX_DRAFT_TOKENS, Options
 from tokenway.backends.local.picks import Pick, Picked, pick_from
 from tokenway.backends.local.vision import ImageBlock, Vision
 
@@ -69,6 +70,17 @@ class Span(Struct, frozen=True):
     @property
     def end(self) -> int:
         return self.start + len(self.ids)
+
+    @property
+    def is_short(self) -> bool:
+        """Whether it is text of no more than a token and a draft."""
+        return len(self.ids) <= MAX_DRAFT_TOKENS + 1 and self.image is None
+
+
+def wanted_rows(spans: Sequence[Span]) -> list[int]:
+    """Which of the spans' tokens, laid end to end, have their logits wanted."""
+    ends = accumulate(len(span.ids) for span in spans)
+    return [row for span, end in zip(spans, ends, strict=True) for row in range(end - span.outputs, end)]
 
 
 class Weights:

@@ -28,6 +28,7 @@ class TransformersOptions(Options, frozen=True, kw_only=True):
     device: str = "auto"
     device_map: Literal["auto", "balanced", "balanced_low_0", "sequential"] | None = None
     dtype: str = "auto"
+    cuda_graphs: bool = True
 
 
 class LlamaCppOptions(Options, frozen=True, kw_only=True):

@@ -103,7 +103,7 @@ async def test_every_http_client_reads_the_streams_whole():
 def test_the_gpu_benchmark_runs_on_any_machine():
     command = [sys.executable, "-m", "benchmarks.gpu", "--repeats=1", "--tokens=2"]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert report.count("× transformers' continuous batching") == 2
+    assert report.count("× transformers, at least") == 2
 
 
 def test_publishing_rewrites_the_figures_and_nothing_else(tmp_path):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from msgspec import Struct
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
@@ -42,6 +43,7 @@ class Weighing(Struct, frozen=True):
     """How a layer turns its scores into weights."""
 
     rule: Rule
+    window: int
     scale: float
     softcap: float | None
     sinks: Tensor | None  # a logit for each query head, which takes weight and has no value
@@ -75,9 +77,12 @@ def attend(
     batch = current_batch.get()
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
     layout = batch.layout(key)
+    if batch.layer == len(batch.pool.layers):
+        batch.pool.add_layer(key, value, attention_mask.rule)
     keys, values = batch.pool.store(batch.layer, layout.new_cells, key, value)
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    weighing = Weighing(attention_mask.rule, batch.pool.windows[batch.layer], scale, softcap, s_aux)
     batch.layer += 1
-    weighing = Weighing(attention_mask.rule, query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, s_aux)
     outputs = []
     for group, rows in zip(layout.groups, layout.split(query), strict=True):
         # (sequences, KV heads, query heads for each, tokens, width): no KV head is copied for its query heads.
@@ -92,7 +97,10 @@ def _fused(q: Tensor, keys: list[Tensor], values: list[Tensor], group: Group, we
     (k,), (v,), shared = keys, values, q.shape[2]
     if group.size == 1 and group.tokens > MAX_DRAFT_TOKENS + 1:  # a prompt's mask is too large to repeat
         k, v = (part.transpose(0, 1).expand(-1, shared, -1, -1) for part in (k, v))
-        return scaled_dot_product_attention(q[0], k, v, group.mask(weighing.rule, q.dtype), scale=weighing.scale)[None]
+        # Flash attention takes no mask, and skips what a causal one would hide.
+        is_causal = q.is_cuda and group.length <= weighing.window and not group.is_image
+        mask = causal_lower_right(group.tokens, group.length) if is_causal else group.mask(weighing.rule, q.dtype)
+        return scaled_dot_product_attention(q[0], k, v, mask, scale=weighing.scale)[None]
     mask = group.mask(weighing.rule, q.dtype, shared if group.tokens > 1 else 1)
     return scaled_dot_product_attention(q.flatten(2, 3), k, v, mask, scale=weighing.scale).view(*q.shape[:-1], -1)
 
@@ -107,14 +115,16 @@ def _in_tiles(q: Tensor, keys: list[Tensor], values: list[Tensor], group: Group,
 
 
 def _tile(q: Tensor, keys: list[Tensor], values: list[Tensor], mask: Tensor, weighing: Weighing) -> Tensor:
-    rows, lengths = q.flatten(2, 3) * weighing.scale, [piece.shape[2] for piece in keys]
-    scores = torch.cat([rows @ piece.mT for piece in keys], dim=-1).view(*q.shape[:-1], -1)
+    """Scores are in 32 bits, as in the fused kernels: a large one rounded to 16 is off by a good part of a nat."""
+    rows = q.flatten(2, 3).float() * weighing.scale
+    lengths = [piece.shape[2] for piece in keys]
+    scores = torch.cat([rows @ piece.mT.float() for piece in keys], dim=-1).view(*q.shape[:-1], -1)
     if weighing.softcap is not None:
         scores = torch.tanh(scores / weighing.softcap) * weighing.softcap
     scores += mask
     if weighing.sinks is not None:
         scores = torch.cat([scores, weighing.sinks.view(*q.shape[1:3], 1, 1).expand(*q.shape[:-1], 1)], dim=-1)
-    weights = scores.softmax(-1, dtype=torch.float32)[..., : sum(lengths)].to(q.dtype).flatten(2, 3)
+    weights = scores.softmax(-1)[..., : sum(lengths)].to(q.dtype).flatten(2, 3)
     parts = [part @ piece for part, piece in zip(weights.split_with_sizes(lengths, -1), values, strict=True)]
     return torch.stack(parts).sum(0).view(*q.shape[:-1], -1)
 

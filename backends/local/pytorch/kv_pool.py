@@ -10,7 +10,6 @@ from torch import Tensor
 
 from tokenway.backends.local.arrays import Ids
 from tokenway.backends.local.model import Span
-from tokenway.backends.local.options import MAX_DRAFT_TOKENS
 from tokenway.backends.local.pytorch.transfers import upload
 
 MAX_GROUP_CELLS = 1 << 16  # bounds the copy that a group's keys are gathered into
@@ -20,11 +19,12 @@ Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # may (batch, head, q
 
 
 class Pool:
-    """Keys and values of every cell. A layer's shapes and device are learnt from its first call."""
+    """Keys and values of every cell. A layer's shapes, device and window are learnt from its first call."""
 
     def __init__(self, cells: int) -> None:
         self._cells = cells
         self.layers: list[tuple[Tensor, Tensor]] = []
+        self.windows: list[int] = []  # the most positions that a token sees in each layer, its own among them
 
     @property
     def bytes_per_cell(self) -> Counter[torch.device]:
@@ -33,11 +33,15 @@ class Pool:
             sizes[keys.device] += keys[0].nbytes + values[0].nbytes
         return sizes
 
+    def add_layer(self, key: Tensor, value: Tensor, rule: Rule) -> None:
+        """Makes room for a layer whose keys and values are like these."""
+        keys, values = (new.new_empty(self._cells, *new.shape[1:]) for new in (key, value))
+        self.layers.append((keys, values))
+        positions = torch.arange(self._cells, device="cpu")
+        self.windows.append(int(rule(positions[0], positions[0], positions[-1], positions).sum()))
+
     def store(self, layer: int, cells: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Takes (tokens, heads, width), and returns the layer's whole pool."""
-        if layer == len(self.layers):
-            keys, values = (new.new_empty(self._cells, *new.shape[1:]) for new in (key, value))
-            self.layers.append((keys, values))
         keys, values = self.layers[layer]
         return keys.index_copy_(0, cells, key), values.index_copy_(0, cells, value)
 
@@ -51,10 +55,10 @@ class Group:
         offsets = np.minimum(np.arange(self.tokens), [[len(span.ids) - 1] for span in spans])
         self.rows: Ids = np.add(offsets, np.reshape(first_rows, (-1, 1))).ravel()  # in the packed row
         self._positions = upload(offsets + [[span.start] for span in spans], device)
-        self._is_image = spans[0].image is not None
+        self.is_image = spans[0].image is not None
         self._masks: dict[tuple[Rule, int], Tensor] = {}
         if self.size == 1:
-            pieces = list(_pieces(spans[0].cells, call_cells if _is_short(spans[0]) else self.length))
+            pieces = list(_pieces(spans[0].cells, call_cells if spans[0].is_short else self.length))
         else:
             cells = np.empty((self.size, self.length), np.int64)
             for padded, span in zip(cells, spans, strict=True):
@@ -75,7 +79,7 @@ class Group:
             keys = torch.arange(self.length, device=queries.device)
             zero = queries.new_zeros(())
             visible = rule(zero, zero, queries, keys)
-            if not self._is_image:  # in some models, such as Gemma 3, an image's tokens see its later ones
+            if not self.is_image:  # in some models, such as Gemma 3, an image's tokens see its later ones
                 visible = visible & (keys <= queries)
             self._masks[rule, repeats] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
         return self._masks[rule, repeats]
@@ -108,15 +112,11 @@ class Layout:
         return joined if self._back is None else joined.index_select(0, self._back)
 
 
-def _is_short(span: Span) -> bool:
-    return len(span.ids) <= MAX_DRAFT_TOKENS + 1 and span.image is None
-
-
 def _grouped(spans: Sequence[Span], call_cells: int) -> Iterator[list[Span]]:
     """Sequences share a call only while copying one costs less than a call of its own."""
     group: list[Span] = []
     for span in sorted(spans, key=lambda span: -span.end):
-        if not _is_short(span) or span.end > call_cells:
+        if not span.is_short or span.end > call_cells:
             yield [span]
             continue
         # Padding is copied and attended to as well.

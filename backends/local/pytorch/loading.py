@@ -28,8 +28,11 @@ from tokenway.backends.interface import EngineSpec, SetupError
 from tokenway.backends.local.engine import describe
 from tokenway.backends.local.model import Model, Span, fit_limits
 from tokenway.backends.local.options import TransformersOptions
+from tokenway.backends.local.pytorch import cell_attention
 from tokenway.backends.local.pytorch.attention import IMPLEMENTATION, set_text_attention
+from tokenway.backends.local.pytorch.decoding import DecodingStep
 from tokenway.backends.local.pytorch.footprint import CPU_CONCURRENCY, GPU_CONCURRENCY
+from tokenway.backends.local.pytorch.graphs import record
 from tokenway.backends.local.pytorch.linear import can_prepack, prepack_linear_layers
 from tokenway.backends.local.pytorch.load_errors import explaining, why_it_cannot_generate
 from tokenway.backends.local.pytorch.lora import apply_adapter, base_and_adapter
@@ -188,7 +191,29 @@ def packed_model(network: PreTrainedModel, trial: Trial, options: TransformersOp
     limits = fit_limits(options, context, affordable, concurrency, gpu=gpu, reuses_prefixes=True)
     model = PackedModel(network, limits, trial.vocabulary_size)
     model.forward([Span(0, 0, [0], 1, np.zeros(1, np.int64))])  # allocates the cache now, not in the first request
+    if options.cuda_graphs and network.device.type == "cuda" and not model.is_spread:
+        add_decoding_step(model, network, trial)
     return model
+
+
+@torch.inference_mode()
+def add_decoding_step(model: PackedModel, network: PreTrainedModel, trial: Trial) -> None:
+    """Gives the model a recorded decoding step, if one can be made and it passes the trial."""
+    if model.limits.cache_tokens < TRIAL_LIMITS.cache_tokens:
+        return
+    log.info("compiling the decoding step")
+    set_text_attention(network, cell_attention.IMPLEMENTATION)
+    try:
+        step = DecodingStep(network, model.pool, model.limits)
+        record(step, network)
+        trial.check(step.logits)
+        model.decoding = step
+    except Exception as error:
+        kind = network.config.get_text_config().model_type
+        log.warning("this %s model will decode without CUDA graphs, and slower (%.300s)", kind, describe(error))
+        log.debug("why the decoding step failed", exc_info=True)
+    finally:
+        set_text_attention(network, IMPLEMENTATION)
 
 
 def plain_model(network: PreTrainedModel, trial: Trial, options: TransformersOptions) -> Model:

@@ -1,15 +1,15 @@
 """The fast path: every sequence of a step goes through the model in one forward pass."""
 
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokenway.backends.local.model import Limits, Span
+from tokenway.backends.local.model import Limits, Span, wanted_rows
 from tokenway.backends.local.pytorch.attention import Batch, current_batch
+from tokenway.backends.local.pytorch.decoding import DecodingStep
 from tokenway.backends.local.pytorch.kv_pool import Pool
 from tokenway.backends.local.pytorch.model import TorchModel
 from tokenway.backends.local.pytorch.transfers import upload
@@ -20,21 +20,33 @@ class PackedModel(TorchModel):
     def __init__(self, network: PreTrainedModel, limits: Limits, vocabulary_size: int) -> None:
         super().__init__(network, limits, vocabulary_size)
         self.pool = Pool(limits.cache_tokens)
-        self._is_spread = len({weights.device for weights in network.parameters()}) > 1
+        self.decoding: DecodingStep | None = None  # takes the short spans, once it has passed its trial
+        self.is_spread = len({weights.device for weights in network.parameters()}) > 1
 
     def logits(self, spans: Sequence[Span]) -> Tensor:
-        if not any(span.image for span in spans):
-            return self._run(spans)
-        # An image has a pass to itself: the model would take another sequence's placeholder for a part of it.
-        rows = {span.slot: self._run([span]) for span in spans if span.image}
-        if text := [span for span in spans if not span.image]:
-            parts = self._run(text).split_with_sizes([span.outputs for span in text])
-            rows |= {span.slot: part for span, part in zip(text, parts, strict=True)}
+        passes = list(self._passes(spans))
+        if len(passes) == 1:
+            return passes[0][1]
+        rows = {}
+        for members, logits in passes:
+            parts = logits.split_with_sizes([span.outputs for span in members])
+            rows |= {span.slot: part for span, part in zip(members, parts, strict=True)}
         return torch.cat([rows[span.slot] for span in spans])
 
+    def _passes(self, spans: Sequence[Span]) -> Iterator[tuple[list[Span], Tensor]]:
+        """Runs the spans in as few passes as it can, and yields the spans and the logits of each."""
+        text = [span for span in spans if not span.image]
+        short = [span for span in text if span.is_short]
+        if self.decoding and short and self.decoding.takes(short):
+            yield short, self.decoding.logits(short)  # the GPU works on it while the next pass is being launched
+            text = [span for span in text if not span.is_short]
+        if text:
+            yield text, self._run(text)
+        # An image has a pass to itself: the model would take another sequence's placeholder for a part of it.
+        yield from (([span], self._run([span])) for span in spans if span.image)
+
     def _run(self, spans: Sequence[Span]) -> Tensor:
-        ends = accumulate(len(span.ids) for span in spans)
-        wanted = [row for span, end in zip(spans, ends, strict=True) for row in range(end - span.outputs, end)]
+        wanted = wanted_rows(spans)
         inputs, kept = self._inputs(spans), wanted or [0]
         previous = current_batch.set(Batch(spans, self.pool))
         try:
@@ -43,7 +55,7 @@ class PackedModel(TorchModel):
                 # Given a mask, transformers does not look for sequence borders of its own in the positions.
                 attention_mask=torch.ones_like(inputs["input_ids"], dtype=torch.bool),
                 # A list can index the last layer's output on any device, but copying it there waits for that device.
-                logits_to_keep=kept if self._is_spread else upload(kept, self._device),
+                logits_to_keep=kept if self.is_spread else upload(kept, self._device),
                 use_cache=False,
             ).logits
         finally:

@@ -1,15 +1,18 @@
 """Tries a way of running a model against a plain forward pass, before any request depends on it."""
 
 import logging
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from tokenway.backends.local.arrays import Logits
 from tokenway.backends.local.engine import describe
 from tokenway.backends.local.model import Limits, Model, Span
+from tokenway.backends.local.pytorch.model import TorchModel
 from tokenway.backends.local.pytorch.vision import Pixels
 
 log = logging.getLogger(__name__)
@@ -31,14 +34,22 @@ class Trial:
         self._dtype = network.dtype
         self.vocabulary_size: int = min(embeddings, logits.shape[-1])
 
-    def passes(self, model: Model) -> bool:
-        steps = [(0, LENGTH - 2), (LENGTH - 2, LENGTH - 1), (LENGTH - 1, LENGTH)]
+    def passes(self, model: TorchModel) -> bool:
         try:
-            found = np.stack([model.forward([self._span(slot, *step) for slot in (0, 1)]) for step in steps], axis=1)
-            return agree(found, self._expected[:, -len(steps) :], self._dtype)
+            self.check(model.logits)
         except Exception as error:
             log.debug("%s failed its trial: %s", type(model).__name__, describe(error))
             return False
+        return True
+
+    @torch.inference_mode()
+    def check(self, logits_of: Callable[[Sequence[Span]], Tensor]) -> None:
+        """Raises unless the steps give the logits of the plain pass."""
+        steps = [(0, LENGTH - 2), (LENGTH - 2, LENGTH - 1), (LENGTH - 1, LENGTH)]
+        rows = [logits_of([self._span(slot, *step) for slot in (0, 1)]) for step in steps]
+        found = torch.stack(rows, dim=1).float().cpu().numpy()
+        if not agree(found, self._expected[:, -len(steps) :], self._dtype):
+            raise ValueError("its logits differ from those of a plain forward pass")
 
     def _span(self, slot: int, start: int, end: int) -> Span:
         return Span(slot, start, self._ids[slot, start:end].tolist(), 1, slot * LENGTH + np.arange(end))

@@ -80,8 +80,9 @@ def spec(folder, **options):
     return EngineSpec(model=str(folder), vocabulary=ByteVocabulary(), options={"threads": 1, **options})
 
 
-def load(folder, **options):
-    return loading.load_model(spec(folder), TransformersOptions(threads=1, **options))
+def load(folder, cuda_graphs=False, **options):
+    """Recording takes seconds, so only the tests of the decoding step ask for it."""
+    return loading.load_model(spec(folder), TransformersOptions(threads=1, cuda_graphs=cuda_graphs, **options))
 
 
 def reference(network, tokens):
