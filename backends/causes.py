@@ -19,6 +19,9 @@ class Cause(Enum):
     ENGINE_SILENT = "timed out: the engine went silent"
     STREAM_SILENT = "timed out: one stream went silent"
     OVERLOADED = "overloaded: the engine's queue is full, or the gateway has no socket left"
+    CACHE_FULL = "its cache is full of running requests"
+    PAUSED = "paused"  # by the gateway, so it is no failure
+    WRONG_ANSWERS = "wrong answers: it fails the audit, so check its weights"
     ASLEEP = "the engine is asleep"
     PROCESS_ENDED = "its process has ended"
     FILES_CHANGED = "its files have changed, and the new ones are not being served yet"

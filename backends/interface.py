@@ -120,6 +120,15 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     resumes_sampling: bool = False
     # `cached_tokens` says nothing of requests with another `cache_salt`. Without this, a salted one is told of none.
     separates_caches: bool = False
+    reports_load: bool = False  # it has `load`
+    ranks: int = 1  # engines behind this one address, each with its own cache. `EngineSpec.rank` chooses among them
+
+
+class Load(Struct, frozen=True):
+    """The requests that an engine has, from all its clients."""
+
+    running: int
+    waiting: int
 
 
 class Vocabulary(Protocol):
@@ -161,6 +170,7 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     processed_logprobs: bool = False  # the model's default. An engine that gives only one kind may then give these
     url: str | None = None  # where a remote engine listens
     address: str | None = None  # connect here; the URL's host then serves for `Host` and TLS only
+    rank: int = 0  # which of the engines behind that address
     served_name: str | None = None  # the model's name on the remote engine
     api_key: str | None = None
     ca_file: str | None = None
@@ -262,6 +272,10 @@ class Backend(ABC):
 
     async def probe(self) -> None:  # noqa: B027
         """Raise EngineError unless the engine is well. Cheap: it is called every few seconds."""
+
+    async def load(self) -> Load:
+        """Asked up to 20 times a second while other clients use the engine, if the backend declares `reports_load`."""
+        raise NotImplementedError
 
     async def close(self) -> None:  # noqa: B027
         """Free what `connect` took. For a model with `unload_after`, `connect` may follow again."""

@@ -16,6 +16,7 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 CacheSalt = Annotated[str, Meta(max_length=1024)]
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
+Priority = Literal["low", "normal", "high"]
 Repetition = Annotated[float, Meta(ge=0.01, le=100)]
 
 

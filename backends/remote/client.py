@@ -53,6 +53,7 @@ class Client:
             if not _is_header_text(api_key):
                 raise SetupError("the engine's api_key must be printable ASCII")
             self._headers += f"authorization: Bearer {api_key}\r\n"
+        self.fixed_headers = ""  # more lines, for every request
         self._idle: deque[tuple[float, Connection]] = deque()
         self._connections_made = 0
 
@@ -60,8 +61,8 @@ class Client:
         """POST `body`, or GET if there is none. The caller releases the connection."""
         content = b"" if body is None else msgspec.json.encode(body)
         extra = "".join([f"{name}: {value}\r\n" for name, value in headers.items() if _is_header_text(name + value)])
-        head = f"{'POST' if content else 'GET'} {self._prefix}{path} HTTP/1.1\r\n{self._headers}{extra}"
-        request = f"{head}content-length: {len(content)}\r\n\r\n".encode() + content
+        head = f"{'POST' if content else 'GET'} {self._prefix}{path} HTTP/1.1\r\n{self._headers}"
+        request = f"{head}{self.fixed_headers}{extra}content-length: {len(content)}\r\n\r\n".encode() + content
         if not (connection := self._take_idle()):
             return await (await self._connect()).send(request)
         try:

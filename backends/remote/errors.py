@@ -46,6 +46,7 @@ class ErrorFormat(Struct, frozen=True, kw_only=True):
     image_phrases: tuple[str, ...]  # what it says of an image that it cannot use, under any status
     blame: str  # how it blames a key, less any spaces, with {} for the key
     busy_phrases: tuple[str, ...] = ()  # what a 503 says when its queue is full
+    full_cache_phrases: tuple[str, ...] = ()  # what a 500 says when the running requests together outgrow the cache
     failed_grammar_phrases: tuple[str, ...] = ()  # what a 500 says when a grammar fails one request and no other
 
     def classify(self, status: int, report: str, body: Body) -> EngineError | RefusalError:
@@ -53,6 +54,8 @@ class ErrorFormat(Struct, frozen=True, kw_only=True):
         reply = ReplyError(status, report)
         if status == 503 and _mentions(report, self.busy_phrases):
             return OverloadedError(str(reply), status=status)
+        if status == 500 and _mentions(report, self.full_cache_phrases):
+            return OverloadedError(str(reply), cause=Cause.CACHE_FULL, status=status)
         fault = self._fault_of_request(status, report, body)
         return reply if fault is None else RefusalError(fault, reply)
 

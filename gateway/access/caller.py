@@ -24,6 +24,7 @@ class Caller:
 
     def __init__(self, identity: Identity = ANONYMOUS, memory: MemoryCharge | None = None) -> None:
         self.account = identity.account
+        self.priority = identity.key.priority
         self.memory = memory or MemoryCharge(MemoryAccounts(), self.account, limit=inf)
         self.request_bytes = 0  # of its body, and of the stored items that the body refers to
         self._own_salt = identity.cache_salt

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from tokenway.gateway.schema import Priority
+
 Limit = Annotated[int, Meta(ge=1, le=10**12)]
 
 
@@ -16,6 +18,7 @@ class KeySettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     key: str | None = None
     models: tuple[str, ...] | None = None
     admin: bool = False
+    priority: Priority = "normal"
     cache_group: Annotated[str, Meta(min_length=1, max_length=128)] | None = None
     requests_per_minute: Limit | None = None
     tokens_per_minute: Limit | None = None

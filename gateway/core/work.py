@@ -6,6 +6,7 @@ from tokenway.gateway.access.memory import BYTES_PER_ENTRY, BYTES_PER_TOKEN
 from tokenway.gateway.core.context import Context
 from tokenway.gateway.core.models.model import ServedModel
 from tokenway.gateway.fleet import Lease, Placement
+from tokenway.gateway.fleet.outline import NO_OUTLINE, Outline
 from tokenway.gateway.schema import Usage
 
 _INLINE_ENTRIES = 4096  # a larger reply is written on a worker thread, so that other streams keep flowing
@@ -55,7 +56,8 @@ class Work(ABC):
             patience = self._context.model.fleet.settings.queue.timeout
             await memory.add_when_free(self.entries * BYTES_PER_ENTRY, patience)
 
-    def _new_lease(self, prefix_hash: int | None = None) -> Lease:
-        lease = Lease(self._context.model.fleet, self._context.caller.account, prefix_hash)
+    def _new_lease(self, outline: Outline = NO_OUTLINE) -> Lease:
+        context = self._context
+        lease = Lease(context.model.fleet, context.caller.account, outline, context.priority)
         self.leases.append(lease)
         return lease

@@ -54,6 +54,7 @@ class EmbeddingsBody(Truncating, kw_only=True):
     prompt_name: str | None = None
     input_type: str | None = None
     add_special_tokens: bool | None = None
+    service_tier: str | None = None
     user: Any = None  # the client's name for its end user, which goes into the log
 
     REFUSED: ClassVar[Refused] = {

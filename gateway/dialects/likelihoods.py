@@ -33,6 +33,7 @@ class LikelihoodsBody(MessagesOrPrompt, kw_only=True):
     model: str | None = None
     candidates: Annotated[list[str], Meta(min_length=1, max_length=MAX_CANDIDATES)]
     end_of_turn: bool | None = None
+    service_tier: str | None = None
 
     @property
     def scores_end_of_turn(self) -> bool:

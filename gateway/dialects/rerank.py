@@ -39,6 +39,7 @@ class RerankBody(Truncating, kw_only=True):
     max_tokens_per_query: Count | None = None
     max_tokens_per_doc: Count | None = None
     use_activation: bool | None = None
+    service_tier: str | None = None
     instruction: str | None = None
     instruct: str | None = None  # SGLang's name for it
 

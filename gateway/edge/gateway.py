@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -21,8 +22,12 @@ from tokenway.gateway.edge.telemetry.metrics import Metrics
 from tokenway.gateway.edge.telemetry.record import Record
 from tokenway.gateway.edge.telemetry.tracing import start_tracing
 from tokenway.gateway.errors import ConfigError
+from tokenway.gateway.fleet.bus import Bus
 from tokenway.gateway.fleet.hosting import Machine, RemoteResidency
 from tokenway.gateway.storage import Store, open_store
+
+if TYPE_CHECKING:
+    from tokenway.gateway.fleet.valkey_bus import ValkeyBus
 
 CLOSING_SECONDS = 5  # for requests that were cancelled at shutdown to let go of their engines
 
@@ -47,7 +52,8 @@ class Gateway:
         self.logs = Logs(config.log)
         self.spans = start_tracing()
         self.metrics = Metrics(lambda: self.catalog)
-        self.catalog: Catalog = Catalog(self.metrics, _machine(config, keeper, self.logs))
+        self._bus = _bus(config.server)
+        self.catalog: Catalog = Catalog(self.metrics, _machine(config, keeper, self.logs, self._bus))
         keyring = Keyring(config.keys, required=requires_key)
         self.access = Access(keyring, Limiter(_shared_ledger(config.server, keeper)))
         self.store = _store(config.server, keeper)
@@ -99,6 +105,8 @@ class Gateway:
             async with asyncio.timeout(CLOSING_SECONDS):
                 await self.catalog.close()
         await self.access.close()
+        if self._bus:
+            await self._bus.close()
         if self.store:
             await self.store.close()
         if self._keeper:
@@ -115,11 +123,19 @@ def supervisor_for(config: Config, logs: Logs) -> Supervisor:
     return Supervisor(captures_output=logs.writes_json, expects_several=config.count_local_engines > 1)
 
 
-def _machine(config: Config, keeper: Channel | None, logs: Logs) -> Machine:
+def _machine(config: Config, keeper: Channel | None, logs: Logs, bus: Bus | None) -> Machine:
     budget = config.server.engines_budget()
     if keeper:
-        return Machine(budget, RemoteSupervisor(keeper), RemoteResidency(keeper))
-    return Machine(budget, supervisor_for(config, logs))
+        return Machine(budget, RemoteSupervisor(keeper), RemoteResidency(keeper), bus)
+    return Machine(budget, supervisor_for(config, logs), bus=bus)
+
+
+def _bus(settings: ServerSettings) -> "ValkeyBus | None":
+    if not settings.redis_url:
+        return None
+    from tokenway.gateway.fleet.valkey_bus import ValkeyBus  # importing redis takes a while
+
+    return ValkeyBus(settings.redis_url)
 
 
 def _shared_ledger(settings: ServerSettings, keeper: Channel | None) -> SharedLedger | None:

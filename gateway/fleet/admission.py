@@ -1,119 +1,200 @@
-"""Hands out the replicas' slots, and queues for them fairly between accounts."""
+"""Hands out the replicas' slots: by priority, and fairly between accounts. It takes them back by pausing."""
 
 import asyncio
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from math import ceil, inf
+from math import inf
 
-from tokenway.gateway.errors import ApiError, RateLimitError, UnavailableError
+from tokenway.gateway.errors import ApiError, UnavailableError
+from tokenway.gateway.fleet.claim import Claim, Party, Pausable
 from tokenway.gateway.fleet.needs import Needs
+from tokenway.gateway.fleet.queues import RETRY_AFTER, Queues, Standing, Waiter, unavailable
 from tokenway.gateway.fleet.replica import Replica
-from tokenway.gateway.fleet.routing import candidates, choose
-from tokenway.gateway.fleet.settings import FleetSettings, QueueSettings, RoutingSettings
+from tokenway.gateway.fleet.reporting import PauseReason
+from tokenway.gateway.fleet.routing import Router, candidates
+from tokenway.gateway.fleet.settings import QueueSettings
 
-_RETRY_AFTER = 1.0
-_EXTRA_SHARE = 0.25  # of a replica's capacity: the most slots that are added for accounts that are crowded out
+STARVING_SECONDS = 10.0  # a priority that has had no token for so long gets the next free slot
+SHIELD_SECONDS = 2.0  # and keeps it for so long after its first token
 
 
 class OutageError(UnavailableError):
     """No replica that could run the work is up."""
 
 
-class _Waiter:
-    """A piece of work in a queue. It leaves with a replica whose slot is then its own, or with an error."""
-
-    def __init__(self, account: str, needs: Needs, prefix_hash: int | None, resuming: bool, timeout: float) -> None:
-        self.account = account
-        self.needs = needs
-        self.prefix_hash = prefix_hash
-        self.resuming = resuming
-        self.deadline = asyncio.get_running_loop().time() + timeout
-        self.candidates: Sequence[Replica] = ()
-        self.has_prospect = False  # it has a candidate, or one is on its way
-        self.timer: asyncio.TimerHandle | None = None
-        self.outcome: Replica | ApiError | None = None
-        self.settled = asyncio.Event()
-
-
-_Queue = dict[_Waiter, None]  # an ordered set, oldest first
-
-
 class Admission:
     """The slots and the queues of one model.
 
-    Each account has a queue, and work that has lost its replica has one that comes before them all. A slot is handed on
-    as soon as it is free, so a newcomer that finds a free one overtakes nobody.
+    A slot is handed on as soon as it is free, so a newcomer that finds a free one overtakes nobody.
     """
 
-    def __init__(self, *, scale_from_zero: bool) -> None:
-        self.queued = 0
+    def __init__(self, router: Router, *, scale_from_zero: bool) -> None:
+        self._router = router
         self._scale_from_zero = scale_from_zero
         self._settings = QueueSettings()
-        self._routing = RoutingSettings()
         self._replicas: Sequence[Replica] = ()
-        self._running: Counter[str] = Counter()  # by account, on all replicas
-        self._resuming: _Queue = {}
-        self._queues: dict[str, _Queue] = {}  # by account. None is empty, and the one served last comes last
+        self._queues = Queues()
+        self._running: Counter[Party] = Counter()  # on all replicas
+        self._pausable: dict[Party, dict[Claim, Pausable]] = {}  # none is empty, and the newest comes last
+        self._fed_at: defaultdict[int, float] = defaultdict(float)  # by rank: when it was last known to get tokens
 
-    def update(self, replicas: Sequence[Replica], settings: FleetSettings) -> None:
+    @property
+    def queued(self) -> int:
+        return self._queues.count
+
+    def update(self, replicas: Sequence[Replica], settings: QueueSettings) -> None:
         """Takes note that replicas have come, gone or changed, and hands out any slots that this frees."""
         self._replicas = replicas
-        self._routing = settings.routing
-        self._settings = settings.queue
-        for queue in (self._resuming, *self._queues.values()):
-            for waiter in queue:
-                self._update_candidates(waiter)
+        self._settings = settings
+        for waiter in self._queues:
+            self._update_candidates(waiter)
         for replica in sorted(replicas, key=lambda replica: replica.settings.tier):
             self._offer(replica)
+        for claim, work in [pair for claims in self._pausable.values() for pair in claims.items()]:
+            self._move_if_drained(claim, work)
+        self._pause_for_waiters()
 
     async def acquire(
         self,
-        account: str,
+        claim: Claim,
         needs: Needs,
-        prefix_hash: int | None,
+        standing: Standing = Standing.NEW,
         *,
-        resuming: bool = False,  # the work has had a replica before
         through_outage: bool = False,  # it waits even while no replica that could run it is up
+        last_replica: Replica | None = None,  # it may go back to that one, if that is draining and no other will do
     ) -> Replica:
         """Takes a slot, after a wait if need be. Raises ApiError if there will be none."""
-        available = candidates(self._replicas, needs, self._routing)
-        replica = choose(available, prefix_hash, self._routing) or self._with_extra_slot(available, account)
-        if replica:
-            self._take(replica, account)
+        available = self._candidates(needs, [last_replica] if last_replica else [])
+        if replica := self._router.choose(available, needs, claim.outline):
+            self._take(claim, replica, needs)
             return replica
         if not (available or through_outage or self._expects_replica(needs)):
-            raise self._refusal(needs, resuming)
+            raise self._refusal(needs, standing)
 
-        waiter = _Waiter(account, needs, prefix_hash, resuming, self._settings.timeout)
-        if resuming:
-            self._resuming[waiter] = None
-        else:
-            self._make_room_in_queue(account)
-            self._queues.setdefault(account, {})[waiter] = None
-        self.queued += 1
+        waiter = Waiter(claim, needs, standing, self._settings.timeout)
         waiter.candidates = available
+        if replica := self._pause_one_for(waiter):
+            self._take(claim, replica, needs)
+            return replica
+        if standing is Standing.NEW and (leaver := self._queues.to_make_room_for(claim.party, self._settings.size)):
+            self._settle(*leaver)
+        self._queues.add(waiter)
         waiter.has_prospect = self._has_prospect(waiter)
         self._set_timer(waiter)
         return await self._wait(waiter)
 
-    def release(self, replica: Replica, account: str) -> None:
-        replica.running -= 1
-        _decrement(replica.running_by_account, account)
-        _decrement(self._running, account)
+    def release(self, claim: Claim) -> None:
+        replica = self._free(claim)
         self._offer(replica)
         replica.report_if_drained()
 
-    def _take(self, replica: Replica, account: str) -> None:
+    def note_first_token(self, claim: Claim) -> None:
+        assert claim.replica
+        self._fed_at[claim.party.rank] = time.monotonic()
+        self._router.peers.tell_of_load(claim.replica)
+
+    def allow_pause(self, claim: Claim, work: Pausable) -> None:
+        """Lets the claim's slot be taken from it, until `forbid_pause`. That may happen at once."""
+        self._pausable.setdefault(claim.party, {})[claim] = work
+        self._move_if_drained(claim, work)
+        self._pause_for_waiters()
+
+    def forbid_pause(self, claim: Claim) -> None:
+        claims = self._pausable.get(claim.party, {})
+        if claims.pop(claim, None) and not claims:
+            del self._pausable[claim.party]
+
+    def _take(self, claim: Claim, replica: Replica, needs: Needs) -> None:
         replica.running += 1
-        replica.running_by_account[account] += 1
-        self._running[account] += 1
+        self._running[claim.party] += 1
+        claim.replica = replica
+        claim.dispatch = self._router.dispatch(replica, needs, claim.outline)
 
-    def _with_extra_slot(self, full: Sequence[Replica], account: str) -> Replica | None:
-        """The best of these full replicas that has an extra slot for the account, if any has."""
-        lenders = [replica for replica in full if replica.running_by_account[account] < _extra_slots_below(replica)]
-        return min(lenders, key=lambda replica: (replica.settings.tier, replica.running), default=None)
+    def _free(self, claim: Claim) -> Replica:
+        replica = claim.replica
+        assert replica and claim.dispatch
+        if not claim.dispatch.unread:
+            self._fed_at[claim.party.rank] = time.monotonic()
+        self.forbid_pause(claim)
+        claim.dispatch.end()
+        claim.replica = None
+        claim.is_shielded = False
+        replica.running -= 1
+        self._running[claim.party] -= 1
+        if not self._running[claim.party]:
+            del self._running[claim.party]
+        self._router.peers.tell_of_load(replica)
+        return replica
 
-    def _has_prospect(self, waiter: _Waiter) -> bool:
+    def _offer(self, replica: Replica) -> None:
+        """Starts waiters for as long as the replica has room for one."""
+        while self.queued and replica.running < replica.capacity and (waiter := self._next_for(replica)):
+            chosen = self._router.choose(waiter.candidates, waiter.needs, waiter.claim.outline) or replica
+            if self._is_starving(waiter):
+                waiter.claim.is_shielded = True
+                self._fed_at[waiter.claim.party.rank] = time.monotonic()
+            self._start(waiter, chosen)
+
+    def _next_for(self, replica: Replica) -> Waiter | None:
+        """The waiter that gets this replica's next slot: the first in turn, unless one is starving."""
+        queues = self._queues.in_turn(self._running.__getitem__)
+        queues.sort(key=lambda queue: not self._is_starving(next(iter(queue))))
+        return next((waiter for queue in queues for waiter in queue if replica in waiter.candidates), None)
+
+    def _is_starving(self, waiter: Waiter) -> bool:
+        """Whether its whole priority has long had no token, while a higher one has."""
+        rank = waiter.claim.party.rank
+        hungry_since = max(self._fed_at[rank], waiter.claim.wanted_since)
+        is_outranked = any(other > rank and fed_at > hungry_since for other, fed_at in self._fed_at.items())
+        return is_outranked and time.monotonic() - hungry_since >= STARVING_SECONDS
+
+    def _start(self, waiter: Waiter, replica: Replica) -> None:
+        self._take(waiter.claim, replica, waiter.needs)
+        self._settle(waiter, replica)
+
+    def _pause_for_waiters(self) -> None:
+        """Gives the first waiter of each queue the slot of work that should yield to it, while there is any."""
+        while self.queued and self._pausable:
+            for queue in self._queues.in_turn(self._running.__getitem__):
+                waiter = next(iter(queue))
+                if replica := self._pause_one_for(waiter):
+                    self._start(waiter, replica)
+                    break
+            else:
+                return
+
+    def _pause_one_for(self, waiter: Waiter) -> Replica | None:
+        """Pauses the newest work of the lowest priority and the largest account that should yield, and gives its slot.
+
+        Work yields to a higher priority, and to an equal that would still have less running than it has had.
+        """
+        own = waiter.claim.party
+        least = (own.rank, -self._running[own] - 2)
+        standings = {party: (party.rank, -self._running[party]) for party in self._pausable}
+        for party in sorted((party for party in standings if standings[party] <= least), key=standings.__getitem__):
+            for claim, work in reversed(self._pausable[party].items()):
+                if claim.replica in waiter.candidates:
+                    return self._pause(claim, work, "priority" if party.rank < own.rank else "fairness")
+        return None
+
+    def _move_if_drained(self, claim: Claim, work: Pausable) -> None:
+        replica = claim.replica
+        if replica and replica.settings.drain == "now" and self._candidates(work.needs_to_resume(), []):
+            self._pause(claim, work, "drain").report_if_drained()
+
+    def _pause(self, claim: Claim, work: Pausable, reason: PauseReason) -> Replica:
+        replica = self._free(claim)
+        work.pause(reason)
+        return replica
+
+    def _candidates(self, needs: Needs, earlier: Sequence[Replica]) -> list[Replica]:
+        """A drain must not lose what was accepted before it, so an `earlier` candidate serves if no other can."""
+        return candidates(self._replicas, needs, self._router.settings) or [
+            replica for replica in earlier if replica.draining and replica.health.up and not replica.is_closed
+        ]
+
+    def _has_prospect(self, waiter: Waiter) -> bool:
         return bool(waiter.candidates) or self._expects_replica(waiter.needs)
 
     def _expects_replica(self, needs: Needs) -> bool:
@@ -123,52 +204,35 @@ class Admission:
             return bool(able) or not self._replicas
         return any(replica.health.is_restarting for replica in able)
 
-    def _refusal(self, needs: Needs, resuming: bool) -> ApiError:
+    def _refusal(self, needs: Needs, standing: Standing) -> ApiError:
         """Why work has no candidate: the replicas that could run it are down, or none could."""
         could_run = any(needs.met_by(replica) for replica in self._replicas)
-        if could_run or resuming or not self._replicas:
+        if could_run or standing is not Standing.NEW or not self._replicas:
             return _outage()
         return needs.refusal(self._replicas)
 
-    def _make_room_in_queue(self, account: str) -> None:
-        """Frees a place for a newcomer, or raises. An account may fill an idle queue, but must give places back."""
-        if self.queued - len(self._resuming) < self._settings.size:
-            return
-        own_length = len(self._queues.get(account, ()))
-        longest = max(self._queues.values(), key=len, default={})
-        if len(longest) > own_length + 1:
-            newest = next(reversed(longest))
-            self._settle(newest, _over_share())
-        elif len(self._queues) > 1 and own_length == len(longest):
-            raise _over_share()
-        else:
-            raise unavailable("the model is at capacity and its queue is full", "overloaded")
-
-    async def _wait(self, waiter: _Waiter) -> Replica:
+    async def _wait(self, waiter: Waiter) -> Replica:
         try:
             await waiter.settled.wait()
         except asyncio.CancelledError:
             if waiter.outcome is None:
                 self._leave_queue(waiter)
             elif isinstance(waiter.outcome, Replica):
-                self.release(waiter.outcome, waiter.account)
+                self.release(waiter.claim)
             raise
         if isinstance(waiter.outcome, Replica):
             return waiter.outcome
         assert waiter.outcome is not None
         raise waiter.outcome
 
-    def _update_candidates(self, waiter: _Waiter) -> None:
-        before = waiter.candidates
-        # A drain must not lose what was accepted before it, even when no other replica can take that.
-        draining = [replica for replica in before if replica.draining and replica.health.up]
-        waiter.candidates = candidates(self._replicas, waiter.needs, self._routing) or draining
-        has_prospect = self._has_prospect(waiter)
-        if has_prospect != waiter.has_prospect:
-            waiter.has_prospect = has_prospect
+    def _update_candidates(self, waiter: Waiter) -> None:
+        before = waiter.has_prospect, bool(waiter.candidates)
+        waiter.candidates = self._candidates(waiter.needs, waiter.candidates)
+        waiter.has_prospect = self._has_prospect(waiter)
+        if before != (waiter.has_prospect, bool(waiter.candidates)):
             self._set_timer(waiter)
 
-    def _set_timer(self, waiter: _Waiter) -> None:
+    def _set_timer(self, waiter: Waiter) -> None:
         """Sets when the waiter gives up, which is sooner while it has no prospect of a replica."""
         loop = asyncio.get_running_loop()
         if waiter.timer:
@@ -176,86 +240,27 @@ class Admission:
         deadline = waiter.deadline
         if not waiter.has_prospect:
             deadline = min(deadline, loop.time() + self._settings.outage_timeout)
-        waiter.timer = loop.call_at(deadline, self._give_up, waiter)
+        elif not waiter.candidates:  # a replica that is only expected may never come
+            deadline = min(deadline, loop.time() + self._settings.timeout)
+        waiter.timer = None if deadline == inf else loop.call_at(deadline, self._give_up, waiter)
 
-    def _give_up(self, waiter: _Waiter) -> None:
+    def _give_up(self, waiter: Waiter) -> None:
         if waiter.candidates:
             self._settle(waiter, unavailable("the model is at capacity, and the request waited too long", "overloaded"))
         else:
             self._settle(waiter, _outage())
 
-    def _offer(self, replica: Replica) -> None:
-        """Starts waiters for as long as the replica has room for one."""
-        while self.queued and (waiter := self._next_for(replica)):
-            chosen = choose(waiter.candidates, waiter.prefix_hash, self._routing) or replica
-            self._take(chosen, waiter.account)
-            self._settle(waiter, chosen)
-            if waiter.account in self._queues:  # it goes to the back, so that equals take turns
-                self._queues[waiter.account] = self._queues.pop(waiter.account)
-
-    def _next_for(self, replica: Replica) -> _Waiter | None:
-        """The waiter that gets this replica's next slot: one that is resuming, or else of the least served account."""
-        is_full = replica.running >= replica.capacity
-        limit = _extra_slots_below(replica) if is_full else inf
-        if limit == 0:
-            return None
-
-        def may_have_slot(account: str) -> bool:
-            return replica.running_by_account[account] < limit
-
-        accounts = sorted(filter(may_have_slot, self._queues), key=lambda account: self._running[account])
-        for queue in (self._resuming, *(self._queues[account] for account in accounts)):
-            for waiter in queue:
-                if replica in waiter.candidates and may_have_slot(waiter.account):
-                    return waiter
-        return None
-
-    def _settle(self, waiter: _Waiter, outcome: Replica | ApiError) -> None:
-        self._leave_queue(waiter)
+    def _settle(self, waiter: Waiter, outcome: Replica | ApiError) -> None:
+        self._leave_queue(waiter, is_served=isinstance(outcome, Replica))
         waiter.outcome = outcome
         waiter.settled.set()
 
-    def _leave_queue(self, waiter: _Waiter) -> None:
-        if waiter.resuming:
-            del self._resuming[waiter]
-        else:
-            queue = self._queues[waiter.account]
-            del queue[waiter]
-            if not queue:
-                del self._queues[waiter.account]
-        self.queued -= 1
+    def _leave_queue(self, waiter: Waiter, *, is_served: bool = False) -> None:
+        self._queues.remove(waiter, is_served=is_served)
         if waiter.timer:
             waiter.timer.cancel()
 
 
-def unavailable(message: str, code: str) -> UnavailableError:
-    return UnavailableError(message, code=code, retry_after=_RETRY_AFTER)
-
-
 def _outage() -> UnavailableError:
     message = "no engine that can serve this request is up"
-    return OutageError(message, code="no_healthy_replica", retry_after=_RETRY_AFTER)
-
-
-def _over_share() -> RateLimitError:
-    message = "this key has more than its share of the model's queue"
-    return RateLimitError(message, code="rate_limit_exceeded", retry_after=_RETRY_AFTER)
-
-
-def _extra_slots_below(replica: Replica) -> int:
-    """An account that holds fewer slots than this on a full replica gets an extra one. It is 0 if none does.
-
-    A slot cannot be taken back, and slow readers can keep theirs for as long as they like. So while one account holds
-    most of a replica, others run beyond its capacity, and the next slots to come free are not filled again.
-    """
-    if replica.running >= replica.capacity + ceil(replica.capacity * _EXTRA_SHARE):
-        return 0
-    largest_share = max(replica.running_by_account.values(), default=0)
-    is_dominated = 2 * largest_share > replica.capacity
-    return largest_share - 1 if is_dominated else 0
-
-
-def _decrement(counts: Counter[str], account: str) -> None:
-    counts[account] -= 1
-    if not counts[account]:
-        del counts[account]
+    return OutageError(message, code="no_healthy_replica", retry_after=RETRY_AFTER)

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from tokenway.gateway.fleet.failures import BREAKDOWNS, Failure, Kind
 from tokenway.gateway.fleet.replica import Replica
+from tokenway.gateway.fleet.reporting import PauseReason
 
 PROGRESS_TOKENS = 16  # a replica that made this many before it failed was not brought down by the work
 
@@ -15,14 +16,14 @@ class Decision(Enum):
 
     RETRY = auto()
     RETRY_ON_BUDGET = auto()  # the replica is up and failing, so the retry is paid for from the fleet's budget
-    RETRY_AFTER_PAUSE = auto()
+    RETRY_AFTER_DELAY = auto()
     REFUSE = auto()  # the request is at fault
     TURN_AWAY = auto()  # there is no room for it now
     GIVE_UP = auto()
     QUARANTINE = auto()  # give up, and tell the client not to try again: the work seems to kill engines
 
 
-RETRIES = frozenset({Decision.RETRY, Decision.RETRY_ON_BUDGET, Decision.RETRY_AFTER_PAUSE})
+RETRIES = frozenset({Decision.RETRY, Decision.RETRY_ON_BUDGET, Decision.RETRY_AFTER_DELAY})
 
 
 class Attempt(Struct, kw_only=True):
@@ -32,6 +33,7 @@ class Attempt(Struct, kw_only=True):
     checkpoint: str  # the replica's `checkpoint_label` at the time
     began: float
     ended: float | None = None
+    paused_for: PauseReason | None = None  # if that is how it ended
 
     # A steered answer sends several requests in one turn. These describe the latest.
     sent_at: float = 0.0

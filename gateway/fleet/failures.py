@@ -13,6 +13,7 @@ class Kind(Enum):
     UNSUPPORTED_CONSTRAINT = auto()  # a replica of another backend may take it
     UNSUPPORTED_SETTING = auto()  # any other replica may take it
     OVERLOAD = auto()  # the engine or the gateway has no room now
+    CACHE_FULL = auto()  # the engine has room for it only beside fewer others
     UNREACHED = auto()  # the request never got to the engine
     ENGINE_SILENT = auto()  # none of the replica's streams advances
     STREAM_SILENT = auto()  # this one does not, while others do
@@ -47,6 +48,8 @@ def classify(error: Exception) -> Failure:
 
 
 def _kind_of(error: Exception) -> Kind:
+    if isinstance(error, EngineError) and error.cause is Cause.CACHE_FULL:
+        return Kind.CACHE_FULL
     if is_overload(error):
         return Kind.OVERLOAD
     if isinstance(error, RequestError):

@@ -1,18 +1,22 @@
 """The replicas of one model, and what all the work on them shares."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from tokenway.backends import Capabilities, ConstraintKind, EngineError, EngineSpec, SetupError, TokenRequest
+from tokenway.backends import Capabilities, ConstraintKind, EngineError, EngineSpec, SetupError
 from tokenway.gateway.fleet.admission import Admission
+from tokenway.gateway.fleet.audit import Examiner
+from tokenway.gateway.fleet.auditor import Auditor
+from tokenway.gateway.fleet.enforcing import Enforcer
 from tokenway.gateway.fleet.gate import Gate
 from tokenway.gateway.fleet.hosting import FilesChangedError, Hosting
 from tokenway.gateway.fleet.members import Members, engine_keys
-from tokenway.gateway.fleet.prefixes import Prefixes
+from tokenway.gateway.fleet.peers import Peers
 from tokenway.gateway.fleet.quarantine import Quarantine
 from tokenway.gateway.fleet.replica import Replica
 from tokenway.gateway.fleet.reporting import Observer, ReplicaStatus, log
 from tokenway.gateway.fleet.retry_budget import RetryBudget
+from tokenway.gateway.fleet.routing import Router
 from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
 
 
@@ -32,20 +36,31 @@ class _Users:
 class Fleet:
     """One model's replicas, with their queue, their budget of retries and their quarantine. A `Lease` uses these."""
 
-    def __init__(self, model: str, spec: EngineSpec, observer: Observer, hosting: Hosting | None = None) -> None:
+    def __init__(
+        self,
+        model: str,
+        spec: EngineSpec,
+        observer: Observer,
+        hosting: Hosting | None = None,
+        encode: Callable[[str], list[int]] | None = None,
+    ) -> None:
+        """`encode` gives the ids of a whole text, with any that the model wants before it."""
         self.model = model
         self.hosting = hosting or Hosting()
         self.task = spec.task
         self.observer = observer
         self.settings = FleetSettings()
         self.gate = Gate(self.hosting)
-        self.admission = Admission(scale_from_zero=self.hosting.scale_from_zero)
+        self.router = Router(spec.vocabulary.control_ids, Peers(model, self.hosting.machine.bus))
+        examiner = Examiner(spec.vocabulary, encode or spec.vocabulary.encode_plain)
+        self.auditor = Auditor(examiner, generates=spec.task == "generate")
+        self.enforcer = Enforcer(spec.vocabulary)
+        self.admission = Admission(self.router, scale_from_zero=self.hosting.scale_from_zero)
         self.retry_budget = RetryBudget()
         self.quarantine = Quarantine()
         self.context_length: int | None = None  # the longest of any replica
         self._users = _Users()
-        self._prefixes = Prefixes(spec.vocabulary.control_ids)
-        self._members = Members(model, spec, observer, self._replicas_changed, self.hosting)
+        self._members = Members(model, spec, observer, self._replicas_changed, self.hosting, self.auditor.admit)
 
     async def configure(
         self, replicas: Sequence[ReplicaSettings], settings: FleetSettings, replaces: frozenset[str] | None = None
@@ -57,6 +72,7 @@ class Fleet:
         await self._members.configure(replicas, settings, replaces)
         self.settings = settings
         self._replicas_changed()
+        await self.auditor.audit_newcomers()
         if not self.is_available and any(replica.drain for replica in replicas):
             log.warning("every replica of %s is draining or down, so new requests for it get a 503", self.model)
 
@@ -86,6 +102,8 @@ class Fleet:
                     replica.drain()
                 await asyncio.sleep(0.05)
         finally:
+            await self.auditor.close()
+            await self.router.close()
             await self._members.close(wait=not self.is_in_use)
 
     @property
@@ -143,24 +161,8 @@ class Fleet:
         return hopeless[0] if hopeless and len(hopeless) == len(errors) else None
 
     @property
-    def routes_by_prefix(self) -> bool:
-        return self.settings.routing.prefix_affinity and len(self.replicas) > 1
-
-    @property
     def queued(self) -> int:
         return self.admission.queued + self.gate.waiting
-
-    def prefix_hash(self, request: TokenRequest, affinity: int | None, first_image: bytes = b"") -> int | None:
-        """Gives the hash by which a conversation's requests find the same replica, or None to route by load alone.
-
-        The conversation is known by its first `affinity` tokens, if that is given, and the digest of an image in them.
-        """
-        if not self.routes_by_prefix:
-            return None
-        text_hash = self._prefixes.hash_of(request.prompt, affinity, request.cache_salt)
-        if not first_image:
-            return text_hash
-        return hash((text_hash or 0, int.from_bytes(first_image[:7])))
 
     def enforces(self, kind: ConstraintKind) -> bool:
         return any(kind in capabilities.constraints for capabilities in self.capabilities)
@@ -180,7 +182,9 @@ class Fleet:
 
     def _replicas_changed(self) -> None:
         self.context_length = max((capabilities.context_length for capabilities in self.capabilities), default=None)
-        self.admission.update(self.replicas, self.settings)
+        self.router.update(self.replicas, self.settings.routing)
+        self.auditor.update(self.replicas, self.settings)
+        self.admission.update(self.replicas, self.settings.queue)
         self.gate.update(self.replicas, self.settings.queue)
 
 

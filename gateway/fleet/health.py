@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 import traceback
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NoReturn
 
@@ -43,7 +44,9 @@ class Health:
         settings: HealthSettings,
         hosting: Hosting,
         events: ReplicaEvents,
+        admit: Callable[[Capabilities], Awaitable[None]],
     ) -> None:
+        """`admit` is the last check before the replica comes up, and raises to keep it out."""
         self.settings = settings
         self.up = False
         self.is_restarting = False  # its process has failed, and no try at starting another has failed yet
@@ -60,6 +63,7 @@ class Health:
         self._events = events
         self._trial = Trial(backend, task, watchdog)
         self._stamp = stamp
+        self._admit = admit
         self._must_serve_first = False  # it has to answer a request before it is up again
         self._ejected_at = 0.0
         self._ejected = asyncio.Event()
@@ -81,6 +85,7 @@ class Health:
             await self._prove_weights(self._process)
         elif self._must_serve_first:
             await self._trial.run()
+        await self._admit(capabilities)
         self._steps_shared = self._watchdog.steps
         self.capabilities = capabilities
         self.connect_error = None
@@ -126,7 +131,7 @@ class Health:
         self.has_tried.set()
         if self.is_absent:
             return
-        cause = self._note_failure(error)
+        cause = self.note_failure(error)
         if self.is_restarting:
             self.is_restarting = False
             self._events.changed()
@@ -148,7 +153,7 @@ class Health:
     async def confirm(self) -> bool:
         """Probes now, because there is cause for doubt, and says whether the replica is up."""
         if self.up and not await self._probe():
-            self._eject("it does not answer a probe")
+            self.eject("it does not answer a probe")
         return self.up
 
     async def request_failed(self, error: Exception, *, sent_at: float, again: bool, last_standing: bool) -> bool:
@@ -158,7 +163,7 @@ class Health:
         since the next request may fare better there than nowhere. But an engine that can be restarted is ejected.
         """
         kind = classify(error).kind
-        cause = self._note_failure(error)
+        cause = self.note_failure(error)
         if kind is Kind.BUG:
             # Its text may have an address or a prompt, so only its place is logged at this level.
             place = "".join(traceback.format_tb(error.__traceback__))
@@ -171,15 +176,16 @@ class Health:
         counts = kind not in STALLS and kind is not Kind.BUG and not again
         has_failed_too_many = counts and self._count_failure(sent_at)
         if kind is Kind.ENGINE_SILENT and (self._process or not last_standing):
-            self._eject("it has gone silent", until_it_serves=True)
+            self.eject("it has gone silent", until_it_serves=True)
         elif self._process and kind is Kind.ENGINE_ERROR:
             if await self.confirm() and not await self._trial.passes():
-                self._eject("it fails even the smallest request", until_it_serves=True)
+                self.eject("it fails even the smallest request", until_it_serves=True)
         elif has_failed_too_many and not last_standing:
-            self._eject("its requests fail", until_it_serves=True)
+            self.eject("its requests fail", until_it_serves=True)
         return not await self.confirm()
 
-    def _note_failure(self, error: Exception) -> str:
+    def note_failure(self, error: Exception) -> str:
+        """Keeps the error's cause for the status, and returns it."""
         self.last_failure = LastFailure(classify(error).cause, int(time.time()))
         return self.last_failure.cause
 
@@ -194,7 +200,7 @@ class Health:
         self._failed_requests += 1
         return self._failed_requests >= self.settings.failures
 
-    def _eject(self, reason: str, *, until_it_serves: bool = False) -> None:
+    def eject(self, reason: str, *, until_it_serves: bool = False) -> None:
         """Takes the replica out. A wedged engine may pass its probes, so it can be kept out `until_it_serves`."""
         if not self.up:
             return
@@ -250,8 +256,9 @@ class Health:
             except Exception as error:
                 self.note_failure_to_connect(error)
                 backoff = self.longer_backoff(backoff)
-                # Each try at loading costs seconds of CPU, and one at a remote engine nothing.
-                await asyncio.sleep(backoff if self._process else self.settings.interval * random.uniform(0.5, 1))
+                # Loading costs seconds of CPU, and an audit some. A try at an engine that is away costs nothing.
+                is_costly = self._process or getattr(error, "cause", None) is Cause.WRONG_ANSWERS
+                await asyncio.sleep(backoff if is_costly else self.settings.interval * random.uniform(0.5, 1))
 
     async def _probe_until_ejected(self) -> None:
         failures = 0
@@ -262,7 +269,7 @@ class Health:
                     return
             failures = 0 if await self._probe() else failures + 1
             if failures >= self.settings.failures:
-                self._eject("its probes fail")
+                self.eject("its probes fail")
 
     async def _probe(self) -> bool:
         """Says whether the replica passes a probe. Hundreds of streams may ask at the same moment, and share one."""
@@ -283,6 +290,6 @@ class Health:
             log.debug("%s failed a probe", self._label, exc_info=error)
             is_busy = isinstance(error, TimeoutError) and self._watchdog.steps != steps  # its streams advance
             if not (is_busy or is_overload(error)):  # neither says anything against the replica
-                self._note_failure(error)
+                self.note_failure(error)
                 return False
         return True

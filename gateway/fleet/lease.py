@@ -8,17 +8,20 @@ from msgspec.structs import replace
 
 from tokenway.backends import RequestError
 from tokenway.gateway.errors import ApiError, InvalidRequestError, UnavailableError, bad_field
-from tokenway.gateway.fleet.admission import unavailable
 from tokenway.gateway.fleet.attempts import RETRIES, Attempt, Decision
+from tokenway.gateway.fleet.claim import Claim
 from tokenway.gateway.fleet.failures import Kind, classify
 from tokenway.gateway.fleet.fleet import Fleet
 from tokenway.gateway.fleet.needs import Needs
+from tokenway.gateway.fleet.outline import NO_OUTLINE, Outline
+from tokenway.gateway.fleet.queues import Standing, unavailable
 from tokenway.gateway.fleet.recovery import Outlook, count_crashes, decide, found_overloaded, with_history
 from tokenway.gateway.fleet.replica import Replica
-from tokenway.gateway.fleet.reporting import log
-from tokenway.gateway.fleet.routing import candidates, is_home
+from tokenway.gateway.fleet.reporting import PauseReason, log
+from tokenway.gateway.fleet.routing import candidates
+from tokenway.gateway.schema import Priority
 
-_OVERLOAD_PAUSE = 0.5  # seconds, at most, before an answer that has begun asks its overloaded replicas again
+_OVERLOAD_DELAY = 0.5  # seconds, at most, before an answer that has begun asks its overloaded replicas again
 
 
 class Lease:
@@ -27,14 +30,24 @@ class Lease:
     Call `acquire` before each request to an engine, `recover` if that request fails, and `release` at the end.
     """
 
-    def __init__(self, fleet: Fleet, account: str, prefix_hash: int | None = None) -> None:
+    def __init__(
+        self, fleet: Fleet, account: str, outline: Outline = NO_OUTLINE, priority: Priority = "normal"
+    ) -> None:
         self.fleet = fleet
-        self.replica: Replica | None = None  # while it holds a slot
+        self.claim = Claim(account, priority, outline)
         self.attempts: list[Attempt] = []
-        self.longest_wait = 0.0  # for a slot, in seconds
+        self.longest_wait = 0.0  # for a slot, in seconds, but not after a pause
         self._account = account
-        self._prefix_hash = prefix_hash
         self._work: object = None  # what the quarantine knows it by
+
+    @property
+    def replica(self) -> Replica | None:
+        """That whose slot it holds."""
+        return self.claim.replica
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self.attempts and self.attempts[-1].paused_for)
 
     async def acquire(self, needs: Needs, *, through_outage: bool = True) -> Replica:
         """Gives the replica for the next request: the one that it holds if that will do, or else another.
@@ -58,13 +71,22 @@ class Lease:
         The next attempt would have these `needs`, and go on from `position`. See `Attempt` for `produced`.
         """
         attempt = self.attempts[-1]
-        self._end_attempt()
         attempt.failure = classify(error)
+        if attempt.kind_of_failure is Kind.CACHE_FULL:
+            attempt.replica.crowding.note_overflow(attempt.replica.running, attempt.sent_at)
+        self._end_attempt()
         attempt.produced = produced
         if attempt.broke_down:
             attempt.went_down = await self._report_to_health(attempt, error)
         attempt.decision = decide(self.attempts, self._outlook(needs, position), self.fleet.settings)
         await self._carry_out(attempt, error)
+
+    def note_pause(self, reason: PauseReason) -> None:
+        """Admission has taken its slot. The next `acquire` waits for another."""
+        attempt = self.attempts[-1]
+        attempt.ended = time.monotonic()
+        attempt.paused_for = reason
+        self.fleet.observer.paused(self.fleet.model, reason)
 
     def release(self) -> None:
         """Ends the work, and tells the quarantine whether it may be what brought engines down."""
@@ -82,39 +104,44 @@ class Lease:
         try:
             replica = await (self._move(needs, through_outage) if self.attempts else self._enter(needs))
         finally:
-            self.longest_wait = max(self.longest_wait, time.monotonic() - asked_at)
-        self.replica = replica
+            if not self.is_paused:
+                self.longest_wait = max(self.longest_wait, time.monotonic() - asked_at)
         self.attempts.append(Attempt(replica=replica, checkpoint=replica.checkpoint_label, began=time.monotonic()))
 
     def _end_attempt(self) -> None:
-        if replica := self.replica:
-            self.replica = None
+        if self.replica:
             self.attempts[-1].ended = time.monotonic()
-            self.fleet.admission.release(replica, self._account)
+            self.fleet.admission.release(self.claim)
 
     async def _enter(self, needs: Needs) -> Replica:
         """Takes its first slot."""
         fleet = self.fleet
-        replica = await fleet.admission.acquire(self._account, needs, self._prefix_hash)
+        claim = self.claim
+        replica = await fleet.admission.acquire(claim, needs)
         fleet.retry_budget.earn(fleet.settings.failover)
-        fleet.observer.routed(fleet.model, replica.name, is_home(replica, fleet.replicas, self._prefix_hash))
+        has_prefix = claim.dispatch is not None and claim.dispatch.match.tokens > claim.outline.common_tokens
+        fleet.observer.routed(fleet.model, replica.name, has_prefix or fleet.router.is_home(replica, claim.outline))
         return replica
 
     async def _move(self, needs: Needs, through_outage: bool) -> Replica:
-        """Takes a later slot. Replicas often die together, so it must be on one that has just answered a probe."""
+        """Takes a later slot. Replicas often die together, so after a failure it must be on one that passes a probe."""
         admission = self.fleet.admission
         needs = with_history(needs, self.attempts)
         needs = replace(needs, avoided=needs.avoided | found_overloaded(self.attempts))
-        while True:
-            replica = await admission.acquire(
-                self._account, needs, self._prefix_hash, resuming=True, through_outage=through_outage
+        last = self.attempts[-1]
+        if last.paused_for:
+            standing = Standing.DISPLACED if last.paused_for == "drain" else Standing.PAUSED
+            return await admission.acquire(
+                self.claim, needs, standing, through_outage=through_outage, last_replica=last.replica
             )
+        while True:
+            replica = await admission.acquire(self.claim, needs, Standing.DISPLACED, through_outage=through_outage)
             is_up = False
             try:
                 is_up = await replica.health.confirm()
             finally:
                 if not is_up:
-                    admission.release(replica, self._account)
+                    admission.release(self.claim)
             if is_up:
                 return replica
 
@@ -149,8 +176,8 @@ class Lease:
             raise refusal
         if attempt.decision is Decision.RETRY_ON_BUDGET:
             self.fleet.retry_budget.spend_one()
-        if attempt.decision is Decision.RETRY_AFTER_PAUSE:
-            await asyncio.sleep(random.uniform(0.2, 1) * _OVERLOAD_PAUSE)
+        if attempt.decision is Decision.RETRY_AFTER_DELAY:
+            await asyncio.sleep(random.uniform(0.2, 1) * _OVERLOAD_DELAY)
         if attempt.broke_down and attempt.kind_of_failure is not Kind.BUG:
             observer = self.fleet.observer
             count = observer.retried if attempt.produced is None else observer.failed_over

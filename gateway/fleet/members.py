@@ -6,13 +6,14 @@ work that was queued for it may still run on it. The setting `drain: true` marks
 """
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from tokenway.backends import EngineSpec, MemoryTerms, SetupError
+from tokenway.backends import Capabilities, EngineSpec, MemoryTerms, SetupError
 from tokenway.gateway.fleet.discovery import Discovery
 from tokenway.gateway.fleet.hosting import Hosting
 from tokenway.gateway.fleet.replica import Replica, short_hash
@@ -24,13 +25,21 @@ class Members:
     """The replicas that one fleet has at each moment. It calls `changed` when one comes, goes, or goes up or down."""
 
     def __init__(
-        self, model: str, spec: EngineSpec, observer: Observer, changed: Callable[[], None], hosting: Hosting
+        self,
+        model: str,
+        spec: EngineSpec,
+        observer: Observer,
+        changed: Callable[[], None],
+        hosting: Hosting,
+        admit: Callable[[Replica, Capabilities], Awaitable[None]],
     ) -> None:
         self.spec = spec
         self.hosting = hosting
         self.configured: list[Replica] = []  # all that the config asks for
         self.accepting: list[Replica] = []  # those of them that take new work
-        self.new_replica = partial(Replica, model, observer=observer, changed=changed, hosting=hosting)
+        self.new_replica = partial(
+            Replica, model, observer=observer, changed=self._replica_changed, hosting=hosting, admit=admit
+        )
         self._changed = changed
         self._items: dict[str, _Item] = {}
         self._retiring: dict[asyncio.Task[None], Replica] = {}
@@ -76,6 +85,8 @@ class Members:
                     replica.drain()
                 item.retire()
         self._items = {name: kept.get(name) or added[name] for name in named}
+        for item in added.values():
+            item.follow_ranks()
         self.refresh()
 
     async def close(self, *, wait: bool) -> None:
@@ -96,6 +107,13 @@ class Members:
         self.accepting = [replica for replica in self.configured if not replica.settings.drain]
         self._changed()
 
+    def _replica_changed(self) -> None:
+        have_changed = [item.follow_ranks() for item in self._items.values()]
+        if any(have_changed):
+            self.refresh()
+        else:
+            self._changed()
+
     def retire(self, replica: Replica) -> None:
         """Closes a replica in the background, once its work has finished."""
         task = asyncio.create_task(replica.close())
@@ -103,11 +121,16 @@ class Members:
         task.add_done_callback(self._retiring.pop)
 
 
+class _Place(NamedTuple):
+    address: str | None  # None without `discover`
+    rank: int = 0
+
+
 class _Item:
-    """One item under `replicas:`. It stands for one replica or, with `discover`, for one at each address."""
+    """One item under `replicas:`. It stands for a replica at each of its addresses, and for each rank there."""
 
     def __init__(self, members: Members, name: str, settings: ReplicaSettings, fleet_settings: FleetSettings) -> None:
-        self.replicas: dict[str | None, Replica] = {}  # by address, which is None without `discover`
+        self.replicas: dict[_Place, Replica] = {}
         self._members = members
         self._name = name
         self._settings = settings
@@ -128,7 +151,7 @@ class _Item:
     async def start(self, replaces: frozenset[str] | None) -> None:
         if self._settings.discover:
             # A throwaway replica has bad options refused now, and not when the first address turns up.
-            throwaway = self._build(self._name, None)
+            throwaway = self._build(self._name, _Place(None))
             await throwaway.close()
             host = urlsplit(self._settings.url or "").hostname or ""
             self._discovery = Discovery(
@@ -142,7 +165,7 @@ class _Item:
             return
         # On a thread, since the first time it asks the GPUs' driver.
         memory = None if self._settings.url else await asyncio.to_thread(self._members.hosting.memory_terms)
-        replica = self.replicas[None] = self._build(self._name, None, memory)
+        replica = self.replicas[_Place(None)] = self._build(self._name, _Place(None), memory)
         # Weights that cannot be loaded reject the config, while a remote engine may come later.
         if replica.loader:
             await replica.loader.start(replaces)
@@ -170,25 +193,38 @@ class _Item:
         for replica in self.replicas.values():
             self._members.retire(replica)
 
+    def follow_ranks(self) -> bool:
+        """Keeps a replica for each rank that the first at an address reports. Says whether any came or went."""
+        if not self._settings.url:
+            return False
+        firsts = {place.address: replica for place, replica in self.replicas.items() if place.rank == 0}
+        wanted = {_Place(address, rank) for address, first in firsts.items() for rank in range(first.ranks)}
+        return self._keep_only(wanted, "is a rank that its engine no longer has")
+
     def _found(self, addresses: set[str]) -> None:
         """Starts a replica for each new address, and retires those whose address has gone."""
-        if addresses == self.replicas.keys():
-            return
-        for new in sorted(addresses):
-            if new not in self.replicas:
-                self.replicas[new] = self._build(f"{self._name}-{short_hash(new)}", new)
-                self.replicas[new].start()
-        for gone in self.replicas.keys() - addresses:
-            log.info("%s has left DNS", self.replicas[gone].label)
+        wanted = {place for place in self.replicas if place.address in addresses}.union(map(_Place, addresses))
+        if self._keep_only(wanted, "has left DNS"):
+            self._members.refresh()
+
+    def _keep_only(self, wanted: set[_Place], why_gone: str) -> bool:
+        if wanted == self.replicas.keys():
+            return False
+        for new in sorted(wanted - self.replicas.keys()):
+            name = f"{self._name}-{short_hash(new.address)}" if new.address else self._name
+            self.replicas[new] = self._build(f"{name}-rank{new.rank}" if new.rank else name, new)
+            self.replicas[new].start()
+        for gone in self.replicas.keys() - wanted:
+            log.info("%s %s", self.replicas[gone].label, why_gone)
             self.replicas[gone].drain()
             self._members.retire(self.replicas.pop(gone))
-        self._members.refresh()
+        return True
 
-    def _build(self, name: str, address: str | None, memory: MemoryTerms | None = None) -> Replica:
+    def _build(self, name: str, place: _Place, memory: MemoryTerms | None = None) -> Replica:
         spec = spec_for(self._members.spec, self._settings, self._fleet_settings)
-        spec = replace(spec, address=address, memory=memory)
+        spec = replace(spec, address=place.address, rank=place.rank, memory=memory)
         replica = self._members.new_replica(name, spec, self._settings, self._fleet_settings)
-        log.debug("%s is at %s", replica.label, address or spec.url or spec.model)
+        log.debug("%s is at %s", replica.label, place.address or spec.url or spec.model)
         return replica
 
 

@@ -40,6 +40,7 @@ class Needs(Struct, frozen=True, kw_only=True):
     mid_sampling: bool = False  # its seed and penalties must carry on exactly
 
     checkpoint: str | None = None  # None takes any
+    origin: Replica | None = None  # that made its tokens so far. A replica whose audit differs from its will not do
     avoided: frozenset[Replica] = frozenset()  # these come last
     barred: frozenset[Replica] = frozenset()
     barred_backends: frozenset[str] = frozenset()  # these cannot enforce its constraint
@@ -49,6 +50,8 @@ class Needs(Struct, frozen=True, kw_only=True):
         if replica in self.barred or replica.settings.backend in self.barred_backends:
             return False
         if self.checkpoint is not None and self.checkpoint != replica.checkpoint:
+            return False
+        if self.origin and self.origin is not replica and self.origin.audit.differs_from(replica.audit):
             return False
         capabilities = replica.health.capabilities
         # One that has never connected may turn out to have anything.

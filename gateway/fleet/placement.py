@@ -13,6 +13,7 @@ class Placement(Struct, frozen=True):
     replica: str | None = None  # the last one
     queue_seconds: float = 0.0  # the longest wait
     failovers: int = 0
+    pauses: int = 0
     checkpoint: str = ""  # the `checkpoint_label` that its choices ended on, if that is the same for all
 
     @classmethod
@@ -20,12 +21,14 @@ class Placement(Struct, frozen=True):
         replica = None
         queue_seconds = 0.0
         failovers = 0
+        pauses = 0
         for lease in leases:
             queue_seconds = max(queue_seconds, lease.longest_wait)
             for attempt in lease.attempts:
                 replica = attempt.replica.name
                 failovers += attempt.is_failover
-        return cls(replica, queue_seconds, failovers, common_checkpoint(leases))
+                pauses += attempt.paused_for is not None
+        return cls(replica, queue_seconds, failovers, pauses, common_checkpoint(leases))
 
 
 def common_checkpoint(leases: Sequence[Lease]) -> str:

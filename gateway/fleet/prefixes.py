@@ -39,26 +39,30 @@ class Prefixes:
     def __len__(self) -> int:
         return len(self._continuations)
 
-    def hash_of(self, prompt: Sequence[int], affinity: int | None, cache_salt: str = "") -> int | None:
+    def home_hash(self, prompt: Sequence[int], affinity: int | None, seed: int = 0) -> int | None:
         """Learns from the prompt, and hashes its identifying prefix, which has at least `affinity` tokens.
 
         The hash is the same in every process. It is None if the prompt has nothing of its own that is worth keeping
-        cached. Each salt is learned apart, or where a request is sent would show what others have sent.
+        cached. Each seed is learned apart, or where a request is sent would show what others have sent.
         """
         prefixes = []
-        prefix = int(cache_salt or "0", 16)
+        prefix = seed
         for start, end in pairwise(self._cuts(prompt, affinity)):
             prefix = hash((prefix, *prompt[start:end]))  # hashes of integers are not randomised
             prefixes.append(prefix)
-        if not prefixes:
+        shared = self.count_shared(prefixes)
+        if not prefixes or self._is_shared(prefixes[-1]):
             return None
+        return prefixes[shared]
 
-        identifying = prefixes[0]
-        for shorter, longer in pairwise(prefixes):
+    def count_shared(self, prefixes: Sequence[int]) -> int:
+        """Learns from ever longer prefixes of one prompt, and counts them up to the last that is shared."""
+        count = 0
+        for number, (shorter, longer) in enumerate(pairwise(prefixes), 1):
             self._note_continuation(shorter, longer)
             if self._is_shared(shorter):
-                identifying = longer
-        return None if self._is_shared(prefixes[-1]) else identifying
+                count = number
+        return count
 
     def _is_shared(self, prefix: int) -> bool:
         return len(self._continuations.get(prefix, ())) >= _SHARED_AT

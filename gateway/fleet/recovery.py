@@ -37,6 +37,9 @@ def decide(attempts: Sequence[Attempt], outlook: Outlook, settings: FleetSetting
             return Decision.RETRY if last.produced is None and outlook.has_taker else Decision.REFUSE
         case Kind.OVERLOAD:
             return _after_overload(attempts, outlook, settings.queue.outage_timeout)
+        case Kind.CACHE_FULL:
+            has_patience = _seconds_without_room(attempts) < settings.queue.timeout
+            return Decision.RETRY_AFTER_DELAY if has_patience else Decision.TURN_AWAY
         case _:
             return _after_breakdown(attempts, outlook, settings.failover)
 
@@ -68,10 +71,10 @@ def with_history(needs: Needs, attempts: Sequence[Attempt]) -> Needs:
 
 
 def found_overloaded(attempts: Sequence[Attempt]) -> set[Replica]:
-    """The replicas that have had no room for the work since it last paused."""
+    """The replicas that have had no room for the work since its last delay."""
     overloaded = set()
     for attempt in reversed(attempts):
-        if attempt.kind_of_failure is not Kind.OVERLOAD or attempt.decision is Decision.RETRY_AFTER_PAUSE:
+        if attempt.kind_of_failure is not Kind.OVERLOAD or attempt.decision is Decision.RETRY_AFTER_DELAY:
             break
         overloaded.add(attempt.replica)
     return overloaded
@@ -84,16 +87,16 @@ def _after_overload(attempts: Sequence[Attempt], outlook: Outlook, patience: flo
     if last.replica not in tried and outlook.peers - tried:
         return Decision.RETRY
     has_begun = last.produced or last.position
-    if has_begun and _seconds_overloaded(attempts) < patience:
-        return Decision.RETRY_AFTER_PAUSE
+    if has_begun and _seconds_without_room(attempts) < patience:
+        return Decision.RETRY_AFTER_DELAY
     return Decision.TURN_AWAY
 
 
-def _seconds_overloaded(attempts: Sequence[Attempt]) -> float:
-    """For how long the work has met nothing but overload, and got no token."""
+def _seconds_without_room(attempts: Sequence[Attempt]) -> float:
+    """For how long the work has met nothing but the same lack of room, and got no token."""
     first = last = attempts[-1]
     for attempt in reversed(attempts):
-        if attempt.kind_of_failure is not Kind.OVERLOAD:
+        if attempt.kind_of_failure is not last.kind_of_failure:
             break
         first = attempt
         if attempt.produced:

@@ -2,21 +2,25 @@
 
 import asyncio
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from hashlib import blake2b
+from math import ceil
 
 from msgspec.structs import replace
 
 from tokenway.backends import Capabilities, EngineSpec
 from tokenway.backends.registry import create_backend
 from tokenway.backends.supervision import Launcher
+from tokenway.gateway.fleet.audit import Audit
+from tokenway.gateway.fleet.crowding import Crowding
 from tokenway.gateway.fleet.health import Health
 from tokenway.gateway.fleet.hosting import Hosting, Stamp
 from tokenway.gateway.fleet.loader import Loader, Stage, close_backend
 from tokenway.gateway.fleet.reporting import Observer, ReplicaEvents, ReplicaStatus, State, log
 from tokenway.gateway.fleet.settings import FleetSettings, ReplicaSettings
 from tokenway.gateway.fleet.watchdog import Watchdog
+from tokenway.gateway.fleet.workload import Workload
 
 _DEFAULT_CAPACITY = 256
 _LONGEST_LABEL = 128  # it goes into a header
@@ -44,6 +48,7 @@ class Replica:
         observer: Observer,
         changed: Callable[[], None],
         hosting: Hosting,
+        admit: Callable[["Replica", Capabilities], Awaitable[None]],
     ) -> None:
         events = ReplicaEvents(model, name, observer, changed)
         self.stamp = Stamp(spec)
@@ -56,13 +61,25 @@ class Replica:
         self.backend = create_backend(settings.backend, spec)
         self.settings = settings
         self.running = 0  # how many of its slots are held
-        self.running_by_account: Counter[str] = Counter()
-        self.watchdog = Watchdog(fleet_settings.timeouts)
-        self.health = Health(self.backend, spec.task, self.stamp, self.watchdog, fleet_settings.health, hosting, events)
+        self.workload = Workload()
+        self.crowding = Crowding()
+        self.audit = Audit()
+        self.watchdog = Watchdog(fleet_settings.timeouts, self.workload.pace.reading)
+        self.health = Health(
+            self.backend,
+            spec.task,
+            self.stamp,
+            self.watchdog,
+            fleet_settings.health,
+            hosting,
+            events,
+            partial(admit, self),
+        )
         self.loader: Loader | None = None  # for an engine that runs on this machine
         if (self.backend.in_process or hosting.on_demand) and not settings.discover:
             self.loader = Loader(key, self.backend, self.health, hosting, events, self._finish_work)
         self.draining = False  # by its settings, or because it has been removed
+        self.is_closed = False
         self._drain_changed_at = 0.0
         self._maintaining: asyncio.Task[None] | None = None
 
@@ -75,8 +92,21 @@ class Replica:
     @property
     def capacity(self) -> int:
         """How many slots it has."""
-        reported = self.capabilities.max_concurrency if self.health.capabilities else None
-        return self.settings.max_concurrency or reported or _DEFAULT_CAPACITY
+        capabilities = self.health.capabilities
+        if self.settings.max_concurrency:
+            slots = ceil(self.settings.max_concurrency / self.ranks)
+        else:
+            slots = (capabilities and capabilities.max_concurrency) or _DEFAULT_CAPACITY
+        return min(slots, self.crowding.limit or slots)
+
+    @property
+    def ranks(self) -> int:
+        """How many replicas share its address, and so the `weight` and `max_concurrency` of its settings."""
+        return self.health.capabilities.ranks if self.health.capabilities else 1
+
+    @property
+    def weight(self) -> float:
+        return self.settings.weight / self.ranks
 
     @property
     def checkpoint(self) -> str:
@@ -142,10 +172,11 @@ class Replica:
             since=int(since),
             healthy=self.health.up,
             idle=self.is_idle,
+            wrong=self.audit.is_wrong,
             running=self.running,
             capacity=self.capacity,
             tier=self.settings.tier,
-            weight=self.settings.weight,
+            weight=self.weight,
             checkpoint=self.checkpoint_label,
             last_failure=self.health.last_failure,
         )
@@ -161,6 +192,7 @@ class Replica:
         try:
             await self._finish_work()
         finally:
+            self.is_closed = True
             if self._maintaining:
                 self._maintaining.cancel()
                 await asyncio.wait([self._maintaining])

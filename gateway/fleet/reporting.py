@@ -12,6 +12,7 @@ log = logging.getLogger("tokenway.fleet")
 
 State = Literal["connecting", "loading", "up", "idle", "down", "draining", "drained"]
 UnloadReason = Literal["idle", "room"]
+PauseReason = Literal["priority", "fairness", "drain"]
 
 
 class LastFailure(Struct, frozen=True):
@@ -28,6 +29,7 @@ class ReplicaStatus(Struct, frozen=True, kw_only=True):
     since: int  # Unix seconds
     healthy: bool
     idle: bool = False  # it has no engine running, and nothing is wrong with that
+    wrong: bool = False  # it fails the audit
     running: int
     capacity: int
     tier: int
@@ -40,7 +42,10 @@ class Observer:
     """Is told what happens in a fleet, and ignores it. The metrics are a subclass that counts it."""
 
     def routed(self, model: str, replica: str, prefix_hit: bool) -> None:
-        """A replica was chosen: the one that the prompt's prefix belongs to, or another."""
+        """A replica was chosen: one that has or is meant for the prompt's prefix, or another."""
+
+    def paused(self, model: str, reason: PauseReason) -> None:
+        """A sequence has given up its slot, to go on later."""
 
     def retried(self, model: str, replica: str) -> None:
         """`replica` failed a request before its first token, and the request is tried again."""

@@ -1,8 +1,8 @@
-"""What sampling loses when an answer goes on from its ids, in a new request to an engine."""
+"""What is lost when an answer goes on from its ids, in a new request to an engine."""
 
 from collections.abc import Sequence
 
-from tokenway.backends import Capabilities, Sampling
+from tokenway.backends import Capabilities, Sampling, TokenRequest
 
 _PENALTIES = ("frequency_penalty", "presence_penalty")
 
@@ -10,6 +10,14 @@ _PENALTIES = ("frequency_penalty", "presence_penalty")
 def depends_on_start(sampling: Sampling) -> bool:
     """Whether the next token depends on where the answer began, and not just on the tokens before it."""
     return bool(_is_seeded(sampling) or sampling.frequency_penalty or sampling.presence_penalty)
+
+
+def resumes_exactly(request: TokenRequest, engine: Capabilities) -> bool:
+    """Whether an answer that is broken off at any token goes on there as if it had not been."""
+    if request.constraint and not engine.resumes_constraints:
+        return False
+    # With images, a remote engine may be unable to go on from inside a character.
+    return engine.resumes_sampling or not (depends_on_start(request.sampling) or request.images)
 
 
 def lost_in_resuming(sampling: Sampling, taker: Capabilities, earlier: Sequence[Capabilities]) -> dict[str, str]:

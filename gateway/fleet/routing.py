@@ -1,14 +1,27 @@
-"""Chooses a replica: by tier, then by the prompt's prefix, then by load."""
+"""Chooses a replica: by tier, then by weight, then by the work that a request would wait for."""
 
 import random
+import time
+from bisect import bisect_right
 from collections.abc import Sequence
 from math import log
 
+from tokenway.backends import TokenRequest
+from tokenway.gateway.fleet import pace
+from tokenway.gateway.fleet.dispatch import Dispatch
 from tokenway.gateway.fleet.needs import Needs
+from tokenway.gateway.fleet.outline import BLOCK_ENDS, Outline, hash_prefixes
+from tokenway.gateway.fleet.peers import Peers
+from tokenway.gateway.fleet.prefixes import Prefixes
 from tokenway.gateway.fleet.replica import Replica
 from tokenway.gateway.fleet.settings import RoutingSettings
+from tokenway.gateway.fleet.strangers import Strangers
 
 _MASK = 2**64 - 1
+_OWN_TOKEN_COST = 3  # a prompt's own tokens count this many times, since they also hold up those who come after it
+_ANSWER_COST = 0.25  # of a step, for each answer that is running
+_HOME_DISCOUNT = 0.5  # at most, off the tokens to read on the replica where other gateways would have sent them
+_PASSES_TO_FORGET = 100  # for each replica: one that was passed over for so many requests is measured afresh
 
 
 def candidates(replicas: Sequence[Replica], needs: Needs, settings: RoutingSettings) -> list[Replica]:
@@ -18,35 +31,129 @@ def candidates(replicas: Sequence[Replica], needs: Needs, settings: RoutingSetti
     return preferred if settings.spill_over else _first_tier(preferred)
 
 
-def choose(replicas: Sequence[Replica], prefix_hash: int | None, settings: RoutingSettings) -> Replica | None:
-    """Picks a replica that has a free slot. Gives None if all are full."""
-    free = _first_tier([replica for replica in replicas if replica.running < replica.capacity])
-    if len(free) <= 1:
-        return free[0] if free else None
-    if prefix_hash is not None:
-        peers = [replica for replica in replicas if replica.settings.tier == free[0].settings.tier]
-        home = _home(peers, prefix_hash)
-        if home in free and not _has_more_than_its_share(home, peers, settings):
-            return home
-    return min(free, key=_load_then_chance)
+class Router:
+    """Places one model's work on its replicas, and learns from how that goes."""
+
+    def __init__(self, control_ids: frozenset[int], peers: Peers) -> None:
+        self.settings = RoutingSettings()
+        self.peers = peers
+        self._replicas: Sequence[Replica] = ()
+        self._prefixes = Prefixes(control_ids)
+        self._strangers = Strangers()
+        self._dispatches = 0
+
+    @property
+    def uses_prefixes(self) -> bool:
+        return self.settings.prefix_affinity and len(self._replicas) > 1
+
+    def update(self, replicas: Sequence[Replica], settings: RoutingSettings) -> None:
+        self.settings = settings
+        self._replicas = replicas
+        self._strangers.replicas = replicas
+        self.peers.update(replicas)
+
+    async def close(self) -> None:
+        await self._strangers.close()
+        self.peers.close()
+
+    def outline(self, request: TokenRequest, affinity: int | None, first_image: bytes = b"") -> Outline:
+        """Outlines a prompt. A chat is known by its first `affinity` tokens, and the digest of an image in them."""
+        seed = int(request.cache_salt or "0", 16) ^ int.from_bytes(first_image[:7])
+        prefixes = hash_prefixes(request.prompt, seed)
+        if not self.uses_prefixes:
+            return Outline(prefixes)
+        home_hash = self._prefixes.home_hash(request.prompt, affinity, seed)
+        if first_image and home_hash is None:
+            home_hash = hash(seed)
+        opening = prefixes[: bisect_right(BLOCK_ENDS, affinity)] if affinity else ()
+        return Outline(prefixes, home_hash, BLOCK_ENDS[self._prefixes.count_shared(opening)])
+
+    def choose(self, replicas: Sequence[Replica], needs: Needs, outline: Outline) -> Replica | None:
+        """Picks a replica that has a free slot. Gives None if all are full."""
+        free = _first_tier([replica for replica in replicas if replica.running < replica.capacity])
+        if len(free) <= 1:
+            return free[0] if free else None
+        tier = [replica for replica in replicas if replica.settings.tier == free[0].settings.tier]
+        home = None if outline.home_hash is None else _home(tier, outline.home_hash)
+        # For each unit of weight, with the work that is being placed.
+        share = (sum(replica.running for replica in tier) + 1) / sum(replica.weight for replica in tier)
+        tokens = needs.prompt_tokens + needs.position
+        discount = _HOME_DISCOUNT * self._strangers.presence
+        now = time.monotonic()
+
+        def cost(replica: Replica) -> tuple[float, bool, float]:
+            unread: float = tokens
+            if self.settings.prefix_affinity:
+                unread -= outline.common_tokens
+                if not self._is_overloaded(replica, share):
+                    cache = replica.workload.cache
+                    unread = min(unread, tokens - cache.likely_tokens(cache.match(outline)))
+                    unread *= 1 - discount if replica is home else 1
+            # Ties fall at random, or every gateway would send its first request to the same replica.
+            return _seconds_of_waiting(replica, unread, now), replica is not home, random.random()
+
+        leader = home if home in free and home and not self._is_overloaded(home, share) else None
+        return min(_side_of(leader, free), key=cost)
+
+    def dispatch(self, replica: Replica, needs: Needs, outline: Outline) -> Dispatch:
+        """Counts work that has just taken a slot of the replica."""
+        is_plain = not (needs.position or needs.images or needs.constraint or needs.prompt_logprobs)
+        dispatch = Dispatch(replica.workload, outline, needs.prompt_tokens + needs.position, is_plain=is_plain)
+        self._dispatches += 1
+        replica.workload.last_dispatch = self._dispatches
+        if self._dispatches % max(4, len(self._replicas)) == 0:
+            self._compare_paces()
+        if len(self._replicas) > 1:
+            self._strangers.note_request(dispatch.unread)
+            self.peers.tell_of_prompt(replica, outline.prefixes, dispatch.unread)
+        return dispatch
+
+    def is_home(self, replica: Replica, outline: Outline) -> bool:
+        """Whether the prompt's hash names this replica."""
+        if outline.home_hash is None:
+            return len(self._replicas) == 1
+        tier = [peer for peer in self._replicas if peer.settings.tier == replica.settings.tier and peer.health.up]
+        return replica is _home([replica, *tier], outline.home_hash)
+
+    def _is_overloaded(self, replica: Replica, share: float) -> bool:
+        return replica.running >= share * replica.weight * self.settings.load_factor + self.settings.load_slack
+
+    def _compare_paces(self) -> None:
+        long_ago = self._dispatches - _PASSES_TO_FORGET * len(self._replicas)
+        for replica in self._replicas:
+            if replica.workload.last_dispatch < long_ago:
+                replica.workload.pace.forget()
+        pace.compare([replica.workload.pace for replica in self._replicas])
 
 
-def is_home(replica: Replica, replicas: Sequence[Replica], prefix_hash: int | None) -> bool:
-    """Whether `replica` is the one most likely to have the prefix cached."""
-    if prefix_hash is None:
-        return len(replicas) == 1
-    peers = [peer for peer in replicas if peer.settings.tier == replica.settings.tier and peer.health.up]
-    return replica is _home([replica, *peers], prefix_hash)
+def _seconds_of_waiting(replica: Replica, unread: float, now: float) -> float:
+    """The wait that a request would have on a replica where it has `unread` tokens, and that it would cause."""
+    workload = replica.workload
+    reading = (workload.backlog(now) + _OWN_TOKEN_COST * unread) * workload.pace.read_seconds
+    answers = replica.running + workload.others_running
+    return reading + (1 + _ANSWER_COST * answers) * workload.pace.write_seconds
 
 
-def _home(replicas: Sequence[Replica], prefix_hash: int) -> Replica:
+def _side_of(leader: Replica | None, free: list[Replica]) -> list[Replica]:
+    """The free replicas that have the checkpoint and the weight of the leader, or else of the least loaded one.
+
+    Work moves freely between such replicas. Between others, the weights decide.
+    """
+    sides = {replica: (replica.checkpoint, replica.weight) for replica in free}
+    if len(set(sides.values())) == 1:
+        return free
+    side = sides[leader or min(free, key=_load_then_chance)]
+    return [replica for replica in free if sides[replica] == side]
+
+
+def _home(replicas: Sequence[Replica], home_hash: int) -> Replica:
     """The replica that a prefix belongs to, by weighted rendezvous hashing.
 
     Every process agrees on it, and a replica that comes or goes moves only its own share of the prefixes.
     """
 
     def distance(replica: Replica) -> float:
-        return -log(_uniform(prefix_hash ^ replica.routing_seed)) / replica.settings.weight
+        return -log(_uniform(home_hash ^ replica.routing_seed)) / replica.weight
 
     return min(replicas, key=distance)
 
@@ -59,15 +166,9 @@ def _first_tier(replicas: list[Replica]) -> list[Replica]:
     return [replica for replica in replicas if replica.settings.tier == tier]
 
 
-def _has_more_than_its_share(replica: Replica, peers: Sequence[Replica], settings: RoutingSettings) -> bool:
-    load = sum(peer.running for peer in peers) + 1  # with the work that is being placed
-    share = load * replica.settings.weight / sum(peer.settings.weight for peer in peers)
-    return replica.running >= share * settings.load_factor + settings.load_slack
-
-
 def _load_then_chance(replica: Replica) -> tuple[float, float]:
-    """Orders replicas by load. Ties fall at random, or every gateway would send its first request to the same one."""
-    weight = replica.settings.weight
+    """Orders replicas by load. Ties fall at random, in proportion to the weights."""
+    weight = replica.weight
     return replica.running / weight, random.expovariate(weight)
 
 

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, suppress
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
@@ -11,10 +12,11 @@ from msgspec.structs import replace
 from tokenway.backends import Capabilities, Cause, Constraint, EngineError, Score, Step, TokenRequest
 from tokenway.gateway.adjustments import Adjustments
 from tokenway.gateway.fleet.admission import OutageError
+from tokenway.gateway.fleet.engine_call import EngineCall
 from tokenway.gateway.fleet.lease import Lease
 from tokenway.gateway.fleet.needs import Needs
 from tokenway.gateway.fleet.replica import Replica
-from tokenway.gateway.fleet.resuming import depends_on_start, lost_in_resuming
+from tokenway.gateway.fleet.resuming import depends_on_start, lost_in_resuming, resumes_exactly
 from tokenway.gateway.fleet.watchdog import longest_step
 
 
@@ -25,6 +27,7 @@ class StartOverError(Exception):
 class SequenceOptions(Struct, frozen=True, kw_only=True):
     open_ended: bool = False  # `max_tokens` is only a ceiling, to be clipped to each replica's context
     restartable: bool = False  # nobody sees its tokens before the last
+    pausable: bool = True
     barred_backends: frozenset[str] = frozenset()  # these cannot enforce the request's constraints
 
 
@@ -33,6 +36,7 @@ class Provenance(Struct):
 
     checkpoint: str | None = None  # that made its ids, and must make the rest. None before the first
     checkpoint_label: str = ""
+    replica: Replica | None = None  # the last that made any
     weight_versions: list[str] = []  # in the order used
     prompt_scored: bool = False
     image_tokens: int = 0  # what an engine added to the prompt for its images
@@ -80,33 +84,38 @@ class TokenSequence:
             self.provenance.has_run = True
             sent_at = time.monotonic()
             has_advanced = False
+            dispatch = self.lease.claim.dispatch
+            call = self._call(replica, request, remainder)
             try:
-                async with aclosing(replica.backend.generate(remainder)) as steps:
-                    with replica.watchdog.watch_generation(remainder) as watch:
-                        async for step in steps:
-                            watch.heard()
-                            if step.cached_tokens or step.prompt_tokens or step.weight_version:
-                                self._note_remarks(step, remainder, replica)
-                            if step.ids or step.finish or step.prompt_scores is not None:  # else just a sign of life
-                                if not has_advanced:
-                                    has_advanced = True
-                                    self._note_first_step(remainder, replica)
-                                self.provenance.engine_tokens += len(step.ids)
-                                self.ids += step.ids
-                                if self._keeps_scores:
-                                    self._scores += step.scores
-                                if step.finish:
-                                    replica.watchdog.note_pace(time.monotonic() - sent_at, self._added_by(remainder))
-                                    yield step
-                                    return
+                async with call:
+                    async for step in call.steps:
+                        call.watch.heard()
+                        if step.cached_tokens or step.prompt_tokens or step.weight_version:
+                            self._note_remarks(step, remainder, replica)
+                        if step.ids or step.finish or step.prompt_scores is not None:  # else just a sign of life
+                            self.provenance.engine_tokens += len(step.ids)
+                            self.ids += step.ids
+                            if self._keeps_scores:
+                                self._scores += step.scores
+                            if dispatch and dispatch.is_timing:
+                                dispatch.note_tokens(self._added_by(remainder), is_last=step.finish is not None)
+                            if not has_advanced:
+                                has_advanced = True
+                                self._note_first_step(remainder, replica)
+                                call.note_first_token()
+                            if step.finish:
+                                call.forbid_pause()
+                                self._note_finish(remainder, replica, time.monotonic() - sent_at)
                                 yield step
-                            watch.listen()
+                                return
+                            yield step
+                        call.listen()
                 raise EngineError("the stream ended without a finish", cause=Cause.BROKE_OFF)
             except Exception as error:
                 self.provenance.has_run = self.provenance.first_step_at is not None
                 produced = self._added_by(remainder) if has_advanced else None
                 finish = self._lost_finish(remainder, produced)
-                if not finish:
+                if not (finish or call.is_paused):
                     if restarts_constraint and request.constraint:
                         self.truncate(request.constraint.start)
                     await self._recover(error, request, replica, produced)
@@ -156,6 +165,9 @@ class TokenSequence:
 
     async def acquire(self, request: TokenRequest) -> Replica:
         """Gives the replica on which it goes on under `request`. Raises only ApiError and StartOverError."""
+        if self.lease.is_paused:
+            with suppress(OutageError):  # then it is as if it had lost its replica
+                return await self.lease.acquire(self._needs_to_resume(request), through_outage=False)
         needs = self._needs(request)
         has_begun = self.provenance.checkpoint is not None
         if not (self._options.restartable and has_begun):
@@ -167,6 +179,16 @@ class TokenSequence:
             return await self.lease.acquire(needs, through_outage=False)
         except OutageError:
             raise StartOverError from None
+
+    def _call(self, replica: Replica, request: TokenRequest, remainder: TokenRequest) -> EngineCall:
+        fleet = self.lease.fleet
+        if self._is_mid_constraint(request) and not replica.capabilities.resumes_constraints:
+            steps = fleet.enforcer.generate(replica.backend, remainder)
+        else:
+            steps = fleet.auditor.screen(replica, remainder)
+        may_pause = self._options.pausable and resumes_exactly(request, replica.capabilities)
+        needs = partial(self._needs_to_resume, request) if may_pause else None
+        return EngineCall(self.lease, steps, replica.watchdog.watch_generation(remainder), needs)
 
     async def _recover(self, error: Exception, request: TokenRequest, replica: Replica, produced: int | None) -> None:
         if self.ids and self.provenance.checkpoint is not None:
@@ -180,14 +202,31 @@ class TokenSequence:
 
     def _needs(self, request: TokenRequest) -> Needs:
         """Those of all the rest of the answer, so that a replica which takes one phase can take the next."""
-        may_change_checkpoint = self.lease.fleet.settings.failover.across_checkpoints
+        may_change_weights = self.lease.fleet.settings.failover.across_checkpoints
+        is_mid_constraint = self._is_mid_constraint(request)
+        # The gateway can enforce the rest on any engine. That is slower than starting again, where that is possible.
+        leaves_it_to_gateway = is_mid_constraint and not self._options.restartable
         return self._needs_of_answer(
             position=len(self.ids),
-            constraint=request.constraint or self.request.constraint,
-            checkpoint=None if may_change_checkpoint else self.provenance.checkpoint,
-            mid_constraint=request.constraint is not None and len(self.ids) > request.constraint.start,
+            constraint=None if leaves_it_to_gateway else request.constraint or self.request.constraint,
+            checkpoint=None if may_change_weights else self.provenance.checkpoint,
+            mid_constraint=is_mid_constraint and not leaves_it_to_gateway,
             prompt_scored=self.provenance.prompt_scored,
         )
+
+    def _needs_to_resume(self, request: TokenRequest) -> Needs:
+        """Those of going on after a pause, exactly as if there had been none."""
+        return replace(
+            self._needs(request),
+            constraint=request.constraint.kind if request.constraint else None,
+            mid_constraint=self._is_mid_constraint(request),
+            mid_sampling=bool(self.ids) and depends_on_start(request.sampling),
+            checkpoint=self.provenance.checkpoint,
+            origin=None if self.provenance.checkpoint is None else self.provenance.replica,
+        )
+
+    def _is_mid_constraint(self, request: TokenRequest) -> bool:
+        return request.constraint is not None and len(self.ids) > request.constraint.start
 
     def _needs_of_answer(
         self,
@@ -213,6 +252,7 @@ class TokenSequence:
             constraint=constraint.kind if constraint else None,
             mid_constraint=mid_constraint,
             checkpoint=checkpoint,
+            origin=None if checkpoint is None else self.provenance.replica,
             barred_backends=self._options.barred_backends,
         )
 
@@ -251,11 +291,18 @@ class TokenSequence:
 
     def _note_first_step(self, remainder: TokenRequest, replica: Replica) -> None:
         provenance = self.provenance
+        provenance.replica = replica
         provenance.checkpoint = replica.checkpoint
         provenance.checkpoint_label = replica.checkpoint_label
         provenance.first_step_at = provenance.first_step_at or time.monotonic()
         if remainder.score_prompt_from is not None:  # the scores come with the first step
             provenance.prompt_scored = True
+
+    def _note_finish(self, remainder: TokenRequest, replica: Replica, seconds: float) -> None:
+        replica.watchdog.note_pace(seconds, self._added_by(remainder))
+        replica.crowding.note_finish(replica.capacity)
+        if dispatch := self.lease.claim.dispatch:
+            dispatch.note_cached(self.cached_tokens)
 
     def _note_remarks(self, step: Step, remainder: TokenRequest, replica: Replica) -> None:
         """Keeps what a step says beside its tokens."""

@@ -1,6 +1,6 @@
 """The fleet's part of the config file. docs/config.md gives the meaning of each key."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
@@ -25,7 +25,7 @@ class ReplicaSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     max_concurrency: _Positive | None = None
     discover: bool = False
     checkpoint: str | None = None
-    drain: bool = False
+    drain: bool | Literal["now"] = False
 
     def __post_init__(self) -> None:
         if self.discover and not urlsplit(self.url or "").hostname:
@@ -36,7 +36,7 @@ class TimeoutSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     connect: Period = 5.0
     first_token: Period = 60.0
     between_tokens: Period = 30.0
-    prefill_rate: Annotated[float, Meta(gt=0)] = 20.0  # prompt tokens for each further second of waiting
+    prefill_rate: Annotated[float, Meta(gt=0)] | None = None  # prompt tokens for each further second. None learns it
 
 
 class HealthSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -45,6 +45,7 @@ class HealthSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     failures: _Positive = 3
     backoff: Period = 1.0
     max_backoff: Period = 30.0
+    audit_interval: Seconds = 30.0  # 0 turns audits off
 
 
 class DiscoverySettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

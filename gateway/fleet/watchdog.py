@@ -5,11 +5,13 @@ from types import TracebackType
 from typing import Any, Self
 
 from tokenway.backends import Cause, EngineError, TokenRequest
+from tokenway.gateway.fleet.pace import Timing
 from tokenway.gateway.fleet.settings import TimeoutSettings
 
 _BUSY_PATIENCE = 4  # times as long for a first token while other streams advance: the engine has its own queue
 _SLOWEST_TOKEN_SECONDS = 4
-_SLOWDOWN = 20  # how many times slower than lately a replica may become before a long step seems a stall
+_LEAST_PREFILL_RATE = 20.0  # tokens a second, which suits a CPU
+_SLOWDOWN = 20  # how many times slower than lately a replica may become before it seems to stall
 _PACE_MEMORY = 0.98  # what is left of a slow answer's pace after each later answer
 _IMAGE_TOKENS = 2048  # what an image is taken to cost, since only the engine knows
 _MOST_STEP_TOKENS = 16  # more saves little, and a failover computes an unsent step again
@@ -70,6 +72,10 @@ class Watch:
     def listening(self) -> bool:
         return self._reader is not None and self._stall is None
 
+    @property
+    def is_tripped(self) -> bool:
+        return self._stall is not None
+
     def trip(self, stall: Cause) -> None:
         """Ends the wait."""
         assert self._reader is not None
@@ -84,8 +90,10 @@ class Watchdog:
     Silence is counted in ticks, not by the clock, so that a pause of the gateway is not blamed on the engine.
     """
 
-    def __init__(self, settings: TimeoutSettings) -> None:
+    def __init__(self, settings: TimeoutSettings, reading: Timing) -> None:
+        """`reading` has the replica's times for a token of a prompt."""
         self.settings = settings
+        self._reading = reading
         self.steps = 0  # of all streams
         self.pace = 0.0  # seconds for each token, in the slowest of recent answers
         self.replica_is_down = False  # then being busy is no excuse
@@ -104,13 +112,19 @@ class Watchdog:
         """Whether streams are waiting, and none has had a step of late."""
         return bool(self._watches) and self._idle > 0
 
+    @property
+    def prefill_rate(self) -> float:
+        """The prompt tokens for each further second of patience: as set, or far fewer than it has lately read."""
+        slowest = self._reading.longest
+        return self.settings.prefill_rate or max(_LEAST_PREFILL_RATE, 1 / (_SLOWDOWN * slowest) if slowest else 0)
+
     def watch_generation(self, request: TokenRequest) -> Watch:
         prefill = len(request.prompt) + len(request.generated) + _IMAGE_TOKENS * len(request.images)
         grace = 0.0
         if request.constraint:
             grace = self.settings.first_token  # to compile the grammar
             if request.top_logprobs is not None:  # raw ones may take a second pass over the whole text
-                grace += (prefill + request.max_tokens) / self.settings.prefill_rate
+                grace += (prefill + request.max_tokens) / self.prefill_rate
         if request.score_prompt_from is not None:
             prefill *= 2  # logits at every position, and no help from the cache
         return Watch(self, prefill, grace)
@@ -145,7 +159,8 @@ class Watchdog:
             self._idle = self._longest_prefill = 0.0
         # One stream may have to wait for all the prompts on its replica. But a replica that works has something to
         # show after any one of them, so requests that pile up on a hung one do not put off its ejection.
-        prefill_seconds = [watch.prefill / self.settings.prefill_rate for watch in self._watches]
+        rate = self.prefill_rate
+        prefill_seconds = [watch.prefill / rate for watch in self._watches]
         self._longest_prefill = max([self._longest_prefill, *prefill_seconds])
         backlog = sum(prefill_seconds)
         for watch in self._watches:

@@ -51,9 +51,10 @@ def context_for(
     engine_headers: Mapping[str, str] = {},
     replies_in_json: bool = False,
 ) -> Context:
-    """Makes the context in which an operation runs a body. Here alone is its cache salt settled."""
+    """Makes the context in which an operation runs a body. Here alone are its cache salt and priority settled."""
     salt = caller.cache_salt(is_shared=model.settings.shared_cache, given=getattr(body, "cache_salt", None))
-    return Context(model, caller, adjustments, salt, engine_headers, replies_in_json)
+    priority = "low" if getattr(body, "service_tier", None) == "flex" else caller.priority
+    return Context(model, caller, adjustments, salt, engine_headers, replies_in_json, priority)
 
 
 _ONLY_USE = {"embed": "only makes embeddings: use /v1/embeddings", "rerank": "only reranks: use /v1/rerank"}

@@ -4,6 +4,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,7 +35,7 @@ def compiled_layers(network: PreTrainedModel) -> Iterator[None]:
         yield
 
 
-def _recorded(run: Run, memory: tuple[int, int]) -> Run:
+def _recorded(run: Run, memory: Any) -> Run:
     run()  # compiles, which a recording cannot
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, memory, torch.cuda.Stream(), capture_error_mode="thread_local"):

@@ -27,7 +27,7 @@ class PackedModel(TorchModel):
         passes = list(self._passes(spans))
         if len(passes) == 1:
             return passes[0][1]
-        rows = {}
+        rows: dict[int, Tensor] = {}
         for members, logits in passes:
             parts = logits.split_with_sizes([span.outputs for span in members])
             rows |= {span.slot: part for span, part in zip(members, parts, strict=True)}

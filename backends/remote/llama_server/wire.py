@@ -15,8 +15,8 @@ Prompt = Sequence[int] | dict[str, Any]  # ids, or a string with images
 IMPOSSIBLE = -1e30  # a probability that is zero in float32 is sent as the lowest float
 _PARAMS = ("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "frequency_penalty", "presence_penalty")
 ERRORS = ErrorFormat(
-    # A 500 about the context size is no overflow: it means that other requests have filled the cache.
     overflow_phrases={400: ("context size",), 500: ("too large to process",)},
+    full_cache_phrases=("Context size has been exceeded",),
     has_constraint=lambda body: body.get("json_schema") or body.get("grammar"),
     has_images=lambda body: isinstance(body.get("prompt"), dict),
     image_phrases=("Failed to load image", "Failed to tokenize prompt"),

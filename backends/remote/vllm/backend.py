@@ -3,16 +3,19 @@
 import logging
 import secrets
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from tokenway.backends.causes import Cause
-from tokenway.backends.interface import Capabilities, EngineError, EngineSpec, Pair, Step, TokenRequest
+from tokenway.backends.interface import Capabilities, EngineError, EngineSpec, Load, Pair, Step, TokenRequest
 from tokenway.backends.remote.engine import RemoteEngine
 from tokenway.backends.remote.keywords import objections
 from tokenway.backends.remote.vllm import checks, schemas, wire
 from tokenway.backends.remote.vllm.features import Features
 from tokenway.backends.remote.vllm.generation import stream_and_score
+from tokenway.backends.remote.vllm.loads import RANK_HEADER, read_loads
 from tokenway.backends.remote.vllm.streaming import stream
+from tokenway.backends.remote.vllm.trials import FailedTrialError, run_trial
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +38,7 @@ class Vllm(RemoteEngine):
         await self.check_vocabulary("prompt")
         if self.spec.task != "generate":
             return Capabilities(context_length=self.context_length)
+        ranks = await self._count_ranks()
         self._features = await checks.find_features(self)
         return Capabilities(
             context_length=self.context_length,
@@ -45,7 +49,24 @@ class Vllm(RemoteEngine):
             max_images=self._features.max_images,
             constraints=frozenset({"json_schema", "regex", "choice"}),
             separates_caches=True,
+            reports_load=ranks > 0,
+            ranks=max(1, ranks),
         )
+
+    async def _count_ranks(self) -> int:
+        """Gives 0 if the metrics cannot be read. With several ranks, all later requests go to this replica's."""
+        try:
+            ranks = len(await run_trial(partial(read_loads, self), self.check_health))
+        except FailedTrialError as failure:
+            log.debug("a vLLM of %s does not tell its load (%s)", self.spec.model, failure)
+            ranks = 0
+        if self.spec.rank >= max(1, ranks):
+            raise EngineError(f"the engine shows no rank {self.spec.rank}")
+        self.client.fixed_headers = f"{RANK_HEADER}: {self.spec.rank}\r\n" if ranks > 1 else ""
+        return ranks
+
+    async def load(self) -> Load:
+        return (await read_loads(self))[self.spec.rank]
 
     async def probe(self) -> None:
         await self.check_health()

@@ -48,7 +48,10 @@ class SupervisedVllm(Vllm, Supervised):
             await asyncio.sleep(_POLL_SECONDS)
         self._is_starting = False
         self._has_served = True
-        return await super().connect()
+        capabilities = await super().connect()
+        # One child is one replica, so vLLM balances any ranks itself.
+        self.client.fixed_headers = ""
+        return replace(capabilities, ranks=1, reports_load=capabilities.reports_load and capabilities.ranks == 1)
 
     async def close(self) -> None:
         await super().close()

@@ -31,7 +31,7 @@ class RemoteTarget:
         self._url = url.rstrip("/").removesuffix("/v1")
 
     async def post(self, path: str, body: bytes) -> Reply:
-        return await self._request("POST", path, body, _TIMEOUT)
+        return await self._request("POST", path, _as_flex(body), _TIMEOUT)
 
     async def show(self, model: str | None) -> Reply:
         """The model's card, or the list of all."""
@@ -45,6 +45,12 @@ class RemoteTarget:
             return Reply(verdict=Verdict.FINAL, cause="it must have the form http://HOST:PORT or https://HOST/PATH")
         except (aiohttp.ClientError, TimeoutError) as error:
             return Reply(verdict=Verdict.DOWN, cause=f"the gateway did not answer: {str(error) or 'timed out'}")
+
+
+def _as_flex(body: bytes) -> bytes:
+    """Has the request make way for others, unless it names a tier of its own."""
+    fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    return msgspec.json.encode({"service_tier": "flex", **fields})
 
 
 class RemoteVenue:

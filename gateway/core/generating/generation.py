@@ -13,7 +13,7 @@ from tokenway.gateway.core.prompting.sizes import check_entries
 from tokenway.gateway.core.work import Work
 from tokenway.gateway.errors import renaming
 from tokenway.gateway.events import Event, FinishReason, Intervention
-from tokenway.gateway.fleet import SequenceOptions, TokenSequence
+from tokenway.gateway.fleet import Outline, SequenceOptions, TokenSequence
 from tokenway.gateway.fleet.watchdog import longest_step
 from tokenway.gateway.schema import Prompt, Request, Usage
 
@@ -42,6 +42,7 @@ class Generation(Work):
         self._valid = valid
         self._choices = len(valid.prompts) * request.n
         self._answers: list[Answer] = []  # those that have begun
+        self._outlines: dict[int, Outline] = {}  # by the number of the prompt
         self._entries_charged = self.entries
 
     def events(self) -> AsyncGenerator[Event, None]:
@@ -99,8 +100,16 @@ class Generation(Work):
         prompt_number, choice = divmod(index, self.request.n)
         prompt = valid.prompts[prompt_number]
         asked = self._token_request(prompt, choice, whole=whole)
-        lease = self._new_lease(context.model.fleet.prefix_hash(asked, prompt.affinity, prompt.first_image))
-        options = SequenceOptions(open_ended=valid.open_ended, restartable=whole, barred_backends=valid.barred_backends)
+        if prompt_number not in self._outlines:
+            router = context.model.fleet.router
+            self._outlines[prompt_number] = router.outline(asked, prompt.affinity, prompt.first_image)
+        lease = self._new_lease(self._outlines[prompt_number])
+        options = SequenceOptions(
+            open_ended=valid.open_ended,
+            restartable=whole,
+            pausable=not context.model.settings.rollouts,  # an engine names the version of its weights only at the end
+            barred_backends=valid.barred_backends,
+        )
         answer = Answer(index, valid, TokenSequence(lease, asked, context.adjustments, options), context)
         self._answers.append(answer)
         return answer

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from tokenway.backends import TokenRequest
 from tokenway.gateway.core.context import Context
 from tokenway.gateway.core.merging import call_for_each
@@ -52,9 +54,10 @@ class Scoring(Work):
             cache_salt=context.cache_salt,
             headers=context.engine_headers,
         )
-        # The hash is of the prompt alone, so all candidates go to one replica, which computes the prompt once.
-        prefix_hash = context.model.fleet.prefix_hash(request, len(prompt.ids), prompt.first_image)
-        sequence = TokenSequence(self._new_lease(prefix_hash), request, context.adjustments)
+        # The outline is of the prompt alone, so the candidates keep to one replica, which computes the prompt once.
+        of_prompt = replace(request, prompt=prompt.ids)
+        outline = context.model.fleet.router.outline(of_prompt, len(prompt.ids), prompt.first_image)
+        sequence = TokenSequence(self._new_lease(outline), request, context.adjustments)
         self._sequences.append(sequence)
         scores = [score async for step in generate(sequence) for score in step.prompt_scores or ()]
         return ScoredCandidate(ids, scores)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 
@@ -137,7 +138,8 @@ class ServedModel:
             scale_from_zero=settings.scale_from_zero,
             tokenizer=settings.tokenizer or source,
         )
-        self.fleet = Fleet(self.name, spec, observer, hosting)
+        encode = partial(self.files.tokenizer.encode, add_special_tokens=True)
+        self.fleet = Fleet(self.name, spec, observer, hosting, encode)
 
     def _take_over(self, previous: "ServedModel") -> None:
         self.files = previous.files

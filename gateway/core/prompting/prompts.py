@@ -92,7 +92,7 @@ def _of_chat(context: Context, chat: Chat, history: History | None, *, may_overf
 def _affinity(context: Context, rendered: Rendered) -> int | None:
     """How many of a chat's leading tokens its later turns will repeat, where routing needs to know."""
     model = context.model
-    if model.fleet.routes_by_prefix and (opening := rendered.opening):
+    if model.fleet.router.uses_prefixes and (opening := rendered.opening):
         return len(model.tokenizer.encode(opening, cache_salt=context.cache_salt))
     return None
 

@@ -212,6 +212,7 @@ class MessagesBody(CountTokensBody, kw_only=True):
     top_k: TopK | None = None
     output_format: OutputFormat | None = None  # the earlier place of `output_config.format`
     metadata: Any = None
+    service_tier: str | None = None
 
     @property
     def user(self) -> object:

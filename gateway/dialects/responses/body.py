@@ -155,6 +155,7 @@ class ResponsesBody(SamplingFields, kw_only=True):
             max_tool_calls=self.max_tool_calls,
             safety_identifier=self.safety_identifier,
             prompt_cache_key=self.prompt_cache_key,
+            service_tier="flex" if self.service_tier == "flex" else "default",
         )
 
     def _check_wishes(self, adjustments: Adjustments) -> None:

@@ -103,6 +103,7 @@ class SamplingFields(Struct, kw_only=True):
     seed: int | None = None
     logit_bias: LogitBias | None = None
     cache_salt: CacheSalt | None = None
+    service_tier: str | None = None
     user: Any = None  # the client's name for its end user, which goes into the log
     logprobs_mode: LogprobsMode | None = None
     thinking_token_budget: TokenLimit | None = None

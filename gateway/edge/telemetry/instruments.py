@@ -48,6 +48,7 @@ class Instruments:
         self.routed = counter("routed_requests", "Sequences, by whether they went to their prefix.", "model", "prefix")
         self.retries = counter("retries", "Sequences tried again before their first token.", "model")
         self.failovers = counter("failovers", "Sequences taken up again in mid-answer.", "model")
+        self.pauses = counter("pauses", "Times that a sequence gave up its slot, to go on later.", "model", "reason")
         self.ejections = counter("ejections", "Times that a worker stopped using a replica.", "model")
 
         self.loads = counter("model_loads", "Times that a worker had an engine loaded.", "model", "result")
@@ -57,6 +58,7 @@ class Instruments:
         replica = ("model", "replica")
         self.replica_up = gauge("replica_up", "1 if every worker finds it healthy.", "livemin", *replica)
         self.replica_idle = gauge("replica_idle", "1 if it runs only once a request asks.", "livemax", *replica)
+        self.replica_wrong = gauge("replica_wrong", "1 if it fails the audit.", "livemax", *replica)
         self.replica_draining = gauge("replica_draining", "1 if no worker gives it new work.", "livemin", *replica)
         self.replica_tier = gauge("replica_tier", "Its tier.", "livemax", *replica)
         self.replica_running = gauge("replica_running_requests", "Sequences on it.", "livesum", *replica)
@@ -68,6 +70,7 @@ class Instruments:
         self.of_replicas = (
             self.replica_up,
             self.replica_idle,
+            self.replica_wrong,
             self.replica_draining,
             self.replica_tier,
             self.replica_running,

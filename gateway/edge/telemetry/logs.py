@@ -83,6 +83,7 @@ def _fields_of(record: Record) -> dict[str, Any]:
         "replica": placement.replica,
         "checkpoint": placement.checkpoint or None,
         "failovers": placement.failovers,
+        "pauses": placement.pauses,
         "attempts": [_attempt_fields(attempt, record.started) for attempt in record.attempts],
         "prompt_tokens": usage.prompt_tokens,
         "cached_tokens": usage.cached_tokens,

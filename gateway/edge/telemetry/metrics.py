@@ -10,7 +10,7 @@ from tokenway.gateway.core import Catalog
 from tokenway.gateway.edge.telemetry.instruments import WAITS, Instruments
 from tokenway.gateway.edge.telemetry.record import Outcome, Record
 from tokenway.gateway.edge.telemetry.series import CheckpointSeries, KeySeries, ModelSeries, ReplicaSeries, RouteSeries
-from tokenway.gateway.fleet import Fleet, Observer, ReplicaStatus, UnloadReason
+from tokenway.gateway.fleet import Fleet, Observer, PauseReason, ReplicaStatus, UnloadReason
 
 SAMPLE_SECONDS = 0.2
 GONE = -1  # the `model_up` of a model that a reload has removed. `exposition.py` leaves such a series out of /metrics
@@ -58,6 +58,9 @@ class Metrics(Observer):
         """The replica failed in mid-answer."""
         self._model(model).failovers.inc()
         self._replica(model, replica).count_failure()
+
+    def paused(self, model: str, reason: PauseReason) -> None:
+        self._model(model).pauses[reason].inc()
 
     def ejected(self, model: str, replica: str) -> None:
         self._model(model).ejections.inc()
@@ -145,7 +148,7 @@ class Metrics(Observer):
         for source in sources:
             source.first_token.observe(seconds_to_first_token - placement.queue_seconds)  # the engine's own time
         later_tokens = record.usage.completion_tokens / len(record.finishes) - 1  # of each choice
-        if later_tokens > 0:
+        if later_tokens > 0 and not placement.pauses:
             seconds_per_token = (record.ended - record.first_token) / later_tokens
             series.pace.observe(seconds_per_token)
             for source in sources:
@@ -158,7 +161,7 @@ class Metrics(Observer):
         """
         placement = record.placement
         sources: list[ReplicaSeries | CheckpointSeries] = []
-        if len(record.finishes) == 1 and not placement.failovers:
+        if len(record.finishes) == 1 and not (placement.failovers or placement.pauses):
             if replica := self._replicas.get((model, placement.replica or "")):
                 sources.append(replica)
             if placement.checkpoint:

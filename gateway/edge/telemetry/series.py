@@ -9,7 +9,7 @@ from typing import get_args
 from tokenway.gateway.edge.telemetry.instruments import Instruments
 from tokenway.gateway.edge.telemetry.record import Outcome
 from tokenway.gateway.events import Intervention
-from tokenway.gateway.fleet import ReplicaStatus, UnloadReason
+from tokenway.gateway.fleet import PauseReason, ReplicaStatus, UnloadReason
 
 
 class ModelSeries:
@@ -29,6 +29,7 @@ class ModelSeries:
         self.routed = {True: instruments.routed.labels(model, "hit"), False: instruments.routed.labels(model, "miss")}
         self.retries = instruments.retries.labels(model)
         self.failovers = instruments.failovers.labels(model)
+        self.pauses = {reason: instruments.pauses.labels(model, reason) for reason in get_args(PauseReason)}
         self.ejections = instruments.ejections.labels(model)
         # These are only made here, and looked up when they are counted.
         for stage in ("waiting", "generating"):
@@ -82,6 +83,7 @@ class ReplicaSeries:
         self._failures = instruments.replica_failures.labels(model, replica)
         self._up = instruments.replica_up.labels(model, replica)
         self._idle = instruments.replica_idle.labels(model, replica)
+        self._wrong = instruments.replica_wrong.labels(model, replica)
         self._draining = instruments.replica_draining.labels(model, replica)
         self._tier = instruments.replica_tier.labels(model, replica)
         self._running = instruments.replica_running.labels(model, replica)
@@ -97,6 +99,7 @@ class ReplicaSeries:
     def show(self, status: ReplicaStatus, running: int) -> None:
         self._up.set(status.healthy)
         self._idle.set(status.idle)
+        self._wrong.set(status.wrong)
         self._draining.set(status.state in ("draining", "drained"))
         self._tier.set(status.tier)
         self._running.set(running)
@@ -104,7 +107,7 @@ class ReplicaSeries:
 
     def remove(self) -> None:
         """Takes them off the page. A worker's file cannot lose a series, so there a capacity of 0 means gone."""
-        for gauge in (self._up, self._idle, self._draining, self._tier, self._running, self._capacity):
+        for gauge in (self._up, self._idle, self._wrong, self._draining, self._tier, self._running, self._capacity):
             gauge.set(0)
         with warnings.catch_warnings(action="ignore"):  # the library warns that the file keeps them
             for family in self._instruments.of_replicas:

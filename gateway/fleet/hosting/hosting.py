@@ -4,6 +4,7 @@ from msgspec import Struct, field
 
 from tokenway.backends import MemoryTerms
 from tokenway.backends.supervision import RemoteSupervisor, Supervisor
+from tokenway.gateway.fleet.bus import Bus
 from tokenway.gateway.fleet.hosting.memory import MemoryBudget
 from tokenway.gateway.fleet.hosting.residency import RemoteResidency, Residency
 
@@ -16,7 +17,9 @@ class Machine:
         budget: MemoryBudget | None = None,
         supervisor: Supervisor | RemoteSupervisor | None = None,
         residency: RemoteResidency | None = None,
+        bus: Bus | None = None,
     ) -> None:
+        self.bus = bus  # to the other gateways
         self.budget = budget or MemoryBudget()
         self.supervisor = supervisor
         self.residency = residency or Residency(self.budget)

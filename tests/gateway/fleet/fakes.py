@@ -4,7 +4,6 @@ import asyncio
 from collections import Counter, defaultdict
 from contextlib import aclosing
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import msgspec
 
@@ -21,6 +20,7 @@ from tokenway.gateway.fleet import (
     TokenSequence,
     generate,
 )
+from tokenway.gateway.fleet.hosting import Hosting, Machine
 
 CONTROL = 50_000
 
@@ -40,6 +40,14 @@ async def until(condition):
     async with asyncio.timeout(30):
         while not condition():
             await asyncio.sleep(0.002)
+
+
+class Vocabulary:
+    size = CONTROL + 1
+    control_ids = end_ids = frozenset({CONTROL})
+
+    def encode_plain(self, text):
+        return list(text.encode())
 
 
 class Engine:
@@ -140,6 +148,9 @@ class Counts(Observer):
     def failed_over(self, model, replica):
         self.events["failed_over"] += 1
 
+    def paused(self, model, reason):
+        self.events[f"paused for {reason}"] += 1
+
     def ejected(self, model, replica):
         self.events["ejected"] += 1
 
@@ -154,7 +165,9 @@ def in_order(*names, **fields):
 
 
 def settings(**sections):
-    return msgspec.convert(sections, FleetSettings)
+    """Audits are off unless a test asks for them, since most count an engine's requests."""
+    health = {"audit_interval": 0} | sections.get("health", {})
+    return msgspec.convert(sections | {"health": health}, FleetSettings)
 
 
 class Lab:
@@ -165,6 +178,8 @@ class Lab:
         self.observer = Counts()
         self.events = self.observer.events
         self.pools = []
+        self.vocabulary = Vocabulary()
+        self.bus = None
 
     def __getitem__(self, name):
         return self.engines[name]
@@ -173,11 +188,8 @@ class Lab:
         return FakeBackend(self[spec.address or spec.url])
 
     async def pool(self, replicas, **sections):
-        pool = Fleet(
-            "model",
-            EngineSpec(model="model", vocabulary=SimpleNamespace(control_ids=frozenset({CONTROL}))),
-            self.observer,
-        )
+        spec = EngineSpec(model="model", vocabulary=self.vocabulary)
+        pool = Fleet("model", spec, self.observer, Hosting(machine=Machine(bus=self.bus)))
         self.pools.append(pool)
         await pool.configure(replicas, settings(**sections))
         return pool
@@ -192,13 +204,14 @@ class Ticket:
     """How a test's sequences are made, and what became of the last."""
 
     account: str = "anonymous"
+    priority: str = "normal"
     open_ended: bool = False
     restartable: bool = False
     affinity: int | None = None
     sequence: TokenSequence | None = None
 
     def new_sequence(self, pool, request):
-        lease = Lease(pool, self.account, pool.prefix_hash(request, self.affinity))
+        lease = Lease(pool, self.account, pool.router.outline(request, self.affinity), self.priority)
         options = SequenceOptions(open_ended=self.open_ended, restartable=self.restartable)
         self.sequence = TokenSequence(lease, request, Adjustments(), options)
         return self.sequence

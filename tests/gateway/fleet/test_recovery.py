@@ -85,9 +85,9 @@ def test_after_overload_the_peers_are_tried_and_then_only_an_answer_that_has_beg
     first = failed(full, A, decision=Decision.RETRY)
     assert decision(failed(full, A), peers=frozenset({B})) is Decision.RETRY
     assert decision(first, failed(full, B), peers=frozenset({A})) is Decision.TURN_AWAY
-    assert decision(first, failed(full, B, position=5), peers=frozenset({A})) is Decision.RETRY_AFTER_PAUSE
+    assert decision(first, failed(full, B, position=5), peers=frozenset({A})) is Decision.RETRY_AFTER_DELAY
     assert decision(first, failed(full, B, position=5, at=16), peers=frozenset({A})) is Decision.TURN_AWAY
-    assert decision(first, failed(full, B, produced=5, at=16), peers=frozenset({A})) is Decision.RETRY_AFTER_PAUSE
+    assert decision(first, failed(full, B, produced=5, at=16), peers=frozenset({A})) is Decision.RETRY_AFTER_DELAY
 
 
 def test_a_replica_that_fails_comes_last_and_one_that_would_fail_again_is_barred():

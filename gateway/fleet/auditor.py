@@ -1,0 +1,161 @@
+"""Takes out a replica that is up and wrong. Each is audited when it joins, now and then, and on writing junk."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Sequence
+from functools import partial
+
+from tokenway.backends import Capabilities, Cause, EngineError, Step, TokenRequest
+from tokenway.backends.overload import lag_free_timeout
+from tokenway.gateway.fleet.audit import Audit, Examiner, Reading
+from tokenway.gateway.fleet.replica import Replica
+from tokenway.gateway.fleet.reporting import log
+from tokenway.gateway.fleet.screening import screened
+from tokenway.gateway.fleet.settings import FleetSettings
+
+_FRESH_SECONDS = 1.0  # an audit that began so lately answers a doubt, so that no client can have many made
+
+
+def is_wrong(audit: Audit, others: Sequence[Reading]) -> bool:
+    """Judges a replica's latest reading by its past, and by the `others` of its checkpoint."""
+    reading = audit.latest
+    assert reading
+    if reading.writes_junk or any(reading.is_worse_than(other) for other in others):
+        return True
+    has_declined = audit.sound is not None and reading.is_worse_than(audit.sound)
+    # If all have changed alike they have new weights, unless those know nothing.
+    return has_declined and (reading.is_guessing or not others)
+
+
+class Auditor:
+    """Audits the replicas of one model that generates."""
+
+    def __init__(self, examiner: Examiner, *, generates: bool) -> None:
+        self._examiner = examiner
+        self._generates = generates
+        self._settings = FleetSettings()
+        self._replicas: Sequence[Replica] = ()
+        self._reading: dict[Replica, asyncio.Task[None]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def _is_on(self) -> bool:
+        return self._generates and self._settings.health.audit_interval > 0
+
+    def update(self, replicas: Sequence[Replica], settings: FleetSettings) -> None:
+        self._replicas = replicas
+        self._settings = settings
+        if self._is_on and replicas and not self._timer:
+            self._schedule()
+
+    async def close(self) -> None:
+        self._generates = False
+        if self._timer:
+            self._timer.cancel()
+        tasks = list(self._reading.values())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def audit_newcomers(self) -> None:
+        """Audits replicas that have come up together, and so had none to be compared with. It waits only a little."""
+        if len(self._replicas) > 1 and (tasks := self._begin_due()):
+            await asyncio.wait(tasks, timeout=self._settings.timeouts.connect)
+
+    async def admit(self, replica: Replica, capabilities: Capabilities) -> None:
+        """Raises EngineError if a replica that is about to come up is wrong, and is not needed."""
+        is_replacement = replica.loader is not None and replica not in self._replicas  # the others may be leaving
+        replica.audit.began_at = 0.0
+        if not self._is_on:
+            replica.audit.is_wrong = False
+        elif replica.audit.is_wrong or (self._has_other_than(replica) and not is_replacement):
+            await self._read(replica, capabilities)
+            if replica.audit.is_wrong and any(other is not replica for other in self._replicas):
+                raise _wrong_answers()
+
+    def screen(self, replica: Replica, request: TokenRequest) -> AsyncGenerator[Step, None]:
+        """Gives the replica's steps for a request, but no junk that another replica could do better than."""
+        steps = replica.backend.generate(request)
+        if self._is_on and len(self._replicas) > 1:
+            return screened(steps, self._examiner, partial(self._doubt, replica))
+        return steps
+
+    async def _doubt(self, replica: Replica) -> None:
+        """Raises EngineError if an audit shows that the replica is wrong, and another is up."""
+        if time.monotonic() - replica.audit.began_at > _FRESH_SECONDS:
+            self._begin(replica)
+        if task := self._reading.get(replica):
+            await asyncio.wait([task], timeout=self._settings.health.timeout)
+        if replica.audit.is_wrong and not replica.health.up:
+            raise _wrong_answers()
+
+    def _schedule(self) -> None:
+        health = self._settings.health
+        self._timer = asyncio.get_running_loop().call_later(min(health.interval, health.audit_interval), self._tick)
+
+    def _tick(self) -> None:
+        self._timer = None
+        if self._is_on:
+            self._begin_due()
+            self._take_out_wrong()
+            self._schedule()
+
+    def _begin_due(self) -> list[asyncio.Task[None]]:
+        return [self._begin(replica) for replica in self._replicas if self._is_due(replica)]
+
+    def _is_due(self, replica: Replica) -> bool:
+        if not (self._is_on and replica.health.up):
+            return False
+        began_at = replica.audit.began_at
+        if replica.backend.in_process:  # its weights stay as loaded, and an audit takes a place in its cache
+            return not began_at
+        return not began_at or time.monotonic() - began_at >= self._settings.health.audit_interval
+
+    def _begin(self, replica: Replica) -> asyncio.Task[None]:
+        if replica not in self._reading:
+            self._reading[replica] = asyncio.create_task(self._read(replica, replica.capabilities))
+            self._reading[replica].add_done_callback(lambda _: self._reading.pop(replica))
+        return self._reading[replica]
+
+    async def _read(self, replica: Replica, capabilities: Capabilities) -> None:
+        """Takes a reading and judges it. An engine that gives none is left to the probes and to its requests."""
+        replica.audit.began_at = time.monotonic()
+        try:
+            async with lag_free_timeout(self._settings.timeouts.first_token):
+                replica.audit.latest = await self._examiner.read(replica.backend, capabilities)
+        except Exception as error:
+            log.debug("%s could not be audited", replica.label, exc_info=error)
+            return
+        self._judge(replica)
+        # A replica that joined first had nobody to be compared with.
+        for other in self._same_checkpoint(replica):
+            if other.audit.latest and other.audit.latest.is_worse_than(replica.audit.latest):
+                self._judge(other)
+        self._take_out_wrong()
+
+    def _judge(self, replica: Replica) -> None:
+        audit = replica.audit
+        others = [other.audit.latest for other in self._same_checkpoint(replica) if other.audit.latest]
+        was_wrong = audit.is_wrong
+        audit.is_wrong = is_wrong(audit, others)
+        if not audit.is_wrong:
+            audit.sound = audit.latest
+        elif not was_wrong:
+            replica.health.note_failure(_wrong_answers())
+            log.error("%s gives wrong answers: check its weights", replica.label)
+
+    def _take_out_wrong(self) -> None:
+        """The last replica that is up is kept."""
+        for replica in self._replicas:
+            if replica.audit.is_wrong and replica.health.up and self._has_other_than(replica):
+                replica.health.eject("it fails the audit", until_it_serves=True)
+
+    def _has_other_than(self, replica: Replica) -> bool:
+        return any(other.health.up and other is not replica for other in self._replicas)
+
+    def _same_checkpoint(self, replica: Replica) -> list[Replica]:
+        return [other for other in self._replicas if other is not replica and other.checkpoint == replica.checkpoint]
+
+
+def _wrong_answers() -> EngineError:
+    return EngineError("the engine fails the audit", cause=Cause.WRONG_ANSWERS)

@@ -1,0 +1,27 @@
+"""How many sequences fit on an engine whose slots share a cache that is too small for them all."""
+
+import time
+
+
+class Crowding:
+    """The limit halves when the cache overflows, and grows by one for each round of answers that fit."""
+
+    def __init__(self) -> None:
+        self.limit: int | None = None
+        self._lowered_at = 0.0
+        self._finished = 0  # since the limit last changed
+
+    def note_overflow(self, running: int, sent_at: float) -> None:
+        """An overflow fails every running request, and counts once."""
+        if sent_at > self._lowered_at:
+            self.limit = max(1, running // 2)
+            self._lowered_at = time.monotonic()
+            self._finished = 0
+
+    def note_finish(self, capacity: int) -> None:
+        if self.limit is None:
+            return
+        self._finished += 1
+        if self._finished >= self.limit:
+            self.limit = self.limit + 1 if self.limit <= capacity else None
+            self._finished = 0

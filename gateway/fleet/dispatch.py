@@ -1,0 +1,57 @@
+"""One piece of work on one replica, as routing counts it and learns from it."""
+
+import time
+
+from tokenway.gateway.fleet.outline import Outline
+from tokenway.gateway.fleet.workload import Workload
+
+_LEAST_TIMED_TOKENS = 256  # a shorter prompt's time is mostly the engine's step, and the way there and back
+_TIMED_ANSWER_TOKENS = 8  # the first few show the pace soon, and before a slow client can hold them up
+
+
+class Dispatch:
+    """From taking a slot to freeing it. Its prompt is part of the replica's backlog until the first answer."""
+
+    def __init__(self, workload: Workload, outline: Outline, tokens: int, *, is_plain: bool) -> None:
+        """`is_plain` says that the engine only reads `tokens` before it answers, so that its time shows the pace."""
+        self.match = workload.cache.match(outline)
+        cached = max(workload.cache.likely_tokens(self.match), outline.common_tokens)
+        self.unread = max(1, round(tokens - cached))
+        self.is_timing = True  # it has yet to learn how quickly tokens come
+        self._workload = workload
+        self._common_tokens = outline.common_tokens
+        self._is_plain = is_plain
+        self._sent_at = time.monotonic()
+        self._tokens_ahead = workload.backlog(self._sent_at)
+        self._answered_at = 0.0
+        self._tokens_at_first = 0
+        workload.cache.remember(outline.prefixes, self.unread)
+        workload.add_unread(self.unread)
+        workload.dispatches += 1
+
+    def note_tokens(self, count: int, *, is_last: bool) -> None:
+        """Notes that the engine's first request has made `count` tokens so far."""
+        now = time.monotonic()
+        pace = self._workload.pace
+        if self.unread:
+            if self._is_plain and self.unread >= _LEAST_TIMED_TOKENS:
+                pace.reading.samples.append((now - self._sent_at) / (self._tokens_ahead + self.unread))
+            self._answered_at = now
+            self._tokens_at_first = count
+            self.end()
+        later = count - self._tokens_at_first
+        self.is_timing = later < _TIMED_ANSWER_TOKENS and not is_last
+        if later > 0 and not self.is_timing:
+            pace.writing.samples.append((now - self._answered_at) / later)
+
+    def note_cached(self, tokens: int) -> None:
+        """Notes what the engine found cached, in the first request."""
+        if self._is_plain:
+            self._is_plain = False
+            self._workload.cache.learn(self.match, self._common_tokens, tokens)
+
+    def end(self) -> None:
+        """Takes its prompt out of the backlog."""
+        if self.unread:
+            self._workload.add_unread(-self.unread)
+            self.unread = 0

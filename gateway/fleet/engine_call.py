@@ -1,0 +1,81 @@
+"""One request of a sequence to an engine, from sending it to closing its stream."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from types import TracebackType
+from typing import Self
+
+from tokenway.backends import Cause, EngineError, Step
+from tokenway.gateway.fleet.admission import SHIELD_SECONDS
+from tokenway.gateway.fleet.lease import Lease
+from tokenway.gateway.fleet.needs import Needs
+from tokenway.gateway.fleet.reporting import PauseReason
+from tokenway.gateway.fleet.watchdog import Watch
+
+
+class EngineCall:
+    """An `async with` block around the reading of the stream. If it is paused, the block ends with an EngineError.
+
+    The stream is then closed at once, even if its reader is away with a slow client.
+    """
+
+    def __init__(
+        self, lease: Lease, steps: AsyncGenerator[Step, None], watch: Watch, needs: Callable[[], Needs] | None
+    ) -> None:
+        """`needs` gives those of going on after a pause. Without it the request is never paused."""
+        self.steps = steps
+        self.watch = watch
+        self.is_paused = False
+        self._lease = lease
+        self._needs = needs
+        self._closing: asyncio.Task[None] | None = None
+        self._unshielding: asyncio.TimerHandle | None = None
+
+    async def __aenter__(self) -> Self:
+        self.watch.__enter__()
+        if not self._lease.claim.is_shielded:
+            self._allow_pause()
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.forbid_pause()
+        try:
+            self.watch.__exit__(kind, error, traceback)
+        finally:
+            await (asyncio.shield(self._closing) if self._closing else self.steps.aclose())
+
+    def note_first_token(self) -> None:
+        claim = self._lease.claim
+        self._lease.fleet.admission.note_first_token(claim)
+        if claim.is_shielded:
+            self._unshielding = asyncio.get_running_loop().call_later(SHIELD_SECONDS, self._allow_pause)
+
+    def listen(self) -> None:
+        """Gets ready for the next step."""
+        if self.is_paused:
+            raise EngineError(Cause.PAUSED.value, cause=Cause.PAUSED)
+        self.watch.listen()
+
+    def forbid_pause(self) -> None:
+        if self._unshielding:
+            self._unshielding.cancel()
+        self._lease.fleet.admission.forbid_pause(self._lease.claim)
+
+    def needs_to_resume(self) -> Needs:
+        assert self._needs
+        return self._needs()
+
+    def pause(self, reason: PauseReason) -> None:
+        self.is_paused = True
+        self._lease.note_pause(reason)
+        if self.watch.listening:
+            self.watch.trip(Cause.PAUSED)
+        elif not self.watch.is_tripped:
+            self._closing = asyncio.create_task(self.steps.aclose())
+
+    def _allow_pause(self) -> None:
+        self._lease.claim.is_shielded = False
+        if self._needs:
+            self._lease.fleet.admission.allow_pause(self._lease.claim, self)

@@ -1,0 +1,124 @@
+"""The work that waits for a slot of one model, and whose turn it is."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum, auto
+from math import inf
+
+from tokenway.gateway.errors import ApiError, RateLimitError, UnavailableError
+from tokenway.gateway.fleet.claim import Claim, Party
+from tokenway.gateway.fleet.needs import Needs
+from tokenway.gateway.fleet.replica import Replica
+
+RETRY_AFTER = 1.0
+
+
+class Standing(Enum):
+    """Why a piece of work has no slot."""
+
+    NEW = auto()
+    PAUSED = auto()  # it comes first among its account's, and waits for as long as it takes
+    DISPLACED = auto()  # it has lost its replica, and comes first among all of its priority
+
+
+class Waiter:
+    """A piece of work in a queue. It leaves with a replica whose slot is then its own, or with an error."""
+
+    def __init__(self, claim: Claim, needs: Needs, standing: Standing, timeout: float) -> None:
+        self.claim = claim
+        self.needs = needs
+        self.standing = standing
+        self.deadline = inf if standing is Standing.PAUSED else asyncio.get_running_loop().time() + timeout
+        self.candidates: Sequence[Replica] = ()
+        self.has_prospect = False  # it has a candidate, or one is on its way
+        self.timer: asyncio.TimerHandle | None = None
+        self.outcome: Replica | ApiError | None = None
+        self.settled = asyncio.Event()
+
+
+Queue = OrderedDict[Waiter, None]  # an ordered set, in the order of serving
+_QueueName = tuple[int, str | None]  # a party, or a rank and None for the displaced work of that priority
+
+
+class Queues:
+    """One for each account at each priority, and one for each priority's displaced work."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._new = 0  # how many have never had a slot. Only these are limited
+        self._queues: dict[_QueueName, Queue] = {}  # none is empty, and the one served last comes last
+
+    def __iter__(self) -> Iterator[Waiter]:
+        return (waiter for queue in self._queues.values() for waiter in queue)
+
+    def add(self, waiter: Waiter) -> None:
+        queue = self._queues.setdefault(_queue_name(waiter), OrderedDict())
+        queue[waiter] = None
+        if waiter.standing is Standing.PAUSED:
+            queue.move_to_end(waiter, last=False)
+        self.count += 1
+        self._new += waiter.standing is Standing.NEW
+
+    def remove(self, waiter: Waiter, *, is_served: bool = False) -> None:
+        """A queue that `is_served` goes to the back, so that equals take turns."""
+        name = _queue_name(waiter)
+        queue = self._queues[name]
+        del queue[waiter]
+        if is_served or not queue:
+            del self._queues[name]
+        if queue:
+            self._queues[name] = queue
+        self.count -= 1
+        self._new -= waiter.standing is Standing.NEW
+
+    def in_turn(self, running: Callable[[Party], int]) -> list[Queue]:
+        """By priority, and within one the displaced, and then the accounts that have the least running."""
+
+        def place(name: _QueueName) -> tuple[int, int]:
+            rank, account = name
+            return -rank, -1 if account is None else running(Party(rank, account))
+
+        return [self._queues[name] for name in sorted(self._queues, key=place)]
+
+    def to_make_room_for(self, party: Party, size: int) -> tuple[Waiter, ApiError] | None:
+        """The waiter that must leave for a newcomer, if one must, and its error. Raises if the newcomer has no place.
+
+        An account may fill an idle queue, but gives places back to its equals and to higher priorities.
+        """
+        if self._new < size:
+            return None
+        queues = {name: queue for name, queue in self._queues.items() if _last(queue).standing is Standing.NEW}
+        lowest = min((rank for rank, _ in queues), default=party.rank)
+        rivals = [queue for (rank, _), queue in queues.items() if rank == lowest]
+        longest: Queue = max(rivals, key=len, default=OrderedDict())
+        own_length = len(queues.get(party, ()))
+        if lowest < party.rank:
+            return _last(longest), _full()
+        if lowest == party.rank and len(longest) > own_length + 1:
+            return _last(longest), _over_share()
+        if lowest == party.rank and len(rivals) > 1 and own_length == len(longest):
+            raise _over_share()
+        raise _full()
+
+
+def _queue_name(waiter: Waiter) -> _QueueName:
+    party = waiter.claim.party
+    return (party.rank, None) if waiter.standing is Standing.DISPLACED else party
+
+
+def _last(queue: Queue) -> Waiter:
+    return next(reversed(queue))
+
+
+def unavailable(message: str, code: str) -> UnavailableError:
+    return UnavailableError(message, code=code, retry_after=RETRY_AFTER)
+
+
+def _full() -> UnavailableError:
+    return unavailable("the model is at capacity and its queue is full", "overloaded")
+
+
+def _over_share() -> RateLimitError:
+    message = "this key has more than its share of the model's queue"
+    return RateLimitError(message, code="rate_limit_exceeded", retry_after=RETRY_AFTER)
