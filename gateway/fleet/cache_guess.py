@@ -32,7 +32,7 @@ class CacheGuess:
         self._tokens_read = 0
         self._sent: OrderedDict[int, int] = OrderedDict()  # `_tokens_read` when each prefix was last sent, oldest first
         self._survival = [1.0] * 64  # by age: the share of a match that has turned out to be cached
-        self._reports_hits = False  # vLLM reports none unless it is told to
+        self.reports_hits = False  # vLLM reports none unless it is told to
 
     def match(self, outline: Outline) -> Match:
         prefixes = outline.prefixes
@@ -56,8 +56,8 @@ class CacheGuess:
 
     def learn(self, match: Match, common_tokens: int, cached_tokens: int) -> None:
         """Compares a match with what the engine found. The common tokens say nothing, since they are always in use."""
-        self._reports_hits = self._reports_hits or cached_tokens > 0
-        if self._reports_hits and match.tokens > common_tokens:
+        self.reports_hits = self.reports_hits or cached_tokens > 0
+        if self.reports_hits and match.tokens > common_tokens:
             found = min(1.0, max(0, cached_tokens - common_tokens) / (match.tokens - common_tokens))
             self._survival[match.age] = _MEMORY * self._survival[match.age] + (1 - _MEMORY) * found
 

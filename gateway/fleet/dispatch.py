@@ -15,11 +15,11 @@ class Dispatch:
     def __init__(self, workload: Workload, outline: Outline, tokens: int, *, is_plain: bool) -> None:
         """`is_plain` says that the engine only reads `tokens` before it answers, so that its time shows the pace."""
         self.match = workload.cache.match(outline)
-        cached = max(workload.cache.likely_tokens(self.match), outline.common_tokens)
-        self.unread = max(1, round(tokens - cached))
+        self.unread = max(1, round(tokens - workload.cache.likely_tokens(self.match)))
         self.is_timing = True  # it has yet to learn how quickly tokens come
         self._workload = workload
         self._common_tokens = outline.common_tokens
+        self._tokens = tokens
         self._is_plain = is_plain
         self._sent_at = time.monotonic()
         self._tokens_ahead = workload.backlog(self._sent_at)
@@ -32,23 +32,26 @@ class Dispatch:
     def note_tokens(self, count: int, *, is_last: bool) -> None:
         """Notes that the engine's first request has made `count` tokens so far."""
         now = time.monotonic()
-        pace = self._workload.pace
         if self.unread:
-            if self._is_plain and self.unread >= _LEAST_TIMED_TOKENS:
-                pace.reading.samples.append((now - self._sent_at) / (self._tokens_ahead + self.unread))
             self._answered_at = now
             self._tokens_at_first = count
             self.end()
         later = count - self._tokens_at_first
         self.is_timing = later < _TIMED_ANSWER_TOKENS and not is_last
         if later > 0 and not self.is_timing:
-            pace.writing.samples.append((now - self._answered_at) / later)
+            self._workload.pace.writing.samples.append((now - self._answered_at) / later)
 
     def note_cached(self, tokens: int) -> None:
-        """Notes what the engine found cached, in the first request."""
-        if self._is_plain:
-            self._is_plain = False
-            self._workload.cache.learn(self.match, self._common_tokens, tokens)
+        """Notes what the engine found cached in the first request, which vLLM tells only at its end."""
+        if not self._is_plain:
+            return
+        self._is_plain = False
+        cache = self._workload.cache
+        cache.learn(self.match, self._common_tokens, tokens)
+        read = self._tokens - (tokens if cache.reports_hits else self.match.tokens)
+        if read >= max(_LEAST_TIMED_TOKENS, self._tokens_ahead):  # what was ahead of it is only a guess
+            seconds = self._answered_at - self._sent_at
+            self._workload.pace.reading.samples.append(seconds / (self._tokens_ahead + read))
 
     def end(self) -> None:
         """Takes its prompt out of the backlog."""

@@ -4,10 +4,12 @@ from collections import deque
 from collections.abc import Sequence
 from statistics import median_low
 
-_SAMPLES = 7
-_ALIKE = 2  # a replica within this factor of its peers is taken to be like them, since load alone does that much
+_SAMPLES = 8
+# A replica within this factor of its peers is taken to be like them, since its load of the moment does that much.
+_ALIKE, _ALIKE_AT_FIRST = 2, 6
 _USUAL_TOKEN_SECONDS = 0.02  # before anything is measured. Only ratios decide, so any figure would do
 _USUAL_PROMPT_TOKENS_PER_STEP = 100  # read in the time that one token is made
+_MOST_PROMPT_TOKENS_PER_STEP = 500  # more is a sign of cache hits that the engine has not reported
 
 
 class Timing:
@@ -17,13 +19,20 @@ class Timing:
         self.samples: deque[float] = deque(maxlen=_SAMPLES)
 
     @property
-    def usual(self) -> float | None:
-        return median_low(self.samples) if self.samples else None
+    def undisturbed(self) -> float | None:
+        """The lower quartile, since other work only ever adds time."""
+        return sorted(self.samples)[(len(self.samples) - 1) // 4] if self.samples else None
 
     @property
     def longest(self) -> float | None:
         """None until there are enough measurements to rely on."""
         return max(self.samples) if len(self.samples) == _SAMPLES else None
+
+    def beside(self, expected: float) -> float:
+        """Its own time if that is clearly another than the one expected, and otherwise that."""
+        own = self.undisturbed
+        factor = _ALIKE if len(self.samples) == _SAMPLES else _ALIKE_AT_FIRST
+        return own if own and not 1 / factor < own / expected < factor else expected
 
 
 class Pace:
@@ -42,20 +51,16 @@ class Pace:
 
 def compare(paces: Sequence[Pace]) -> None:
     """Sets each replica's times: those that are typical of them all, unless its own are clearly others."""
-    writing = [pace.writing.usual for pace in paces]
-    reading = [pace.reading.usual for pace in paces]
-    typical_write = _typical(writing) or _USUAL_TOKEN_SECONDS
-    typical_read = _typical(reading) or typical_write / _USUAL_PROMPT_TOKENS_PER_STEP
-    for pace, write_seconds, read_seconds in zip(paces, writing, reading, strict=True):
-        pace.write_seconds = _if_unlike(write_seconds, typical_write)
+    typical_write = _typical([pace.writing for pace in paces]) or _USUAL_TOKEN_SECONDS
+    typical_read = _typical([pace.reading for pace in paces]) or typical_write / _USUAL_PROMPT_TOKENS_PER_STEP
+    typical_read = max(typical_read, typical_write / _MOST_PROMPT_TOKENS_PER_STEP)
+    for pace in paces:
+        pace.write_seconds = pace.writing.beside(typical_write)
         in_proportion = typical_read * pace.write_seconds / typical_write
-        pace.read_seconds = _if_unlike(read_seconds or in_proportion, typical_read)
+        own_read = pace.reading.beside(typical_read) if pace.reading.samples else in_proportion
+        pace.read_seconds = max(own_read, pace.write_seconds / _MOST_PROMPT_TOKENS_PER_STEP)
 
 
-def _typical(times: Sequence[float | None]) -> float | None:
-    known = [seconds for seconds in times if seconds]
+def _typical(timings: Sequence[Timing]) -> float | None:
+    known = [seconds for timing in timings if (seconds := timing.undisturbed)]
     return median_low(known) if known else None
-
-
-def _if_unlike(own: float | None, typical: float) -> float:
-    return own if own and not 1 / _ALIKE < own / typical < _ALIKE else typical

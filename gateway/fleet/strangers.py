@@ -15,6 +15,7 @@ _STEPS_BETWEEN_ROUNDS = 6  # of the engines' own
 _SHORTEST_ROUND, _LONGEST_ROUND = 0.05, 1.0  # seconds
 _ENGINE_TIME_SHARE = 0.1  # a replica rests so that answering one process takes it no more of its time than this
 _STALE_SECONDS = 2.0
+_WATCH_SECONDS = 10.0  # after the last request
 _MEMORY = 0.9  # what is left of a report's weight after each later one
 _SURE_AT = 0.25  # the share of the work at which strangers count as present in full
 _FEW = 0.2  # below this `presence` a single question in each long round looks out for them
@@ -27,6 +28,7 @@ class Strangers:
         self.replicas: Sequence[Replica] = ()
         self._share = 1.0  # of the engines' work that no gateway has told of. It is high until they show otherwise
         self._usual_unread = 0.0  # tokens that a request adds to a backlog
+        self._last_request_at = 0.0
         self._questions = 0  # that may still be asked
         self._next_at: dict[Replica, float] = {}  # when each may be asked again
         self._asking: dict[Replica, asyncio.Task[None]] = {}
@@ -40,6 +42,7 @@ class Strangers:
     def note_request(self, unread: int) -> None:
         self._usual_unread += (unread - self._usual_unread) * (1 - _MEMORY) / 4
         self._questions = min(self._questions + _QUESTIONS_PER_REQUEST, _QUESTIONS_PER_REQUEST * len(self.replicas))
+        self._last_request_at = time.monotonic()
         if self._watching is None:
             self._watching = asyncio.create_task(self._watch())
 
@@ -51,7 +54,8 @@ class Strangers:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _watch(self) -> None:
-        while self.replicas:
+        """Runs until requests have stopped coming."""
+        while self.replicas and time.monotonic() < self._last_request_at + _WATCH_SECONDS:
             now = time.monotonic()
             self._next_at = {replica: self._next_at.get(replica, 0.0) for replica in self.replicas}
             for replica in self.replicas:
@@ -63,8 +67,9 @@ class Strangers:
                 self._questions -= 1
                 self._asking[replica] = asyncio.create_task(self._ask(replica))
             steps = _STEPS_BETWEEN_ROUNDS * min(replica.workload.pace.write_seconds for replica in self.replicas)
-            is_urgent = self._questions and not are_few
-            await asyncio.sleep(min(max(steps, _SHORTEST_ROUND), _LONGEST_ROUND) if is_urgent else _LONGEST_ROUND)
+            await asyncio.sleep(_LONGEST_ROUND if are_few else min(max(steps, _SHORTEST_ROUND), _LONGEST_ROUND))
+        for replica in self.replicas:
+            replica.workload.set_burden(SOURCE, None)
         self._watching = None
 
     def _may_ask(self, replica: Replica, now: float) -> bool:
