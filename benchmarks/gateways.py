@@ -23,8 +23,8 @@ from tests.support.engines import MODEL, free_port
 from tests.support.gateway import TOKENWAY
 from tests.support.tools import python_env
 
-LITELLM, FLOOR, ROUTER = "LiteLLM", "the floor", "vllm-router"
-REQUIREMENTS = {LITELLM: "litellm[proxy]==1.108.22", ROUTER: "vllm-router==0.1.17"}
+LITELLM, FLOOR, ROUTER, SMG = "LiteLLM", "the floor", "vllm-router", "SMG"
+REQUIREMENTS = {LITELLM: "litellm[proxy]==1.108.22", ROUTER: "vllm-router==0.1.17", SMG: "smg==1.13.0"}
 START_SECONDS = 180
 MOST_STREAMS = 4096
 GREETING = Load(clients=1, requests=1, tokens=1, pace=Pace(0.0), stream=False)

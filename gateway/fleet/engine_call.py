@@ -32,9 +32,10 @@ class EngineCall:
         self._unshielding: asyncio.TimerHandle | None = None
 
     async def __aenter__(self) -> Self:
-        self.watch.__enter__()
         if not self._lease.claim.is_shielded:
             self._allow_pause()
+        self._raise_if_paused()
+        self.watch.__enter__()
         return self
 
     async def __aexit__(
@@ -54,8 +55,7 @@ class EngineCall:
 
     def listen(self) -> None:
         """Gets ready for the next step."""
-        if self.is_paused:
-            raise EngineError(Cause.PAUSED.value, cause=Cause.PAUSED)
+        self._raise_if_paused()
         self.watch.listen()
 
     def forbid_pause(self) -> None:
@@ -79,3 +79,7 @@ class EngineCall:
         self._lease.claim.is_shielded = False
         if self._needs:
             self._lease.fleet.admission.allow_pause(self._lease.claim, self)
+
+    def _raise_if_paused(self) -> None:
+        if self.is_paused:
+            raise EngineError(Cause.PAUSED.value, cause=Cause.PAUSED)

@@ -22,6 +22,7 @@ from tests.support.fake_replies import ChatCompletion, Completion, TokenCompleti
 
 __all__ = ["FakeVllm", "continuation", "fake_vllm", "fake_vllm_process", "replying", "scored_continuation"]
 
+OWN_REQUESTS = ("tokenway-check", "tokenway-audit")
 BLOCK = 16  # tokens in a block of the prefix cache
 STREAM_HEAD = (
     b"HTTP/1.1 200 OK\r\nserver: uvicorn\r\ncontent-type: text/event-stream; charset=utf-8\r\n"
@@ -36,7 +37,7 @@ def replying(payload: object, status: int = 200) -> Fault:
 
 
 class Stats(msgspec.Struct):
-    requests: int = 0  # not counting the check that the gateway makes on connecting
+    requests: int = 0  # not counting the gateway's own checks and audits
     running: int = 0
     most_running: int = 0
     cancelled: int = 0
@@ -60,6 +61,7 @@ class FakeVllm:
         if token_route:
             self.routes["/inference/v1/generate"] = TokenCompletion
         self.token_interval = token_interval
+        self.ranks = 1
         self.model = model
         self.context_length = context_length
         self.api_key = api_key
@@ -116,6 +118,8 @@ class FakeVllm:
             connection.reply(None)
         elif self.api_key and headers.get("authorization") != f"Bearer {self.api_key}":
             connection.reply({"error": "Unauthorized"}, 401)
+        elif path == "/metrics":
+            connection.reply(msgspec.Raw(self.metrics()))
         elif path == "/v1/models":
             card = {"id": self.model, "object": "model", "created": 0, "owned_by": "vllm", "root": self.model}
             connection.reply(
@@ -129,9 +133,21 @@ class FakeVllm:
             data = [{"index": i, "object": "embedding", "embedding": embedding(ids)} for i, ids in enumerate(inputs)]
             connection.reply({"object": "list", "model": self.model, "data": data})
         elif kind := self.routes.get(path):
-            self.start(connection, kind, body, counted=headers.get("x-request-id") != "tokenway-check")
+            self.start(connection, kind, body, counted=headers.get("x-request-id") not in OWN_REQUESTS)
         else:
             connection.reply({"detail": "Not Found"}, 404)
+
+    def loads(self) -> list[tuple[int, int]]:
+        """The running and the waiting requests of each rank."""
+        return [(len(self.running), 0)] * self.ranks
+
+    def metrics(self) -> bytes:
+        lines = []
+        for column, kind in enumerate(["running", "waiting"]):
+            lines.append(f"# TYPE vllm:num_requests_{kind} gauge")
+            for rank, load in enumerate(self.loads()):
+                lines.append(f'vllm:num_requests_{kind}{{engine="{rank}",model_name="{self.model}"}} {load[column]}.0')
+        return "\n".join([*lines, ""]).encode()
 
     def start(self, connection: "Connection", kind: type[Completion], body: bytes, counted: bool) -> None:
         ask = kind.read(body)

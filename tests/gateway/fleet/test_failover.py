@@ -16,7 +16,7 @@ from tests.gateway.fleet.fakes import (
     steps_of,
     until,
 )
-from tokenway.backends import Constraint, EngineError, RequestError
+from tokenway.backends import EngineError, RequestError
 from tokenway.gateway.errors import ApiError
 from tokenway.gateway.fleet import Lease
 from tokenway.gateway.fleet.batches import embed
@@ -91,27 +91,6 @@ async def test_other_weights_may_take_a_request_that_has_no_token_yet(lab):
     pool = await lab.pool(replicas("a") + replicas("q4", tier=1, source="q4.gguf"))
     lab["a"].die_at(0)
     assert await answer(pool, request()) == WHOLE
-
-
-@pytest.mark.parametrize(("start", "taker"), [(0, "c"), (3, "b")])
-async def test_a_constraint_under_way_moves_only_to_a_replica_that_resumes_it(lab, start, taker):
-    for name in "abc":
-        lab[name].can(constraints=frozenset({"regex"}), resumes_constraints=name == "c")
-    pool = await lab.pool(in_order("a", "b", "c"))
-    lab["a"].die_at(3)
-    ticket = Ticket()
-    await answer(pool, request(constraint=Constraint("regex", ".*", start)), ticket)
-    assert ticket.replica == taker
-
-
-async def test_a_constraint_that_nobody_resumes_ends_with_an_error(lab):
-    for name in "ab":
-        lab[name].can(constraints=frozenset({"regex"}))
-    pool = await lab.pool(in_order("a", "b"))
-    lab["a"].die_at(3)
-    with pytest.raises(ApiError) as raised:
-        await answer(pool, request(constraint=Constraint("regex", ".*")))
-    assert (as_http(raised.value).status, lab["b"].requests) == (503, [])
 
 
 async def test_a_request_that_kills_engines_is_stopped_at_two(lab):

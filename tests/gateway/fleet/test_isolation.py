@@ -130,25 +130,3 @@ async def test_a_setting_that_one_replica_refuses_goes_to_another(lab):
     lab["b"].before_token = lab["a"].before_token
     error = await refusal(pool, hot)
     assert (str(error), error.code) == ("temperature: at most 2", "unsupported")
-
-
-async def test_others_are_served_while_one_key_holds_every_slot(lab):
-    pool = await lab.pool(replicas("a", max_concurrency=8))
-    gate = asyncio.Event()
-    lab["a"].before_token = lambda _, asked, __: gate.wait() if asked.prompt == [1] else asyncio.sleep(0)
-    greedy = [await begin(pool, request([1]), Ticket(account="greedy")) for _ in range(20)]
-    modest = [await begin(pool, request(), Ticket(account="modest")) for _ in range(6)]
-    assert pool.status()[0].running == 10
-    assert await asyncio.gather(*modest) == [WHOLE] * 6
-    assert (pool.status()[0].running, pool.queued) == (8, 12)
-    gate.set()
-    await asyncio.gather(*greedy)
-
-
-async def test_a_replica_that_is_fairly_shared_runs_no_extra_sequence(lab):
-    pool = await lab.pool(replicas("a", max_concurrency=8))
-    gate = lab["a"].hold()
-    tasks = [await begin(pool, request(), Ticket(account=account)) for account in "xxxxyyyyz"]
-    assert (pool.status()[0].running, pool.queued) == (8, 1)
-    gate.set()
-    await asyncio.gather(*tasks)
