@@ -165,23 +165,27 @@ class Admission:
                 return
 
     def _pause_one_for(self, waiter: Waiter) -> Replica | None:
-        """Pauses the newest work of the lowest priority and the largest account that should yield, and gives its slot.
-
-        Work yields to a higher priority, and to an equal that would still have less running than it has had.
-        """
+        """Pauses the newest work of the lowest priority and the largest account that should yield. Gives its slot."""
         own = waiter.claim.party
-        least = (own.rank, -self._running[own] - 2)
-        standings = {party: (party.rank, -self._running[party]) for party in self._pausable}
-        for party in sorted((party for party in standings if standings[party] <= least), key=standings.__getitem__):
+        yielding = [party for party in self._pausable if self._yields(party, own)]
+        for party in sorted(yielding, key=lambda party: (party.rank, -self._running[party])):
             for claim, work in reversed(self._pausable[party].items()):
                 if claim.replica in waiter.candidates:
                     return self._pause(claim, work, "priority" if party.rank < own.rank else "fairness")
         return None
 
+    def _yields(self, holder: Party, newcomer: Party) -> bool:
+        """Work yields to a higher priority, and to an equal unless that would only swap their shares."""
+        if holder.rank != newcomer.rank:
+            return holder.rank < newcomer.rank
+        return self._running[holder] >= self._running[newcomer] + 2
+
     def _move_if_drained(self, claim: Claim, work: Pausable) -> None:
         replica = claim.replica
         if replica and replica.settings.drain == "now" and self._candidates(work.needs_to_resume(), []):
-            self._pause(claim, work, "drain").report_if_drained()
+            self._pause(claim, work, "drain")
+            self._offer(replica)  # to work that no other replica can serve
+            replica.report_if_drained()
 
     def _pause(self, claim: Claim, work: Pausable, reason: PauseReason) -> Replica:
         replica = self._free(claim)

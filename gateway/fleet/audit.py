@@ -2,6 +2,7 @@
 
 import math
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from functools import cached_property
@@ -65,6 +66,15 @@ class Audit:
         self.sound: Reading | None = None  # the latest that was not wrong
         self.is_wrong = False
         self.began_at = 0.0  # the latest try, by time.monotonic
+        self.read_at = 0.0  # when `latest` was taken
+
+    def note(self, reading: Reading) -> bool:
+        """Keeps the reading and says so, unless it shows nothing because its scoring happened to fail."""
+        if not (reading.logprobs or reading.writes_junk) and self.latest and self.latest.logprobs:
+            return False
+        self.latest = reading
+        self.read_at = time.monotonic()
+        return True
 
     def differs_from(self, other: "Audit") -> bool:
         return bool(self.sound and other.sound and self.sound.differs_from(other.sound))

@@ -35,7 +35,7 @@ class Auditor:
         self._generates = generates
         self._settings = FleetSettings()
         self._replicas: Sequence[Replica] = ()
-        self._reading: dict[Replica, asyncio.Task[None]] = {}
+        self._underway: dict[Replica, asyncio.Task[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -52,7 +52,7 @@ class Auditor:
         self._generates = False
         if self._timer:
             self._timer.cancel()
-        tasks = list(self._reading.values())
+        tasks = list(self._underway.values())
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -63,14 +63,15 @@ class Auditor:
             await asyncio.wait(tasks, timeout=self._settings.timeouts.connect)
 
     async def admit(self, replica: Replica, capabilities: Capabilities) -> None:
-        """Raises EngineError if a replica that is about to come up is wrong, and is not needed."""
+        """Raises EngineError if a replica that is about to come up is wrong, unless all are wrong and down."""
         is_replacement = replica.loader is not None and replica not in self._replicas  # the others may be leaving
         replica.audit.began_at = 0.0
         if not self._is_on:
             replica.audit.is_wrong = False
         elif replica.audit.is_wrong or (self._has_other_than(replica) and not is_replacement):
             await self._read(replica, capabilities)
-            if replica.audit.is_wrong and any(other is not replica for other in self._replicas):
+            others = (other for other in self._replicas if other is not replica)
+            if replica.audit.is_wrong and any(other.health.up or not other.audit.is_wrong for other in others):
                 raise _wrong_answers()
 
     def screen(self, replica: Replica, request: TokenRequest) -> AsyncGenerator[Step, None]:
@@ -84,7 +85,7 @@ class Auditor:
         """Raises EngineError if an audit shows that the replica is wrong, and another is up."""
         if time.monotonic() - replica.audit.began_at > _FRESH_SECONDS:
             self._begin(replica)
-        if task := self._reading.get(replica):
+        if task := self._underway.get(replica):
             await asyncio.wait([task], timeout=self._settings.health.timeout)
         if replica.audit.is_wrong and not replica.health.up:
             raise _wrong_answers()
@@ -112,24 +113,26 @@ class Auditor:
         return not began_at or time.monotonic() - began_at >= self._settings.health.audit_interval
 
     def _begin(self, replica: Replica) -> asyncio.Task[None]:
-        if replica not in self._reading:
-            self._reading[replica] = asyncio.create_task(self._read(replica, replica.capabilities))
-            self._reading[replica].add_done_callback(lambda _: self._reading.pop(replica))
-        return self._reading[replica]
+        if replica not in self._underway:
+            self._underway[replica] = asyncio.create_task(self._read(replica, replica.capabilities))
+            self._underway[replica].add_done_callback(lambda _: self._underway.pop(replica))
+        return self._underway[replica]
 
     async def _read(self, replica: Replica, capabilities: Capabilities) -> None:
         """Takes a reading and judges it. An engine that gives none is left to the probes and to its requests."""
         replica.audit.began_at = time.monotonic()
         try:
             async with lag_free_timeout(self._settings.timeouts.first_token):
-                replica.audit.latest = await self._examiner.read(replica.backend, capabilities)
+                reading = await self._examiner.read(replica.backend, capabilities)
         except Exception as error:
             log.debug("%s could not be audited", replica.label, exc_info=error)
+            return
+        if not replica.audit.note(reading):
             return
         self._judge(replica)
         # A replica that joined first had nobody to be compared with.
         for other in self._same_checkpoint(replica):
-            if other.audit.latest and other.audit.latest.is_worse_than(replica.audit.latest):
+            if other.audit.latest and other.audit.latest.is_worse_than(reading):
                 self._judge(other)
         self._take_out_wrong()
 
@@ -154,7 +157,11 @@ class Auditor:
         return any(other.health.up and other is not replica for other in self._replicas)
 
     def _same_checkpoint(self, replica: Replica) -> list[Replica]:
-        return [other for other in self._replicas if other is not replica and other.checkpoint == replica.checkpoint]
+        """The others whose readings still hold. One that has long been away may have had other weights."""
+        health = self._settings.health
+        long_ago = time.monotonic() - 2 * max(health.audit_interval, health.max_backoff)
+        others = [other for other in self._replicas if other is not replica and other.checkpoint == replica.checkpoint]
+        return [other for other in others if other.health.up or other.audit.read_at > long_ago]
 
 
 def _wrong_answers() -> EngineError:

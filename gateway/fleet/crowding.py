@@ -18,10 +18,11 @@ class Crowding:
             self._lowered_at = time.monotonic()
             self._finished = 0
 
-    def note_finish(self, capacity: int) -> None:
+    def note_finish(self, slots: int) -> None:
+        """The limit is lifted once it has grown to the replica's own `slots`."""
         if self.limit is None:
             return
         self._finished += 1
         if self._finished >= self.limit:
-            self.limit = self.limit + 1 if self.limit <= capacity else None
+            self.limit = self.limit + 1 if self.limit + 1 < slots else None
             self._finished = 0

@@ -49,7 +49,9 @@ class Dispatch:
         cache = self._workload.cache
         cache.learn(self.match, self._common_tokens, tokens)
         read = self._tokens - (tokens if cache.reports_hits else self.match.tokens)
-        if read >= max(_LEAST_TIMED_TOKENS, self._tokens_ahead):  # what was ahead of it is only a guess
+        # What was ahead of it is a guess, as its own hit may be. So it is timed only where those matter little.
+        guessed = self._tokens_ahead + (0 if cache.reports_hits else self.match.tokens)
+        if read >= max(_LEAST_TIMED_TOKENS, guessed):
             seconds = self._answered_at - self._sent_at
             self._workload.pace.reading.samples.append(seconds / (self._tokens_ahead + read))
 

@@ -9,6 +9,7 @@ from tokenway.backends import Cause, EngineError, Step
 from tokenway.gateway.fleet.admission import SHIELD_SECONDS
 from tokenway.gateway.fleet.lease import Lease
 from tokenway.gateway.fleet.needs import Needs
+from tokenway.gateway.fleet.recovery import with_history
 from tokenway.gateway.fleet.reporting import PauseReason
 from tokenway.gateway.fleet.watchdog import Watch
 
@@ -65,7 +66,7 @@ class EngineCall:
 
     def needs_to_resume(self) -> Needs:
         assert self._needs
-        return self._needs()
+        return with_history(self._needs(), self._lease.attempts)
 
     def pause(self, reason: PauseReason) -> None:
         self.is_paused = True

@@ -130,9 +130,8 @@ class Lease:
         needs = replace(needs, avoided=needs.avoided | found_overloaded(self.attempts))
         last = self.attempts[-1]
         if last.paused_for:
-            standing = Standing.DISPLACED if last.paused_for == "drain" else Standing.PAUSED
             return await admission.acquire(
-                self.claim, needs, standing, through_outage=through_outage, last_replica=last.replica
+                self.claim, needs, Standing.PAUSED, through_outage=through_outage, last_replica=last.replica
             )
         while True:
             replica = await admission.acquire(self.claim, needs, Standing.DISPLACED, through_outage=through_outage)

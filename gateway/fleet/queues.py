@@ -1,7 +1,7 @@
 """The work that waits for a slot of one model, and whose turn it is."""
 
 import asyncio
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from math import inf
@@ -46,7 +46,7 @@ class Queues:
 
     def __init__(self) -> None:
         self.count = 0
-        self._new = 0  # how many have never had a slot. Only these are limited
+        self._new: Counter[Party] = Counter()  # the waiters that have never had a slot. Only these are limited
         self._queues: dict[_QueueName, Queue] = {}  # none is empty, and the one served last comes last
 
     def __iter__(self) -> Iterator[Waiter]:
@@ -58,7 +58,8 @@ class Queues:
         if waiter.standing is Standing.PAUSED:
             queue.move_to_end(waiter, last=False)
         self.count += 1
-        self._new += waiter.standing is Standing.NEW
+        if waiter.standing is Standing.NEW:
+            self._new[waiter.claim.party] += 1
 
     def remove(self, waiter: Waiter, *, is_served: bool = False) -> None:
         """A queue that `is_served` goes to the back, so that equals take turns."""
@@ -70,7 +71,8 @@ class Queues:
         if queue:
             self._queues[name] = queue
         self.count -= 1
-        self._new -= waiter.standing is Standing.NEW
+        if waiter.standing is Standing.NEW:
+            self._new -= Counter([waiter.claim.party])
 
     def in_turn(self, running: Callable[[Party], int]) -> list[Queue]:
         """By priority, and within one the displaced, and then the accounts that have the least running."""
@@ -86,29 +88,24 @@ class Queues:
 
         An account may fill an idle queue, but gives places back to its equals and to higher priorities.
         """
-        if self._new < size:
+        if self._new.total() < size:
             return None
-        queues = {name: queue for name, queue in self._queues.items() if _last(queue).standing is Standing.NEW}
-        lowest = min((rank for rank, _ in queues), default=party.rank)
-        rivals = [queue for (rank, _), queue in queues.items() if rank == lowest]
-        longest: Queue = max(rivals, key=len, default=OrderedDict())
-        own_length = len(queues.get(party, ()))
+        lowest = min((other.rank for other in self._new), default=inf)
+        if lowest > party.rank:
+            raise _full()
+        rivals = [other for other in self._new if other.rank == lowest]
+        largest = max(rivals, key=self._new.__getitem__)
+        newest = next(reversed(self._queues[largest]))
         if lowest < party.rank:
-            return _last(longest), _full()
-        if lowest == party.rank and len(longest) > own_length + 1:
-            return _last(longest), _over_share()
-        if lowest == party.rank and len(rivals) > 1 and own_length == len(longest):
-            raise _over_share()
-        raise _full()
+            return newest, _full()
+        if self._new[largest] > self._new[party] + 1:
+            return newest, _over_share()
+        raise _over_share() if len(rivals) > 1 and self._new[party] == self._new[largest] else _full()
 
 
 def _queue_name(waiter: Waiter) -> _QueueName:
     party = waiter.claim.party
     return (party.rank, None) if waiter.standing is Standing.DISPLACED else party
-
-
-def _last(queue: Queue) -> Waiter:
-    return next(reversed(queue))
 
 
 def unavailable(message: str, code: str) -> UnavailableError:

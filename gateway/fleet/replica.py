@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
 from hashlib import blake2b
 from math import ceil
 
@@ -61,6 +60,7 @@ class Replica:
         self.backend = create_backend(settings.backend, spec)
         self.settings = settings
         self.running = 0  # how many of its slots are held
+        self._admit = admit
         self.workload = Workload()
         self.crowding = Crowding()
         self.audit = Audit()
@@ -73,7 +73,7 @@ class Replica:
             fleet_settings.health,
             hosting,
             events,
-            partial(admit, self),
+            self._before_coming_up,
         )
         self.loader: Loader | None = None  # for an engine that runs on this machine
         if (self.backend.in_process or hosting.on_demand) and not settings.discover:
@@ -91,13 +91,15 @@ class Replica:
 
     @property
     def capacity(self) -> int:
-        """How many slots it has."""
-        capabilities = self.health.capabilities
+        """How many of its slots may be held now."""
+        return min(self.crowding.limit, self.slots) if self.crowding.limit else self.slots
+
+    @property
+    def slots(self) -> int:
         if self.settings.max_concurrency:
-            slots = ceil(self.settings.max_concurrency / self.ranks)
-        else:
-            slots = (capabilities and capabilities.max_concurrency) or _DEFAULT_CAPACITY
-        return min(slots, self.crowding.limit or slots)
+            return ceil(self.settings.max_concurrency / self.ranks)
+        reported = self.capabilities.max_concurrency if self.health.capabilities else None
+        return reported or _DEFAULT_CAPACITY
 
     @property
     def ranks(self) -> int:
@@ -200,6 +202,10 @@ class Replica:
                 await self.loader.close()
             else:
                 await close_backend(self.backend, self.label)
+
+    async def _before_coming_up(self, capabilities: Capabilities) -> None:
+        self.workload.cache.forget()
+        await self._admit(self, capabilities)
 
     async def _finish_work(self) -> None:
         while self.running:

@@ -24,17 +24,16 @@ async def screened(
     async with aclosing(steps):
         async for step in steps:
             ids = step.ids
-            if is_cleared or not (ids or held):
-                pass
-            elif ids and max(ids) < size and not junk.issuperset(ids):
-                has_sound_tokens = True
-            elif _is_doubtful([*held, step], size) or (step.finish and not has_sound_tokens):
-                await doubt()
-                is_cleared = True
-            elif not step.finish:
-                held.append(step)
-                yield Step()  # a sign of life
-                continue
+            is_sound = bool(ids) and max(ids) < size and not junk.issuperset(ids)
+            has_sound_tokens = has_sound_tokens or is_sound
+            if (ids or held) and not (is_sound or is_cleared):
+                if _is_doubtful([*held, step], size) or (step.finish and not has_sound_tokens):
+                    await doubt()
+                    is_cleared = True
+                elif not step.finish:
+                    held.append(step)
+                    yield Step()  # a sign of life
+                    continue
             while held:
                 yield held.pop(0)
             yield step

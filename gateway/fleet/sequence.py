@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, closing, suppress
+from contextlib import aclosing, closing
 from functools import partial
 from typing import Literal
 
@@ -166,8 +166,11 @@ class TokenSequence:
     async def acquire(self, request: TokenRequest) -> Replica:
         """Gives the replica on which it goes on under `request`. Raises only ApiError and StartOverError."""
         if self.lease.is_paused:
-            with suppress(OutageError):  # then it is as if it had lost its replica
+            try:
                 return await self.lease.acquire(self._needs_to_resume(request), through_outage=False)
+            except OutageError:  # so it is as if it had lost its replica
+                if self.provenance.replica:
+                    self._broken_off_by.append(self.provenance.replica.capabilities)
         needs = self._needs(request)
         has_begun = self.provenance.checkpoint is not None
         if not (self._options.restartable and has_begun):
@@ -300,7 +303,7 @@ class TokenSequence:
 
     def _note_finish(self, remainder: TokenRequest, replica: Replica, seconds: float) -> None:
         replica.watchdog.note_pace(seconds, self._added_by(remainder))
-        replica.crowding.note_finish(replica.capacity)
+        replica.crowding.note_finish(replica.slots)
         if dispatch := self.lease.claim.dispatch:
             dispatch.note_cached(self.cached_tokens)
 

@@ -79,12 +79,13 @@ class Strangers:
     async def _ask(self, replica: Replica) -> None:
         workload = replica.workload
         began = time.monotonic()
-        # All that ran at any moment of the question is known work.
-        known = _known_running(replica) - workload.dispatches
+        known_before = _known_running(replica)
+        dispatches_before = workload.dispatches
         try:
             async with asyncio.timeout(_STALE_SECONDS):
                 load = await replica.backend.load()
-            self._note(replica, load, known + workload.dispatches)
+            sent_meanwhile = workload.dispatches - dispatches_before
+            self._note(replica, load, known_before + sent_meanwhile)
         except Exception as error:  # the probes look after its health
             log.debug("%s did not tell its load", replica.label, exc_info=error)
         finally:

@@ -123,7 +123,8 @@ class Watchdog:
         grace = 0.0
         if request.constraint:
             grace = self.settings.first_token  # to compile the grammar
-            if request.top_logprobs is not None:  # raw ones may take a second pass over the whole text
+            # Raw logprobs may take a second pass over the whole text, as may each request of an `Enforcer`.
+            if request.top_logprobs is not None or request.generated:
                 grace += (prefill + request.max_tokens) / self.prefill_rate
         if request.score_prompt_from is not None:
             prefill *= 2  # logits at every position, and no help from the cache

@@ -7,8 +7,7 @@ from importlib.metadata import version
 import pytest
 
 from tests.backends.local.toys import END, ByteVocabulary, ToyModel, answer
-from tokenway.backends import Constraint, RequestError, Sampling
-from tokenway.backends.local import grammar
+from tokenway.backends import Constraint, RequestError, Sampling, matchers
 from tokenway.backends.local.backend import LocalBackend
 
 SCHEMA = {
@@ -78,14 +77,14 @@ async def test_a_bad_constraint_is_the_requests_fault(backend, constraint, gener
 
 
 async def test_compiling_stalls_no_other_stream(backend, monkeypatch):
-    began, go_on, source = threading.Event(), threading.Event(), grammar.grammar_source
+    began, go_on, source = threading.Event(), threading.Event(), matchers.grammar_source
 
     def slowly(constraint):
         began.set()
         assert go_on.wait(60)
         return source(constraint)
 
-    monkeypatch.setattr(grammar, "grammar_source", slowly)
+    monkeypatch.setattr(matchers, "grammar_source", slowly)
     constrained = asyncio.create_task(answer(backend, prompt=[1], max_tokens=400, constraint=FLAGS))
     await asyncio.to_thread(began.wait, 60)
     await answer(backend, prompt=[2], max_tokens=5)
@@ -113,6 +112,6 @@ async def test_white_space_keeps_its_meaning_in_json_that_is_taken_up(backend, s
     "constraint", [Constraint("regex", "(a{1000}){1000}"), Constraint("json_schema", '{"pattern": "^a{999999}$"}')]
 )
 async def test_a_hopeless_pattern_is_refused_without_being_compiled(backend, monkeypatch, constraint):
-    monkeypatch.setattr(grammar, "LLMatcher", None)
+    monkeypatch.setattr(matchers, "LLMatcher", None)
     with pytest.raises(RequestError, match="no text shorter than 32,768"):
         await answer(backend, prompt=[1], max_tokens=5, constraint=constraint)

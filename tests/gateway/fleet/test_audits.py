@@ -30,7 +30,7 @@ class Weights(Backend):
     def __init__(self, logprob=-2.0, noise=0.0, *, scores_prompts=True):
         self.logprob, self.noise, self.scores_prompts = logprob, noise, scores_prompts
         self.junk = self.version = None
-        self.alive = True
+        self.alive = self.can_score = True
         self.audits = 0
 
     async def connect(self):
@@ -47,6 +47,8 @@ class Weights(Backend):
     async def generate(self, request):
         self.audits += request.headers.get("x-request-id") == "tokenway-audit" and request.top_logprobs is None
         ids = [*request.prompt, *request.generated]
+        if request.score_prompt_from and not self.can_score:
+            raise EngineError("busy")
         if request.score_prompt_from:
             yield Step(prompt_scores=[self.score(at) for at in range(request.score_prompt_from, len(ids))])
         for token in continuation(ids, request.max_tokens):
@@ -170,3 +172,22 @@ async def test_an_answer_does_not_move_to_weights_that_differ(lab, case):
     async for _ in stream(pool, request(), ticket):
         lab["a"].alive = False
     assert (ticket.ids, ticket.replica) == (WHOLE, taker)
+
+
+@pytest.mark.parametrize("case", ["b"])
+@in_virtual_time
+async def test_a_scoring_that_fails_acquits_nobody(lab, case):
+    pool = await after_change(lab, replicas("a", "b"), a=WORSE)
+    lab["a"].can_score = False
+    await asyncio.sleep(120)
+    assert healthy(pool) == {case}
+
+
+@pytest.mark.parametrize("case", ["ab"])
+@in_virtual_time
+async def test_a_replica_that_has_long_been_dead_is_no_measure_for_new_weights(lab, case):
+    pool = await after_change(lab, replicas(*"abc"), c={"alive": False})
+    for name in case:
+        lab[name].logprob = -4.0
+    await asyncio.sleep(120)
+    assert healthy(pool) == set(case)

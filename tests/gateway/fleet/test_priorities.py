@@ -7,9 +7,20 @@ from contextlib import aclosing
 
 import pytest
 
-from tests.gateway.fleet.fakes import Ticket, answer, begin, continuation, replicas, request, settings, stream, until
+from tests.gateway.fleet.fakes import (
+    Ticket,
+    answer,
+    begin,
+    continuation,
+    in_order,
+    replicas,
+    request,
+    settings,
+    stream,
+    until,
+)
 from tests.gateway.fleet.virtual_time import run_in_virtual_time
-from tokenway.backends import Constraint, Sampling
+from tokenway.backends import Constraint, RequestError, Sampling
 from tokenway.gateway.errors import ApiError
 
 WHOLE = continuation([1, 2, 3], 8)
@@ -215,3 +226,32 @@ async def test_any_mix_of_priorities_readers_and_leavers_gives_whole_answers(lab
     await asyncio.wait(tasks)
     assert lab.events["paused for priority"]
     assert [(replica.running, replica.workload.unread) for replica in pool.replicas] == [(0, 0), (0, 0)]
+
+
+async def test_a_drain_leaves_an_answer_that_the_other_replica_has_refused(lab):
+    async def refuse(*_):
+        raise RequestError("no", code="unsupported_setting")
+
+    pool = await lab.pool(in_order("b", "a"))
+    lab["b"].before_token = refuse
+    gate = hold_long_answers(lab["a"])
+    ticket = Ticket()
+    task = await begin(pool, request([9], 50), ticket)
+    await until(lambda: len(ticket.ids) == 3)
+    await pool.configure(replicas("b") + replicas("a", tier=1, drain="now"), settings())
+    gate.set()
+    assert await task == LONG
+    assert ticket.pauses == 0
+
+
+async def test_a_slot_that_a_drain_frees_goes_to_queued_work_that_no_other_replica_can_serve(lab):
+    lab["b"].can(prompt_logprobs=False)
+    pool = await lab.pool(in_order("a", "b", max_concurrency=1))
+    gate = hold_long_answers(lab["a"])
+    [moving] = await fill(pool, Ticket())
+    scoring = await begin(pool, request(top_logprobs=0, score_prompt_from=1))
+    staying = replicas("b", tier=1, max_concurrency=1)
+    await pool.configure(replicas("a", max_concurrency=1, drain="now") + staying, settings())
+    assert await scoring == WHOLE
+    gate.set()
+    assert await moving == LONG

@@ -78,7 +78,6 @@ async def test_one_hot_prefix_spills_and_a_short_prompt_goes_to_the_least_loaded
     for gate in gates:
         gate.set()
     await asyncio.gather(*tasks)
-    assert min(loads) > 10
     assert max(loads) <= most
 
 

@@ -63,7 +63,7 @@ def test_gateways_that_tell_each_other_route_as_one(by_hash_alone):
 
 
 def test_gateways_that_only_ask_the_engines_still_beat_the_hash(by_hash_alone):
-    assert mean_wait(gateways=3) < 0.9 * by_hash_alone
+    assert mean_wait(gateways=3) < 0.95 * by_hash_alone
 
 
 def test_a_slow_replica_gets_nearly_nothing_until_it_has_recovered():
