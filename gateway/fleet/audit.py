@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from functools import cached_property
-from statistics import fmean, median
+from statistics import fmean
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -32,7 +32,7 @@ _SCORED_TOKENS = 24
 _WRITTEN_TOKENS = 4
 _LOWEST_LOGPROB = -30.0  # so that one impossible token does not make the mean infinite
 _WORSE = 1.0  # nats a token. A quantization to 4 bits stays well within this, and damaged weights do not
-_DIFFERENT = 0.12  # nats, for the median token: more than rounding does, in 8 or 16 bits
+_DIFFERENT = 0.2  # nats a token, either way. On the test models 8 or 16 bits give up to 0.07, and 4 bits 0.28 or more
 
 
 class Reading(Struct, frozen=True):
@@ -50,7 +50,7 @@ class Reading(Struct, frozen=True):
         if not self._compares_with(other):
             return False
         pairs = zip(self.logprobs, other.logprobs, strict=True)
-        return median(abs(own - others) for own, others in pairs) > _DIFFERENT
+        return fmean(abs(own - others) for own, others in pairs) > _DIFFERENT
 
     def _compares_with(self, other: "Reading") -> bool:
         """A trainer's new weights are meant to differ. An engine that names no version may have any."""
