@@ -12,6 +12,8 @@ from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from tokenway.backends.local.pytorch.decoding import DecodingStep, Run
 
+MOST_COMPILATIONS = 32  # two for each kind of layer
+
 
 def record(step: DecodingStep, network: PreTrainedModel) -> None:
     """Replaces each of the step's runs with the replay of a graph. The cache must be empty."""
@@ -25,9 +27,11 @@ def record(step: DecodingStep, network: PreTrainedModel) -> None:
 
 @contextmanager
 def compiled_layers(network: PreTrainedModel) -> Iterator[None]:
-    """Layers that are alike share their compiled code, so this takes seconds where the whole network takes minutes."""
+    """Layers that are alike share their compiled code, so this is far quicker than compiling the whole network."""
     with ExitStack() as undoing:
         undoing.callback(torch.compiler.reset)
+        # A number that differs between layers stays a constant: as an input it would be read from the host.
+        undoing.enter_context(torch._dynamo.config.patch(recompile_limit=MOST_COMPILATIONS, specialize_float=True))
         for layer in network.get_decoder().modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 undoing.callback(setattr, layer, "forward", layer.forward)
