@@ -14,12 +14,14 @@ import uvloop
 
 from benchmarks import (
     batching,
+    billing,
     cold_start,
     drafting,
     engines,
     footprint,
     http_clients,
     isolation,
+    priorities,
     real_vllm,
     relaying,
     retrieval,
@@ -43,6 +45,8 @@ PARTS: dict[str, Callable[[Settings], Coroutine[None, None, list[Comparison]]]] 
     "stream": relaying.stream,
     "logprobs": relaying.logprobs,
     "routing": routing.routing,
+    "priorities": priorities.priorities,
+    "database": billing.database,
     "vllm": real_vllm.vllm,
     "saturation": saturation.saturation,
     "http-client": http_clients.http_clients,

@@ -44,9 +44,13 @@ def tokenway(port: int, upstream: str, folder: Path, replicas: int = 1) -> Launc
     return configured(port, folder, [model])
 
 
-def configured(port: int, folder: Path, models: Sequence[object], *other_keys: str) -> Launch:
-    keys = [{"name": f"key-{i}", "key": key, "admin": key == API_KEY} for i, key in enumerate([API_KEY, *other_keys])]
-    config = {"version": 1, "models": models, "keys": keys}
+def configured(
+    port: int, folder: Path, models: Sequence[object], *other_keys: str, others: dict | None = None, **sections: object
+) -> Launch:
+    """`others` are settings for the other keys, and `sections` go over those of the config."""
+    keys = [{"name": "key-0", "key": API_KEY, "admin": True}]
+    keys += [{"name": f"key-{i}", "key": key, **(others or {})} for i, key in enumerate(other_keys, 1)]
+    config = {"version": 1, "models": models, "keys": keys, **sections}
     return Launch([TOKENWAY, "serve", "--config", _write(folder, config), "--port", str(port)])
 
 

@@ -156,6 +156,12 @@ OVERVIEW = {
         panel("Errors", "reqps", "By reason.", {"{{reason}}": rate("errors_total", "reason")}),
         panel("Refusals", "reqps", "By reason.", {"{{reason}}": rate("refusals_total", "reason")}),
         panel(
+            "Teams at a limit",
+            "reqps",
+            "Requests that got a 429. Keys that have no team show with no name.",
+            {"{{team}} {{reason}}": rate("limited_requests_total", "team, reason", GATEWAY)},
+        ),
+        panel(
             "Cancellations",
             "reqps",
             "Clients that leave while waiting have run out of patience.",

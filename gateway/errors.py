@@ -47,6 +47,10 @@ class NotFoundError(ApiError, LookupError):
     """The request names something that does not exist."""
 
 
+class ConflictError(ApiError):
+    """The request is at odds with something that exists."""
+
+
 class RateLimitError(ApiError, RuntimeError):
     """The caller has had more than its share."""
 

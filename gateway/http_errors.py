@@ -6,6 +6,7 @@ from math import ceil
 from tokenway.gateway.errors import (
     ApiError,
     BadAnswerError,
+    ConflictError,
     ContextLengthError,
     ForbiddenError,
     NotFoundError,
@@ -20,6 +21,7 @@ _STATUSES = {
     UnauthorizedError: 401,
     ForbiddenError: 403,
     NotFoundError: 404,
+    ConflictError: 409,
     UnenforceableError: 422,
     RateLimitError: 429,
     BadAnswerError: 502,

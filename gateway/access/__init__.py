@@ -2,11 +2,12 @@
 
 from tokenway.gateway.access.access import Access
 from tokenway.gateway.access.caller import Caller
+from tokenway.gateway.access.identity import Identity
 from tokenway.gateway.access.key_use import KeyUse
-from tokenway.gateway.access.keys import Identity, Keyring, new_key
+from tokenway.gateway.access.keys import Keyring, new_key
 from tokenway.gateway.access.limiter import Allowance, Limiter, LimitReachedError, valkey_ledger
 from tokenway.gateway.access.memory import MemoryAccounts, MemoryCharge
-from tokenway.gateway.access.settings import KeySettings
+from tokenway.gateway.access.settings import IssuerSettings, KeySettings, TeamSettings
 from tokenway.gateway.access.visit import Visit
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "Allowance",
     "Caller",
     "Identity",
+    "IssuerSettings",
     "KeySettings",
     "KeyUse",
     "Keyring",
@@ -21,6 +23,7 @@ __all__ = [
     "Limiter",
     "MemoryAccounts",
     "MemoryCharge",
+    "TeamSettings",
     "Visit",
     "new_key",
     "valkey_ledger",

@@ -7,7 +7,7 @@ from hashlib import blake2b
 from math import inf
 from typing import ParamSpec, TypeVar
 
-from tokenway.gateway.access.keys import ANONYMOUS, Identity
+from tokenway.gateway.access.identity import ANONYMOUS, Identity
 from tokenway.gateway.access.memory import MemoryAccounts, MemoryCharge
 from tokenway.gateway.access.threads import on_thread
 
@@ -24,7 +24,8 @@ class Caller:
 
     def __init__(self, identity: Identity = ANONYMOUS, memory: MemoryCharge | None = None) -> None:
         self.account = identity.account
-        self.priority = identity.key.priority
+        self.priority = identity.priority
+        self.owner = identity.owner
         self.memory = memory or MemoryCharge(MemoryAccounts(), self.account, limit=inf)
         self.request_bytes = 0  # of its body, and of the stored items that the body refers to
         self._own_salt = identity.cache_salt

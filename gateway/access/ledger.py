@@ -1,4 +1,4 @@
-"""How much of its limits each key has used.
+"""How much of its limits each key or team has used. Either is a *holder* of limits.
 
 A rate limit is a bucket that takes a minute's worth and drains steadily. A key has `max_concurrency` permits, and each
 running request has one. `valkey.py` has the same rules in Lua.
@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from tokenway.gateway.access.settings import KeySettings
+from tokenway.gateway.access.settings import Limits
 
 Shortage = Literal["requests", "tokens", "concurrency"]
 
@@ -35,16 +35,16 @@ class SharedLedger(ABC):
     """A ledger in a place that several processes count in. Its permits run out if their process dies."""
 
     @abstractmethod
-    async def charge(self, key: KeySettings, charge: Charge) -> Balance | None:
+    async def charge(self, holder: Limits, charge: Charge) -> Balance | None:
         """Makes the charge or refuses it. Gives None while that place cannot be asked."""
 
-    def start_renewing(self, key: KeySettings, request: str) -> None:  # noqa: B027
+    def start_renewing(self, holder: Limits, request: str) -> None:  # noqa: B027
         """Keeps the request's permit from running out."""
 
     def stop_renewing(self, request: str) -> None:  # noqa: B027
         """Lets the request's permit run out."""
 
-    def free_later(self, key: KeySettings, request: str) -> None:  # noqa: B027
+    def free_later(self, holder: Limits, request: str) -> None:  # noqa: B027
         """Frees the request's permit once the place can be asked again."""
 
     async def close(self) -> None:  # noqa: B027
@@ -64,47 +64,47 @@ class LocalLedger:
     """A ledger in this process's memory."""
 
     def __init__(self) -> None:
-        self._by_key: dict[str, _Buckets] = {}
+        self._by_holder: dict[str, _Buckets] = {}
 
-    def charge(self, key: KeySettings, charge: Charge, *, force: bool = False) -> Balance:
+    def charge(self, holder: Limits, charge: Charge, *, force: bool = False) -> Balance:
         """Makes the charge, unless it would break a limit and is not forced."""
-        used = self._drained(key)
-        shortage = None if force else _shortage(key, used, charge)
+        used = self._drained(holder)
+        shortage = None if force else _shortage(holder, used, charge)
         if shortage is None:
-            _apply(key, used, charge)
+            _apply(holder, used, charge)
         return Balance(used.requests, used.tokens, shortage)
 
-    def _drained(self, key: KeySettings) -> _Buckets:
+    def _drained(self, holder: Limits) -> _Buckets:
         """The key's buckets, less what has drained since they were last looked at."""
         now = time.monotonic()
-        used = self._by_key.setdefault(key.name, _Buckets(now))
+        used = self._by_holder.setdefault(holder.ledger_name, _Buckets(now))
         minutes = (now - used.updated) / 60
-        used.requests = max(0.0, used.requests - minutes * (key.requests_per_minute or 0))
-        used.tokens = max(0.0, used.tokens - minutes * (key.tokens_per_minute or 0))
+        used.requests = max(0.0, used.requests - minutes * (holder.requests_per_minute or 0))
+        used.tokens = max(0.0, used.tokens - minutes * (holder.tokens_per_minute or 0))
         used.updated = now
         return used
 
 
-def _shortage(key: KeySettings, used: _Buckets, charge: Charge) -> Shortage | None:
+def _shortage(holder: Limits, used: _Buckets, charge: Charge) -> Shortage | None:
     if charge.permit == "free":
         return None
     if charge.permit == "take":
-        if key.requests_per_minute and used.requests + 1 > key.requests_per_minute:
+        if holder.requests_per_minute and used.requests + 1 > holder.requests_per_minute:
             return "requests"
-        if key.max_concurrency and len(used.permits) >= key.max_concurrency:
+        if holder.max_concurrency and len(used.permits) >= holder.max_concurrency:
             return "concurrency"
-    if key.tokens_per_minute and used.tokens + max(1, charge.tokens) > key.tokens_per_minute:
+    if holder.tokens_per_minute and used.tokens + max(1, charge.tokens) > holder.tokens_per_minute:
         return "tokens"
     return None
 
 
-def _apply(key: KeySettings, used: _Buckets, charge: Charge) -> None:
-    if key.tokens_per_minute:
+def _apply(holder: Limits, used: _Buckets, charge: Charge) -> None:
+    if holder.tokens_per_minute:
         used.tokens = max(0.0, used.tokens + charge.tokens)
     if charge.permit == "take":
-        if key.requests_per_minute:
+        if holder.requests_per_minute:
             used.requests += 1
-        if key.max_concurrency:
+        if holder.max_concurrency:
             used.permits.add(charge.request)
     elif charge.permit == "free":
         used.permits.discard(charge.request)

@@ -1,4 +1,4 @@
-"""Limits on each key's requests, tokens and concurrency."""
+"""Limits on each key's and team's requests, tokens and concurrency."""
 
 import asyncio
 import secrets
@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from tokenway.gateway.access.ledger import Balance, Charge, LocalLedger, SharedLedger
-from tokenway.gateway.access.settings import KeySettings
+from tokenway.gateway.access.settings import Limits
 from tokenway.gateway.errors import RateLimitError
 
 
@@ -44,16 +44,16 @@ class Limiter:
         self._shared = shared
         self._settling: set[asyncio.Task[None]] = set()
 
-    async def admit(self, key: KeySettings) -> "Grant":
+    async def admit(self, holder: Limits) -> "Grant":
         """Counts one request, and takes one of the key's permits to run. Raises LimitReachedError."""
-        grant = Grant(self, key, request=secrets.token_hex(12))
+        grant = Grant(self, holder, request=secrets.token_hex(12))
         try:
             await grant.pay(Charge(request=grant.request, permit="take"))
         except asyncio.CancelledError:
             await grant.release(0)  # the shared ledger may have given the permit already
             raise
         if self._shared:
-            self._shared.start_renewing(key, grant.request)
+            self._shared.start_renewing(holder, grant.request)
         return grant
 
     async def close(self) -> None:
@@ -61,54 +61,56 @@ class Limiter:
         if self._shared:
             await self._shared.close()
 
-    async def charge(self, key: KeySettings, charge: Charge) -> Balance:
+    async def charge(self, holder: Limits, charge: Charge) -> Balance:
         """Makes a charge that may be refused."""
         if self._shared is None:
-            return self._local.charge(key, charge)
-        if balance := await self._shared.charge(key, charge):
+            return self._local.charge(holder, charge)
+        if balance := await self._shared.charge(holder, charge):
             if balance.shortage is None:  # the local ledger follows, so that it can take over at any moment
-                self._local.charge(key, charge, force=True)
+                self._local.charge(holder, charge, force=True)
             return balance
-        balance = self._local.charge(key, charge)
+        balance = self._local.charge(holder, charge)
         if balance.shortage and charge.permit == "take":
-            self._shared.free_later(key, charge.request)  # a hung server may yet act on what it was sent
+            self._shared.free_later(holder, charge.request)  # a hung server may yet act on what it was sent
         return balance
 
-    async def settle(self, key: KeySettings, charge: Charge) -> None:
+    async def settle(self, holder: Limits, charge: Charge) -> None:
         """Makes a request's last charge, which is never refused."""
-        self._local.charge(key, charge)
-        changes_something = key.max_concurrency or (key.tokens_per_minute and charge.tokens)
+        self._local.charge(holder, charge)
+        changes_something = holder.max_concurrency or (holder.tokens_per_minute and charge.tokens)
         if self._shared and changes_something:
             self._shared.stop_renewing(charge.request)
             # In a task of its own, since the request's may be cancelled.
-            task = asyncio.create_task(self._settle_shared(self._shared, key, charge))
+            task = asyncio.create_task(self._settle_shared(self._shared, holder, charge))
             self._settling.add(task)
             task.add_done_callback(self._settling.discard)
             await asyncio.shield(task)
 
     @staticmethod
-    async def _settle_shared(shared: SharedLedger, key: KeySettings, charge: Charge) -> None:
-        if await shared.charge(key, charge) is None:
-            shared.free_later(key, charge.request)
+    async def _settle_shared(shared: SharedLedger, holder: Limits, charge: Charge) -> None:
+        if await shared.charge(holder, charge) is None:
+            shared.free_later(holder, charge.request)
 
 
 class Grant:
     """One admitted request. It must be released, once."""
 
-    def __init__(self, limiter: Limiter, key: KeySettings, request: str) -> None:
+    def __init__(self, limiter: Limiter, holder: Limits, request: str) -> None:
         self.allowances: list[Allowance] = []  # as of the last charge
         self.request = request  # its name in the ledgers
         self._limiter = limiter
-        self._key = key
+        self._holder = holder
         self._reserved = 0
 
     async def reserve(self, tokens: int) -> None:
         """Charges the prompt. Raises LimitReachedError."""
-        limit = self._key.tokens_per_minute
+        limit = self._holder.tokens_per_minute
         if not limit:
             return
         if tokens > limit:
-            message = f"the request needs {tokens} tokens, and this key may use only {limit} tokens per minute"
+            message = (
+                f"the request needs {tokens} tokens, and {self._holder.subject} may use only {limit} tokens per minute"
+            )
             raise LimitReachedError(message, self.allowances, retry_after=60, retryable=False)
         await self.pay(Charge(request=self.request, permit="keep", tokens=tokens))
         self._reserved += tokens
@@ -116,34 +118,34 @@ class Grant:
     async def release(self, tokens_used: int) -> None:
         """Frees the permit, and charges or refunds the difference from what was reserved."""
         charge = Charge(request=self.request, permit="free", tokens=tokens_used - self._reserved)
-        await self._limiter.settle(self._key, charge)
+        await self._limiter.settle(self._holder, charge)
 
     async def pay(self, charge: Charge) -> None:
         """Makes a charge, and notes what is left. Raises LimitReachedError."""
-        key = self._key
-        balance = await self._limiter.charge(key, charge)
-        self.allowances = _allowances(key, balance)
+        holder = self._holder
+        balance = await self._limiter.charge(holder, charge)
+        self.allowances = _allowances(holder, balance)
         match balance.shortage:
             case None:
                 return
             case "concurrency":
-                limit = f"{key.max_concurrency} requests at once"
+                limit = f"{holder.max_concurrency} requests at once"
                 wait = 1.0
             case "requests":
-                limit = f"{key.requests_per_minute} requests per minute"
-                wait = _seconds_until_room(key.requests_per_minute, balance.requests + 1)
+                limit = f"{holder.requests_per_minute} requests per minute"
+                wait = _seconds_until_room(holder.requests_per_minute, balance.requests + 1)
             case "tokens":
-                limit = f"{key.tokens_per_minute} tokens per minute"
-                wait = _seconds_until_room(key.tokens_per_minute, balance.tokens + max(1, charge.tokens))
-        raise LimitReachedError(f"this key has reached its limit of {limit}", self.allowances, retry_after=wait)
+                limit = f"{holder.tokens_per_minute} tokens per minute"
+                wait = _seconds_until_room(holder.tokens_per_minute, balance.tokens + max(1, charge.tokens))
+        raise LimitReachedError(f"{holder.subject} has reached its limit of {limit}", self.allowances, retry_after=wait)
 
 
-def _allowances(key: KeySettings, balance: Balance) -> list[Allowance]:
+def _allowances(holder: Limits, balance: Balance) -> list[Allowance]:
     allowances = []
-    if key.requests_per_minute:
-        allowances.append(Allowance("requests", key.requests_per_minute, balance.requests))
-    if key.tokens_per_minute:
-        allowances.append(Allowance("tokens", key.tokens_per_minute, balance.tokens))
+    if holder.requests_per_minute:
+        allowances.append(Allowance("requests", holder.requests_per_minute, balance.requests))
+    if holder.tokens_per_minute:
+        allowances.append(Allowance("tokens", holder.tokens_per_minute, balance.tokens))
     return allowances
 
 

@@ -10,7 +10,7 @@ from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
 from tokenway.gateway.access.ledger import Balance, Charge, SharedLedger
-from tokenway.gateway.access.settings import KeySettings
+from tokenway.gateway.access.settings import Limits
 from tokenway.gateway.errors import ConfigError
 
 log = logging.getLogger("tokenway.access")
@@ -88,15 +88,15 @@ class ValkeyLedger(SharedLedger):
         self._unfreed: dict[str, str] = {}  # the same, for permits that the server may wrongly think are in use
         self._upkeep: asyncio.Task[None] | None = None
 
-    async def charge(self, key: KeySettings, charge: Charge) -> Balance | None:
+    async def charge(self, holder: Limits, charge: Charge) -> Balance | None:
         self._upkeep = self._upkeep or asyncio.create_task(self._keep_up())
         if not self._up:
             return None
-        limits = (key.requests_per_minute or 0, key.tokens_per_minute or 0, key.max_concurrency or 0)
+        limits = (holder.requests_per_minute or 0, holder.tokens_per_minute or 0, holder.max_concurrency or 0)
         try:
             async with asyncio.timeout(TIMEOUT):
                 requests, tokens, shortage = await self._charge(
-                    keys=[_buckets_name(key.name), _permits_name(key.name)],
+                    keys=[_buckets_name(holder.ledger_name), _permits_name(holder.ledger_name)],
                     args=[charge.request, charge.permit, charge.tokens, *limits, PERMIT_SECONDS],
                 )
         except _FAILURES as error:
@@ -104,16 +104,16 @@ class ValkeyLedger(SharedLedger):
             return None
         return Balance(float(requests), float(tokens), shortage or None)
 
-    def start_renewing(self, key: KeySettings, request: str) -> None:
-        if key.max_concurrency:
-            self._renewed[request] = key.name
+    def start_renewing(self, holder: Limits, request: str) -> None:
+        if holder.max_concurrency:
+            self._renewed[request] = holder.ledger_name
 
     def stop_renewing(self, request: str) -> None:
         self._renewed.pop(request, None)
 
-    def free_later(self, key: KeySettings, request: str) -> None:
-        if key.max_concurrency:
-            self._unfreed[request] = key.name
+    def free_later(self, holder: Limits, request: str) -> None:
+        if holder.max_concurrency:
+            self._unfreed[request] = holder.ledger_name
             asyncio.get_running_loop().call_later(PERMIT_SECONDS, self._unfreed.pop, request, None)
 
     async def close(self) -> None:
@@ -172,9 +172,9 @@ class ValkeyLedger(SharedLedger):
 
 
 # Gateways of several releases count together during an upgrade, so these names must not change.
-def _buckets_name(key_name: str) -> str:
-    return f"tokenway:{{{key_name}}}:used"
+def _buckets_name(ledger_name: str) -> str:
+    return f"tokenway:{{{ledger_name}}}:used"
 
 
-def _permits_name(key_name: str) -> str:
-    return f"tokenway:{{{key_name}}}:slots"
+def _permits_name(ledger_name: str) -> str:
+    return f"tokenway:{{{ledger_name}}}:slots"

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from tokenway.gateway.commands import batch, check, compare, key, render, serve, status
+from tokenway.gateway.commands import batch, check, compare, key, keys, render, serve, status, teams, usage
 from tokenway.gateway.commands.failures import reporting_failures
 
-COMMANDS = (serve, status, batch, check, compare, key, render)
+COMMANDS = (serve, status, batch, check, compare, key, keys, teams, usage, render)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

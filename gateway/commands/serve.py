@@ -118,8 +118,11 @@ def run(args: argparse.Namespace) -> int:
     listener = bind(settings.host, settings.port)
     host, port = listener.getsockname()[:2]
     metrics_listener = _bind_metrics(settings.host, settings.metrics_port, port)
-    if not config.keys and not is_loopback(listener):
+    if not config.asks_for_keys and not is_loopback(listener):
         log.warning("serving on %s without keys: anyone who can reach it may use it. Set --api-key, or `keys`", host)
+
+    if settings.database_url and not any(key.admin for key in config.keys):
+        log.warning("the config has no admin key, and issuing the first takes one: run `tokenway key NAME --admin`")
 
     last_good = LastGood() if file and settings.workers > 1 else None
 
@@ -169,6 +172,6 @@ def _greeting(gateway: Gateway, host: str, port: int) -> str:
         path, fields = "chat/completions", {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}
     else:
         path, fields = "completions", {"prompt": "Hello"}
-    key = ' -H "authorization: Bearer $TOKENWAY_API_KEY"' if gateway.config.keys else ""
+    key = ' -H "authorization: Bearer $TOKENWAY_API_KEY"' if gateway.config.asks_for_keys else ""
     body = shlex.quote(json.dumps({"model": model.name, **fields}))
     return f"Serving on {url}  Try: curl {url}/v1/{path}{key} -d {body}"

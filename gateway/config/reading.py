@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,16 @@ from tokenway.gateway.errors import ConfigError
 
 MAX_VALUES = 1_000_000  # anchors can make a small file stand for a vast one
 _PATH_KEYS = frozenset({"source", "tokenizer", "template", "ca_file"})
-_SERVING = ("server", "keys", "clients", "log")  # the secrets that these name need not be at hand to run the models
+_SERVING = (
+    "server",
+    "keys",
+    "teams",
+    "sign_in",
+    "clients",
+    "log",
+)  # the secrets that these name need not be at hand to run the models
+_GUARDS = ("keys", "sign_in")
+_SQLITE = "sqlite:///"
 _LOCATED = re.compile(r"(?P<cause>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>.*)`)?", re.DOTALL)
 _FIELD = re.compile(r"Object (?P<fault>contains unknown|missing required) field `(?P<key>.*)`", re.DOTALL)
 
@@ -120,14 +130,18 @@ class ConfigFile:
                 return os.environ[name].strip()
             case {"file": str(name)} if len(value) == 1:
                 return self._secret(self.path.parent / name, where)
-            case {"models": None} if where.startswith("keys["):
+            case {"models": None} if where.startswith(("keys[", "teams[")):
                 raise ConfigError(f"{where}.models: it is empty. Write [] for no model, or leave it out for all")
             case dict():  # an empty key, as left when its entries are commented out, has its default
                 entries = {key: self._resolve(item, f"{where}.{key}".lstrip(".")) for key, item in value.items()}
-                # But an empty `keys` must never open the server by accident.
-                return {key: item for key, item in entries.items() if item is not None or key == "keys"}
+                # But an empty `keys` or `sign_in` must never open the server by accident.
+                return {key: item for key, item in entries.items() if item is not None or key in _GUARDS}
             case list():
                 return [self._resolve(item, f"{where}[{i}]") for i, item in enumerate(value)]
+            case date() if where.endswith("expires_at") and not isinstance(value, datetime):
+                return datetime(value.year, value.month, value.day, tzinfo=UTC)
+            case str() if where == "server.database_url" and "://" not in value.removeprefix(_SQLITE):
+                return str(self.path.parent / Path(value.removeprefix(_SQLITE)).expanduser())
             case str() if (key := where.rpartition(".")[2]) in _PATH_KEYS and os.path.exists(self.path.parent / value):  # noqa: PTH110
                 if key == "template":
                     self._seen[self.path.parent / value] = _content(self.path.parent / value)
@@ -161,6 +175,8 @@ class ConfigFile:
 def _stand_in(where: str) -> str | None:
     """A value that will do in place of a secret that is not read. None leaves a setting at its default."""
     setting = where.rpartition(".")[2]
+    if setting == "database_url":
+        return "postgresql://"
     if setting == "url":
         return f"http://{secrets.token_hex(8)}.invalid"
     if setting in ("key", "sha256") or setting.endswith("]") or re.fullmatch(r"\w+\[\d+\]\.name", where):

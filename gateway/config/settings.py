@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from tokenway.gateway.access import KeySettings
+from tokenway.gateway.access import IssuerSettings, KeySettings, TeamSettings
 from tokenway.gateway.config.sizes import Size, bytes_of
 from tokenway.gateway.core import ModelSettings
 from tokenway.gateway.fleet.hosting import MemoryBudget
@@ -28,6 +28,7 @@ class ServerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     memory_budget: Size | None = None
     gpu_memory_budget: Size | None = None
     redis_url: str | None = None
+    database_url: Annotated[str, Meta(min_length=1)] | None = None
     stored_responses: StorageSettings = StorageSettings()
     drain_delay: Seconds = 5.0
     grace_period: Seconds = 120.0
@@ -59,6 +60,8 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     version: Literal[1]
     models: Annotated[tuple[ModelSettings, ...], Meta(min_length=1)]
     keys: tuple[KeySettings, ...] = ()
+    teams: tuple[TeamSettings, ...] = ()
+    sign_in: tuple[IssuerSettings, ...] = ()
     server: ServerSettings = ServerSettings()
     clients: ClientSettings = ClientSettings()
     log: LogSettings = LogSettings()
@@ -67,13 +70,23 @@ class Config(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         names = [name for model in self.models for name in model.names]
         _refuse_twins(names, "models: the name or alias")
         _refuse_twins((key.name for key in self.keys), "keys: the name")
+        _refuse_twins((team.name for team in self.teams), "teams: the name")
+        _refuse_twins((each.name for each in self.sign_in), "sign_in: the name")
+        _refuse_twins((each.issuer for each in self.sign_in), "sign_in: the issuer")
         for model in self.models if self.server.workers > 1 else ():
             if plug_ins := model.local_plug_ins:
                 cause = f"each would load its own {model.name}, since {plug_ins[0]} runs in the gateway's process"
                 raise ValueError(f"server.workers: {cause}. Use 1")
-        for i, key in enumerate(self.keys):
-            if unknown := set(key.models or ()).difference(names):
-                raise ValueError(f"keys[{i}].models: there is no model named {min(unknown)!r}")
+        for section, entries in ("keys", self.keys), ("teams", self.teams):
+            for i, entry in enumerate(entries):
+                if unknown := set(entry.models or ()).difference(names):
+                    raise ValueError(f"{section}[{i}].models: there is no model named {min(unknown)!r}")
+                if entry.has_budget and not self.server.database_url:
+                    raise ValueError(f"{section}[{i}]: a budget must outlast a restart, so set server.database_url")
+
+    @property
+    def asks_for_keys(self) -> bool:
+        return bool(self.keys or self.sign_in or self.server.database_url)
 
     @property
     def count_local_engines(self) -> int:

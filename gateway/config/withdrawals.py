@@ -14,7 +14,7 @@ from tokenway.gateway.config.settings import Config
 
 WrittenKey = Mapping[str, Any]  # an item of `keys`, as YAML gives it
 
-_LIMITS = ("requests_per_minute", "tokens_per_minute", "max_concurrency")
+_LIMITS = ("requests_per_minute", "tokens_per_minute", "max_concurrency", "tokens_per_day", "tokens_per_month")
 _KEYS_SECTION = re.compile(r"^keys *:.*\n(?:[-# \t].*\n|\n)*", re.MULTILINE)
 _FROM_KEYS_ON = re.compile(r'\bkeys"? *:.*', re.DOTALL)  # where they do not start a line, as in JSON
 _ITEM_START = re.compile(r"^ *- ", re.MULTILINE)
@@ -82,4 +82,6 @@ def _narrowed(old: KeySettings, new: KeySettings, served: Sequence[str]) -> KeyS
         models = tuple(name for name in allowed if name in new.models)
     limits = {name: min(filter(None, (getattr(old, name), getattr(new, name))), default=None) for name in _LIMITS}
     cache_group = old.cache_group if new.cache_group == old.cache_group else None
-    return replace(old, models=models, admin=old.admin and new.admin, cache_group=cache_group, **limits)
+    expires_at = min(old, new, key=lambda key: key.expiry).expires_at
+    admin = old.admin and new.admin
+    return replace(old, models=models, admin=admin, cache_group=cache_group, expires_at=expires_at, **limits)

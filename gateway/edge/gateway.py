@@ -11,7 +11,9 @@ from msgspec.structs import replace
 from tokenway.backends.channel import Channel
 from tokenway.backends.supervision import RemoteSupervisor, Supervisor
 from tokenway.gateway.access import Access, Keyring, KeySettings, Limiter, valkey_ledger
+from tokenway.gateway.access.issued import Issued
 from tokenway.gateway.access.ledger import SharedLedger
+from tokenway.gateway.access.meter import Meter
 from tokenway.gateway.config import Config
 from tokenway.gateway.config.settings import ServerSettings
 from tokenway.gateway.core import Catalog
@@ -27,6 +29,7 @@ from tokenway.gateway.fleet.hosting import Machine, RemoteResidency
 from tokenway.gateway.storage import Store, open_store
 
 if TYPE_CHECKING:
+    from tokenway.gateway.database import Database
     from tokenway.gateway.fleet.valkey_bus import ValkeyBus
 
 CLOSING_SECONDS = 5  # for requests that were cancelled at shutdown to let go of their engines
@@ -54,21 +57,28 @@ class Gateway:
         self.metrics = Metrics(lambda: self.catalog)
         self._bus = _bus(config.server)
         self.catalog: Catalog = Catalog(self.metrics, _machine(config, keeper, self.logs, self._bus))
-        keyring = Keyring(config.keys, required=requires_key)
-        self.access = Access(keyring, Limiter(_shared_ledger(config.server, keeper)))
+        self._issued = Issued() if config.server.database_url else None
+        meter = Meter() if config.server.database_url else None
+        limiter = Limiter(_shared_ledger(config.server, keeper))
+        self.access = Access(self._keyring(config, required=requires_key), limiter, meter)
+        self._weigh_models()
+        self.database = _database(config.server, self.access)
         self.store = _store(config.server, keeper)
+        self.metrics.watch_database(self.database, meter)
         self.heap = Heap()
         self._keeper = keeper
 
     @property
     def ready(self) -> bool:
-        return not self.draining and self.catalog.ready
+        return not self.draining and self.catalog.ready and self.access.keyring.is_complete
 
     def apply(self, config: Config) -> None:
         """Puts all of a new config but its models in force, at once. If this raises, nothing has changed."""
-        if not (config.keys or self.access.keyring.is_open):
+        keyring = self._keyring(config, required=False)
+        if keyring.is_open and not self.access.keyring.is_open:
             raise ConfigError("it has no keys, and a running server never opens. To serve without keys, start it again")
-        keyring = Keyring(config.keys)
+        if not self.database and any(entry.has_budget for entry in (*config.keys, *config.teams)):
+            raise ConfigError("it has a budget, and this gateway was started without a database: start it again")
         if config.server != self.config.server:
             log.warning("the `server` section has changed, and takes effect at the next start")
         self.logs.configure(config.log)
@@ -79,8 +89,8 @@ class Gateway:
         for key in self.config.keys:
             if key not in keys_left:
                 log.warning("the key %s is revoked or restricted, although the config is refused", key.name)
-        keyring = Keyring(keys_left, required=not self.access.keyring.is_open)
-        self._put_in_force(replace(self.config, keys=keys_left), keyring)
+        config = replace(self.config, keys=keys_left)
+        self._put_in_force(config, self._keyring(config, required=not self.access.keyring.is_open))
 
     def reloaded(self, *, taken_in_full: bool, summary: str) -> None:
         self.metrics.reloaded(accepted=taken_in_full)
@@ -105,6 +115,8 @@ class Gateway:
             async with asyncio.timeout(CLOSING_SECONDS):
                 await self.catalog.close()
         await self.access.close()
+        if self.database:
+            await self.database.close(patience=self.config.server.grace_period)
         if self._bus:
             await self._bus.close()
         if self.store:
@@ -116,7 +128,22 @@ class Gateway:
 
     def _put_in_force(self, config: Config, keyring: Keyring) -> None:
         self.config = config
-        self.access.change_keys(keyring, {model.name: model.names for model in config.models})
+        self.access.change_keys(keyring)
+        self._weigh_models()
+
+    def _keyring(self, config: Config, *, required: bool) -> Keyring:
+        return Keyring(
+            config.keys,
+            required=required,
+            teams=config.teams,
+            issuers=config.sign_in,
+            model_names={model.name: model.names for model in config.models},
+            issued=self._issued,
+        )
+
+    def _weigh_models(self) -> None:
+        if self.access.meter:
+            self.access.meter.weights = {model.name: model.budget_weight for model in self.config.models}
 
 
 def supervisor_for(config: Config, logs: Logs) -> Supervisor:
@@ -128,6 +155,14 @@ def _machine(config: Config, keeper: Channel | None, logs: Logs, bus: Bus | None
     if keeper:
         return Machine(budget, RemoteSupervisor(keeper), RemoteResidency(keeper), bus)
     return Machine(budget, supervisor_for(config, logs), bus=bus)
+
+
+def _database(settings: ServerSettings, access: Access) -> "Database | None":
+    if not (settings.database_url and access.meter):
+        return None
+    from tokenway.gateway.database import Database  # importing its libraries takes time and memory
+
+    return Database(settings.database_url, access, access.meter)
 
 
 def _bus(settings: ServerSettings) -> "ValkeyBus | None":

@@ -11,8 +11,8 @@ from typing import Any
 
 from tokenway.backends.channel import Answerer, Channel, Method
 from tokenway.backends.supervision import Supervisor
-from tokenway.gateway.access import KeySettings
 from tokenway.gateway.access.ledger import Balance, Charge, LocalLedger, SharedLedger
+from tokenway.gateway.access.settings import Limits
 from tokenway.gateway.config.settings import ServerSettings
 from tokenway.gateway.fleet.hosting import Residency
 from tokenway.gateway.storage import MemoryStore, store_unavailable
@@ -48,12 +48,12 @@ class Keeper:
 
     async def _serve(self, link: socket.socket) -> None:
         """Answers one worker until it ends, and then frees the permits that its requests had."""
-        permits: dict[str, KeySettings] = {}  # by request
+        permits: dict[str, Limits] = {}  # by request
 
-        async def charge(key: KeySettings, charge: Charge) -> Balance:
-            balance = self._ledger.charge(key, charge)
-            if charge.permit == "take" and balance.shortage is None and key.max_concurrency:
-                permits[charge.request] = key
+        async def charge(holder: Limits, charge: Charge) -> Balance:
+            balance = self._ledger.charge(holder, charge)
+            if charge.permit == "take" and balance.shortage is None and holder.max_concurrency:
+                permits[charge.request] = holder
             elif charge.permit == "free":
                 permits.pop(charge.request, None)
             return balance
@@ -68,8 +68,8 @@ class Keeper:
         }
         _, answerer = await asyncio.get_running_loop().connect_accepted_socket(lambda: Answerer(methods), link)
         await answerer.wait_closed()
-        for request, key in permits.items():
-            self._ledger.charge(key, Charge(request=request, permit="free"))
+        for request, holder in permits.items():
+            self._ledger.charge(holder, Charge(request=request, permit="free"))
 
 
 class KeptLedger(SharedLedger):
@@ -78,9 +78,9 @@ class KeptLedger(SharedLedger):
     def __init__(self, link: Channel) -> None:
         self._link = link
 
-    async def charge(self, key: KeySettings, charge: Charge) -> Balance | None:
+    async def charge(self, holder: Limits, charge: Charge) -> Balance | None:
         with suppress(ConnectionError):
-            balance: Balance = await self._link.call("charge", key, charge, cancellable=False)
+            balance: Balance = await self._link.call("charge", holder, charge, cancellable=False)
             return balance
         return None
 

@@ -1,4 +1,4 @@
-"""One account's stored responses, and the conversations that they make up."""
+"""One owner's stored responses, and the conversations that they make up."""
 
 from collections.abc import Sequence
 
@@ -36,11 +36,11 @@ class Conversation(Struct):
 
 
 class ResponseStore:
-    """The store as one caller sees it. To any other account, a response is as absent as one that never was."""
+    """The store as one caller sees it. To any other owner, a response is as absent as one that never was."""
 
     def __init__(self, store: Store | None, caller: Caller) -> None:
         self._store = store
-        self._owner = caller.account
+        self._owner = caller.owner
         self._memory = caller.memory
 
     @property

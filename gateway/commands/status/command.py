@@ -14,10 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tokenway.gateway.commands.status.asking import show  # aiohttp would slow every command's start
+    from tokenway.gateway.commands.status.watching import show  # aiohttp would slow every command's start
 
-    keys = os.environ.get("TOKENWAY_API_KEY", "").split()  # a server may be given several
     try:
-        asyncio.run(show(args.url, args.api_key or next(iter(keys), ""), as_json=args.json, watch=args.watch))
+        asyncio.run(show(args.url, args.api_key, as_json=args.json, watch=args.watch))
     except BrokenPipeError:  # as from `| head`. Python would meet it again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

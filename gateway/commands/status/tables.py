@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import astuple
 
+from tokenway.gateway.commands.terminal import printable, table
 from tokenway.gateway.edge.api.status_reply import Abilities, ModelStatus, StatusReply
 from tokenway.gateway.fleet import ReplicaStatus
 
@@ -15,13 +16,8 @@ _UNITS = {"d": 86_400, "h": 3600, "min": 60}
 def describe(status: StatusReply) -> str:
     models = [list(_model(model, status.now)) for model in status.models]
     models += [[f"{name}: could not be opened, and the log has the cause"] for name in status.unopened_models]
-    keys = _table(_KEY_COLUMNS, [astuple(use) for use in status.keys])
+    keys = table(_KEY_COLUMNS, [astuple(use) for use in status.keys])
     return "\n\n".join("\n".join(map(printable, lines)) for lines in (_process(status), *models, keys))
-
-
-def printable(text: str) -> str:
-    """Names come from a config file, and must not steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _process(status: StatusReply) -> Iterator[str]:
@@ -40,7 +36,7 @@ def _model(model: ModelStatus, now: int) -> Iterator[str]:
         yield f"  tool calls: {format.tool_calls or 'none known'}; reasoning: {format.reasoning or 'none known'}"
     if model.abilities:
         yield f"  {model.task}: {', '.join(_abilities(model.abilities, generates=model.task == 'generate'))}"
-    for line in _table(_REPLICA_COLUMNS, [_replica(replica, now) for replica in model.replicas]):
+    for line in table(_REPLICA_COLUMNS, [_replica(replica, now) for replica in model.replicas]):
         yield f"  {line}"
 
 
@@ -67,13 +63,6 @@ def _replica(replica: ReplicaStatus, now: int) -> Sequence[object]:
         replica.checkpoint or "-",
         f"{failure.cause} ({_span(now - failure.at)} ago)" if failure else "-",
     )
-
-
-def _table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
-    cells = [[printable(str(cell)) for cell in row] for row in (columns, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()
 
 
 def _span(seconds: int) -> str:

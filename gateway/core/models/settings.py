@@ -40,6 +40,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     prompts: dict[Name, str] = {}
     truncate_inputs: bool = False
     rollouts: bool = False
+    budget_weight: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
     shared_cache: bool = False
     image_hosts: tuple[Name, ...] = ()
     defaults: Defaults | Literal["model"] = Defaults()

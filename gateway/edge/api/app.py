@@ -54,7 +54,7 @@ def create_app(gateway: Gateway, origins: OriginCheck) -> ASGIApp:
     cors_origins = gateway.config.server.cors_origins
     if not cors_origins:
         return app
-    methods = ["GET", "POST", "DELETE"]
+    methods = ["GET", "POST", "PATCH", "DELETE"]
     return CORSMiddleware(app, cors_origins, allow_methods=methods, allow_headers=["*"], expose_headers=["*"])
 
 
@@ -96,6 +96,8 @@ def _routes(gateway: Gateway) -> list[Route]:
         if gateway.ready:
             return JSONResponse({"status": "ready"})
         cause = "the server is shutting down" if gateway.draining else "no model has an engine that is up"
+        if not gateway.access.keyring.is_complete:
+            cause = "the database has not been read yet"
         raise HttpError(cause, 503, code="not_ready", retry_after=1)
 
     settings = gateway.config.server
@@ -113,7 +115,7 @@ def _metrics_for_admins(gateway: Gateway) -> Route:
     page = metrics_page(gateway.metrics, workers=gateway.workers)
 
     async def scrape(request: Request) -> Response:
-        identity = gateway.access.keyring.identify(HttpRequest(request.scope, request.receive).secret)
+        identity = await gateway.access.identify(HttpRequest(request.scope, request.receive).secret)
         identity.require_admin("without --metrics-port, /metrics")
         return await page()
 

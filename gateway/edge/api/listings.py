@@ -1,6 +1,7 @@
-"""The routes that have no body and ask no engine."""
+"""The routes that ask no engine: what each is given, and those for models and stored responses."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import Raw, Struct
 
@@ -10,8 +11,11 @@ from tokenway.gateway.dialects.models import ModelCard, ModelList
 from tokenway.gateway.dialects.responses import DeletedResponse
 from tokenway.gateway.dialects.tokens import TokenizerInfo
 from tokenway.gateway.edge.gateway import Gateway
-from tokenway.gateway.errors import bad_field
+from tokenway.gateway.errors import NotFoundError, bad_field
 from tokenway.gateway.storage import ResponseStore
+
+if TYPE_CHECKING:
+    from tokenway.gateway.database import Database
 
 
 class Lookup(Struct, frozen=True):
@@ -21,20 +25,28 @@ class Lookup(Struct, frozen=True):
     identity: Identity
     responses: ResponseStore
     parameters: Mapping[str, str]  # of the path and the query
+    query: Sequence[tuple[str, str]] = ()  # where a parameter may come more than once
+    body: bytes = b""
+
+    @property
+    def database(self) -> "Database":
+        if self.gateway.database is None:
+            raise NotFoundError("this server has no database: set server.database_url", code="no_database")
+        return self.gateway.database
 
     @property
     def catalog(self) -> Catalog:
         return self.gateway.catalog
 
     def model(self) -> ServedModel:
-        return self.catalog.find(self.parameters.get("model"), self.identity.key.models)
+        return self.catalog.find(self.parameters.get("model"), self.identity.models)
 
 
 Listing = Callable[[Lookup], Awaitable[object]]
 
 
 async def list_models(lookup: Lookup) -> ModelList:
-    visible = lookup.catalog.visible(lookup.identity.key.models)
+    visible = lookup.catalog.visible(lookup.identity.models)
     return ModelList([_card(lookup.catalog, name, model) for name, model in visible.items()])
 
 

@@ -14,7 +14,7 @@ from starlette.responses import Response
 
 from tokenway.gateway.dialects.shared.errors import ErrorReply
 from tokenway.gateway.dialects.shared.unsupported import harmless_values, refused_of
-from tokenway.gateway.edge.api.routes import API, DeleteRoute, GetRoute, PostRoute
+from tokenway.gateway.edge.api.routes import API, GetRoute, PostRoute
 from tokenway.gateway.http_errors import HttpError
 
 Json = dict[str, Any]
@@ -22,7 +22,9 @@ Json = dict[str, Any]
 _ERRORS = {
     "400": "The request is malformed, or cannot be honoured. The message names the field and the cause.",
     "401": "The key is missing or wrong.",
+    "403": "The key may not do this.",
     "404": "There is no such model or response, or the key may not use it.",
+    "409": "The name is taken, or belongs to the config file.",
     "413": "The body is too large.",
     "422": "The answer breaks a part of the request's schema that no engine of the model can enforce.",
     "429": "The key has reached a limit. `Retry-After` gives the seconds to wait.",
@@ -70,8 +72,9 @@ def _operation(route: GetRoute | PostRoute, schemas: "_Schemas") -> Json:
     example_error = route.error(HttpError("", 400))
     error = schemas.of(type(example_error))
     words = re.findall(r"\w+", route.name.removeprefix("/v1"))
+    is_main = isinstance(route, PostRoute) or route.method == "GET"  # of those that share its path
     operation: Json = {
-        "operationId": "_".join(["delete", *words] if isinstance(route, DeleteRoute) else words),
+        "operationId": "_".join(words if is_main else [route.method.lower(), *words]),
         "responses": {"200": success} | {status: _reply(cause, error) for status, cause in _ERRORS.items()},
     }
     places = dict.fromkeys(re.findall(r"{(\w+)}", route.name), "path")
@@ -82,7 +85,7 @@ def _operation(route: GetRoute | PostRoute, schemas: "_Schemas") -> Json:
             {"name": name, "in": place, "required": place == "path", "schema": {"type": "string"}}
             for name, place in places.items()
         ]
-    if isinstance(route, PostRoute):
+    if route.body:
         operation["requestBody"] = {"required": True, "content": _json(schemas.of(route.body))}
     return operation
 

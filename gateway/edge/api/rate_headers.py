@@ -7,8 +7,9 @@ from tokenway.gateway.access import Allowance
 
 
 def rate_headers(allowances: Iterable[Allowance]) -> dict[str, str]:
+    """Where a key and its team have the same kind of limit, the one with less left is shown."""
     headers = {}
-    for each in allowances:
+    for each in sorted(allowances, key=lambda each: each.used - each.per_minute):
         remaining = max(0, floor(each.per_minute - each.used))
         seconds_until_all_is_back = 60 * each.used / each.per_minute
         headers[f"x-ratelimit-limit-{each.unit}"] = str(each.per_minute)

@@ -37,10 +37,13 @@ class HttpRequest:
         return bearer or self.header("x-api-key")
 
     @property
+    def query(self) -> list[tuple[str, str]]:
+        return parse_qsl(self.scope["query_string"].decode("latin-1"))
+
+    @property
     def parameters(self) -> dict[str, str]:
         """Those of its query and of its path."""
-        query = dict(parse_qsl(self.scope["query_string"].decode("latin-1")))
-        return {**query, **self.scope["path_params"]}
+        return {**dict(self.query), **self.scope["path_params"]}
 
     async def body(self, caller: Caller, settings: ClientSettings) -> bytes:
         """Reads the body and unpacks it. It is charged to the caller's memory as it comes."""

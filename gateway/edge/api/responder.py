@@ -92,8 +92,12 @@ class Responder:
     async def _serve(self) -> None:
         gateway = self._gateway
         memory_limit = gateway.config.clients.max_memory_per_key
-        visit = self._visit = gateway.access.enter(self._request.secret, memory_limit, on_revocation=self._interrupt)
-        self._record.key = visit.identity.key.name
+        identity = await gateway.access.identify(self._request.secret)
+        visit = self._visit = gateway.access.enter(identity, memory_limit, on_revocation=self._interrupt)
+        visit.request_id = self._record.request_id
+        self._record.key = identity.key.name
+        self._record.team = identity.team_name
+        self._record.note_user(identity.user)
         try:
             if isinstance(self._route, GetRoute):
                 await self._serve_get(self._route, visit)
@@ -104,10 +108,16 @@ class Responder:
             gateway.access.leave(visit)
 
     async def _serve_get(self, route: GetRoute, visit: Visit) -> None:
-        lookup = Lookup(self._gateway, visit.identity, self._responses_of(visit.caller), self._request.parameters)
-        if route.metered:
-            await visit.admit()
+        request = self._request
+        if route.for_admins:
+            visit.identity.require_admin(route.name)
+        body = await request.body(visit.caller, self._gateway.config.clients) if route.body else b""
+        responses = self._responses_of(visit.caller)
+        lookup = Lookup(self._gateway, visit.identity, responses, request.parameters, request.query, body)
+        visit.is_revocable = not route.for_admins  # one who rotates their own key must still get the new secret
         try:
+            if route.metered:
+                await visit.admit()
             listed = await route.listing(lookup)
         finally:
             await visit.settle(tokens_used=0)
@@ -116,13 +126,14 @@ class Responder:
         self._record.is_poll = route.polled
 
     async def _serve_post(self, route: PostRoute, visit: Visit) -> None:
-        await visit.admit()
         try:
+            await visit.admit()
             ending = await self._work(route, visit)
         finally:  # before the reply ends, so that the client's next request finds the key's permit free
             work = self._prepared.work if self._prepared else None
             if work:
                 self._record.note(work)
+                visit.count("completions" if route.task == "generate" else "embeddings", self._record.usage)
             await visit.settle(work.charged_tokens if work else 0)
         if self._prepared and self._prepared.stream:
             await self._reply.end_stream(b"".join(ending))
@@ -135,7 +146,9 @@ class Responder:
         raw = await self._request.body(caller, self._gateway.config.clients)
         self._reply.watch_client()
         body = self._body = await decode_body(raw, route.body, caller, self._adjustments)
-        self._record.note_user(getattr(body, "user", None))
+        if not visit.user:
+            self._record.note_user(getattr(body, "user", None))
+            visit.user = self._record.user
         catalog = self._gateway.catalog
         model = catalog.find(body.model or None, visit.allowed_models)
         self._record.model = visit.model = model.name
@@ -194,10 +207,10 @@ class Responder:
         """Gives the error to send for an exception. Raises ClientGoneError if none can be sent."""
         if isinstance(error, ClientGoneError) or self._reply.state in (State.ABANDONED, State.ANSWERED):
             raise ClientGoneError
+        allowances = [*(self._visit.allowances if self._visit else ())]
         if isinstance(error, LimitReachedError):
-            self._reply.headers |= rate_headers(error.allowances)
-        elif self._visit:
-            self._reply.headers |= rate_headers(self._visit.allowances)
+            allowances += error.allowances
+        self._reply.headers |= rate_headers(allowances)
 
         if isinstance(error, ApiError):
             return as_http(error)

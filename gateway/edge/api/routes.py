@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from tokenway.backends import Task
 from tokenway.gateway import operations
+from tokenway.gateway.access.settings import IssuedTerms, TeamSettings
 from tokenway.gateway.core import Context
 from tokenway.gateway.dialects.anthropic import (
     CountTokensBody,
@@ -33,7 +34,18 @@ from tokenway.gateway.dialects.responses import (
 from tokenway.gateway.dialects.shared.errors import openai_error
 from tokenway.gateway.dialects.shared.writer import sse
 from tokenway.gateway.dialects.tokens import DetokenizeBody, DetokenizeReply, TokenizeBody, TokenizeReply, TokenizerInfo
-from tokenway.gateway.edge.api import listings
+from tokenway.gateway.edge.api import admin, listings, usage
+from tokenway.gateway.edge.api.admin_replies import (
+    Cancelled,
+    Deleted,
+    KeyCard,
+    KeyList,
+    Patch,
+    RequestList,
+    Rotation,
+    TeamCard,
+    TeamList,
+)
 from tokenway.gateway.edge.api.status import show_status
 from tokenway.gateway.edge.api.status_reply import StatusReply
 from tokenway.gateway.http_errors import HttpError
@@ -59,19 +71,28 @@ class ApiRoute(Struct, frozen=True):
 
 
 class GetRoute(ApiRoute, frozen=True):
-    """A route that has no body, and asks no engine."""
+    """A route that asks no engine."""
 
     listing: listings.Listing
     error: ErrorShape = openai_error
     query: tuple[str, ...] = ()  # the optional parameters that it reads
     polled: bool = False  # watchers ask all day, so a success is neither logged nor counted
     metered: bool = False  # it counts against the key's limits
-    body: ClassVar = None
+    for_admins: bool = False
+    body: Any = None  # the type of one that it reads
     method: ClassVar = "GET"
 
 
 class DeleteRoute(GetRoute, frozen=True):
     method: ClassVar = "DELETE"
+
+
+class CreateRoute(GetRoute, frozen=True):
+    method: ClassVar = "POST"
+
+
+class PatchRoute(GetRoute, frozen=True):
+    method: ClassVar = "PATCH"
 
 
 class PostRoute(ApiRoute, frozen=True):
@@ -93,6 +114,7 @@ class PostRoute(ApiRoute, frozen=True):
 
 
 _generating = partial(PostRoute, task="generate", early_failure=lambda _, __, error: sse(openai_error(error)))
+_reporting = partial(GetRoute, reply=usage.UsagePage, query=usage.UsageParameters.__struct_fields__, polled=True)
 
 API: list[GetRoute | PostRoute] = [
     _generating("/v1/chat/completions", ChatReply, ChatBody, operations.generate),
@@ -130,4 +152,18 @@ API: list[GetRoute | PostRoute] = [
     PostRoute("/detokenize", DetokenizeReply, DetokenizeBody, operations.detokenize),
     GetRoute("/tokenizer_info", TokenizerInfo, listings.show_tokenizer, query=("model",)),
     GetRoute("/status", StatusReply, show_status, polled=True),
+    GetRoute("/v1/key", usage.OwnKey, usage.show_own_key, polled=True),
+    _reporting("/v1/organization/usage/completions", listing=partial(usage.show_usage, "completions")),
+    _reporting("/v1/organization/usage/embeddings", listing=partial(usage.show_usage, "embeddings")),
+    GetRoute("/admin/keys", KeyList, admin.list_keys, for_admins=True, polled=True),
+    CreateRoute("/admin/keys", KeyCard, admin.issue_key, for_admins=True, body=IssuedTerms),
+    PatchRoute("/admin/keys/{name}", KeyCard, admin.change_key, for_admins=True, body=Patch),
+    DeleteRoute("/admin/keys/{name}", Deleted, admin.revoke_key, for_admins=True),
+    CreateRoute("/admin/keys/{name}/rotate", KeyCard, admin.rotate_key, for_admins=True, body=Rotation),
+    GetRoute("/admin/teams", TeamList, admin.list_teams, for_admins=True, polled=True),
+    CreateRoute("/admin/teams", TeamCard, admin.add_team, for_admins=True, body=TeamSettings),
+    PatchRoute("/admin/teams/{name}", TeamCard, admin.change_team, for_admins=True, body=Patch),
+    DeleteRoute("/admin/teams/{name}", Deleted, admin.remove_team, for_admins=True),
+    GetRoute("/admin/requests", RequestList, admin.list_requests, for_admins=True, polled=True),
+    DeleteRoute("/admin/requests/{id}", Cancelled, admin.cancel_request, for_admins=True),
 ]

@@ -20,14 +20,17 @@ async def show_status(lookup: Lookup) -> StatusReply:
     lookup.identity.require_admin("the status")
     serving = [_model(model.fleet, model) for model in gateway.catalog.models.values()]
     removed = [_model(fleet, None) for fleet in gateway.catalog.removed_fleets]
-    keys = gateway.config.keys or [lookup.identity.key]  # on an open server, everyone has that one
+    access = gateway.access
+    # Issued keys may be thousands, so only those that have been used. On an open server, everyone has the caller's.
+    issued = [name for name in access.use if name in access.keyring.issued.keys or name.startswith("sign-in:")]
+    names = dict.fromkeys([*access.keyring.keys, lookup.identity.key.name, *issued])
     return StatusReply(
         now=int(time.time()),
         process=_process(gateway),
         last_reload=gateway.last_reload,
         models=serving + removed,
         unopened_models=gateway.catalog.unopened,
-        keys=[gateway.access.use_of(key.name) for key in keys],
+        keys=[access.use_of(name) for name in names],
     )
 
 

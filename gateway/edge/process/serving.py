@@ -64,6 +64,8 @@ async def _run(
     keeper = await Channel.open(sock=sockets.keeper) if sockets.keeper else None
     gateway = Gateway(replace(start.config, server=config.server), keeper, requires_key=start.requires_key)
     async with aclosing(gateway):
+        if gateway.database:
+            await gateway.database.open()
         await gateway.catalog.open(start.models, some_may_fail=True)
         endless = (gateway.metrics.keep_sampling, gateway.heap.keep_tidy, gateway.catalog.keep_mending)
         chores = [asyncio.create_task(chore()) for chore in endless]

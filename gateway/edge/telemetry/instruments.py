@@ -45,6 +45,11 @@ class Instruments:
             "unfinished_tokens", "Spent on requests that failed or were cancelled.", "model", "key", "kind"
         )
 
+        self.limited = counter("limited_requests", "Requests that got a 429.", "team", "reason")
+        self.database_up = gauge("database_up", "0 if a worker cannot reach the database.", "livemin")
+        self.unwritten = gauge("usage_unwritten_rows", "Usage that waits for the database.", "livesum")
+        self.usage_lost = counter("usage_lost_requests", "Requests whose usage found no room to wait in.")
+
         self.routed = counter("routed_requests", "Sequences, by whether they went to their prefix.", "model", "prefix")
         self.retries = counter("retries", "Sequences tried again before their first token.", "model")
         self.failovers = counter("failovers", "Sequences taken up again in mid-answer.", "model")

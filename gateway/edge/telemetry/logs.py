@@ -79,6 +79,7 @@ def _fields_of(record: Record) -> dict[str, Any]:
         "interventions": list(dict.fromkeys(record.interventions)),
         "model": record.model,
         "key": record.key,
+        "team": record.team,
         "user": record.user,
         "replica": placement.replica,
         "checkpoint": placement.checkpoint or None,

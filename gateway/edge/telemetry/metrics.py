@@ -5,12 +5,24 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
+from typing import TYPE_CHECKING
 
+from tokenway.gateway.access.meter import Meter
 from tokenway.gateway.core import Catalog
 from tokenway.gateway.edge.telemetry.instruments import WAITS, Instruments
 from tokenway.gateway.edge.telemetry.record import Outcome, Record
-from tokenway.gateway.edge.telemetry.series import CheckpointSeries, KeySeries, ModelSeries, ReplicaSeries, RouteSeries
+from tokenway.gateway.edge.telemetry.series import (
+    CheckpointSeries,
+    KeySeries,
+    ModelSeries,
+    ReplicaSeries,
+    RouteSeries,
+    TeamSeries,
+)
 from tokenway.gateway.fleet import Fleet, Observer, PauseReason, ReplicaStatus, UnloadReason
+
+if TYPE_CHECKING:
+    from tokenway.gateway.database import Database
 
 SAMPLE_SECONDS = 0.2
 GONE = -1  # the `model_up` of a model that a reload has removed. `exposition.py` leaves such a series out of /metrics
@@ -33,15 +45,26 @@ class Metrics(Observer):
         self._checkpoint = cache(partial(CheckpointSeries, instruments))
         self._replicas: dict[tuple[str, str], ReplicaSeries] = {}  # by model and name; these come and go
         self._sampled_models: set[str] = set()
+        self._teams = cache(partial(TeamSeries, instruments))
+        self._database: Database | None = None
+        self._meter: Meter | None = None
+        self._lost_requests = 0
         self._cpu_seconds = 0.0
         self._reloads = {True: instruments.reloads.labels("ok"), False: instruments.reloads.labels("rejected")}
         instruments.config_valid.set(1)
         instruments.workers.set(1)  # a scrape adds up the workers' gauges
 
+    def watch_database(self, database: "Database | None", meter: Meter | None) -> None:
+        self._database = database
+        self._meter = meter
+
     def finished(self, record: Record) -> None:
         outcome = record.outcome
         self._count_outcome(record, outcome)
         self._count_tokens(record, outcome)
+        limited = self._teams(record.team or "").limited
+        if record.code in limited:
+            limited[record.code].inc()
         if record.model:
             self._count_times(record, outcome, record.model)
 
@@ -94,6 +117,7 @@ class Metrics(Observer):
         fleets = [*serving.values(), *catalog.removed_fleets]
         self._sample_models(serving, fleets, catalog.unopened)
         self._sample_replicas(fleets)
+        self._sample_database()
         cpu_seconds = time.process_time()
         self._instruments.cpu.inc(cpu_seconds - self._cpu_seconds)
         self._cpu_seconds = cpu_seconds
@@ -172,6 +196,14 @@ class Metrics(Observer):
         if (model, name) not in self._replicas:
             self._replicas[model, name] = ReplicaSeries(self._instruments, model, name)
         return self._replicas[model, name]
+
+    def _sample_database(self) -> None:
+        instruments = self._instruments
+        instruments.database_up.set(self._database is None or self._database.is_up)
+        if meter := self._meter:
+            instruments.unwritten.set(meter.count_unwritten)
+            instruments.usage_lost.inc(meter.lost_requests - self._lost_requests)
+            self._lost_requests = meter.lost_requests
 
     def _sample_models(self, serving: Mapping[str, Fleet], fleets: Sequence[Fleet], unopened: Sequence[str]) -> None:
         names = {fleet.model for fleet in fleets}.union(unopened)

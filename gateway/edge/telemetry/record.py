@@ -36,10 +36,11 @@ class Record(Struct, kw_only=True):
     reply_id: str | None = None  # the `id` in its reply's body
     trace_id: str | None = None
     key: str | None = None  # its name
-    user: str | None = None  # the client's name for its end user
+    team: str | None = None
+    user: str | None = None  # from the token, or else the client's name for its end user
     model: str | None = None  # its configured name, never an alias
     request: Request | None = None
-    is_poll: bool = False  # a successful GET /status, which is neither logged nor counted
+    is_poll: bool = False  # a successful GET that watchers repeat, as of /status. It is neither logged nor counted
 
     # Times are from time.monotonic.
     started: float

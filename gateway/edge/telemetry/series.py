@@ -60,6 +60,14 @@ class KeySeries:
         self.unfinished_completion = instruments.unfinished_tokens.labels(model, key, "completion")
 
 
+class TeamSeries:
+    """Those of one team, or of the keys that have none."""
+
+    def __init__(self, instruments: Instruments, team: str) -> None:
+        reasons = ("rate_limit_exceeded", "insufficient_quota")
+        self.limited = {reason: instruments.limited.labels(team, reason) for reason in reasons}
+
+
 class CheckpointSeries:
     """Those of one version of a model's weights."""
 

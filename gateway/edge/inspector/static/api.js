@@ -18,6 +18,11 @@ export async function call(path, body, signal) {
   return (await send(path, body, signal)).json();
 }
 
+/** A request with any method. */
+export async function act(method, path, body) {
+  return (await send(path, body, undefined, method)).json();
+}
+
 /** The chunks of a streamed reply. An error event, or an end without [DONE], throws. */
 export async function* stream(path, body, signal) {
   const reader = (await send(path, body, signal)).body.pipeThrough(new TextDecoderStream()).getReader();
@@ -36,12 +41,12 @@ export async function* stream(path, body, signal) {
   }
 }
 
-async function send(path, body, signal) {
+async function send(path, body, signal, method = body ? "POST" : "GET") {
   const key = apiKey.get();
   if (/[^ -~]/.test(key)) throw new ApiError({ message: "the API key holds a character that no key has" }, 401);
   const response = await fetch(path, {
     signal,
-    method: body ? "POST" : "GET",
+    method,
     headers: { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) },
     body: body && JSON.stringify(body),
   }).catch(() => {

@@ -1,25 +1,17 @@
 // The fleet view: the gateway's status, asked for again and again while it is shown.
 
 import { call } from "./api.js";
-import { byId, errorBox, make, setChildren } from "./dom.js";
+import { byId, errorBox, make } from "./dom.js";
 import { span } from "./format.js";
+import { pane, patch, polled, table } from "./panes.js";
 
 const POLL_MS = 1000;
 const PATIENCE_MS = 10_000;
 const REPLICA_COLUMNS = ["Replica", "State", "For", "Load", "Tier", "Weight", "Checkpoint", "Last failure"];
 const KEY_COLUMNS = ["Key", "Requests", "Refused", "Errors", "Prompt tokens", "Completion tokens"];
 const view = byId("fleet");
-let polling = new AbortController();
 
-/** Call when the view is shown or hidden. */
-export async function updateFleet() {
-  polling.abort();
-  const { signal } = (polling = new AbortController());
-  while (!view.hidden && !signal.aborted) {
-    if (!document.hidden) await refresh(signal);
-    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
-  }
-}
+export const updateFleet = polled(view, POLL_MS, refresh);
 
 async function refresh(signal) {
   // Figures that are out of date would mislead, so an error takes their place.
@@ -27,21 +19,6 @@ async function refresh(signal) {
   const parts = await asked.then(describe, (error) => [explain(error)]);
   if (!signal.aborted) patch(view, parts);
 }
-
-/** Changes only what differs, so that scrolling, focus and selected text outlast a refresh. */
-function patch(parent, children) {
-  const merged = children.map((child, i) => {
-    const old = parent.children[i];
-    if (old?.isEqualNode(child)) return old;
-    const sameBox = old?.cloneNode().isEqualNode(child.cloneNode()) && [old, child].every(holdsOnlyElements);
-    if (!sameBox) return child;
-    patch(old, [...child.children]);
-    return old;
-  });
-  setChildren(parent, merged);
-}
-
-const holdsOnlyElements = (element) => element.childNodes.length === element.childElementCount;
 
 function explain({ status, message }) {
   if (status !== 401 && status !== 403) return errorBox("The status cannot be read:", message);
@@ -111,17 +88,4 @@ function failureCell({ cause, at }, now) {
 
 function keyRow({ name, requests, refused, errors, prompt_tokens, completion_tokens }) {
   return [name, requests, refused, errors, prompt_tokens, completion_tokens];
-}
-
-function pane(title, status, ...body) {
-  const header = make("header", {}, make("h2", { title }, title), make("span.status", {}, status));
-  return make("article.pane", {}, header, ...body);
-}
-
-function table(label, columns, rows) {
-  const head = make("tr", {}, ...columns.map((column) => make("th", { scope: "col" }, column)));
-  const row = ([name, ...cells]) =>
-    make("tr", {}, make("th", { scope: "row" }, name), ...cells.map((cell) => make("td", {}, cell)));
-  const grid = make("table", {}, make("thead", {}, head), make("tbody", {}, ...rows.map(row)));
-  return make("div.table", { role: "region", ariaLabel: label, tabIndex: 0 }, grid);
 }

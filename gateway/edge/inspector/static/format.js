@@ -33,3 +33,8 @@ export function span(seconds) {
   const [unit, size] = UNITS.find(([, size]) => seconds >= size) ?? ["s", 1];
   return `${Math.floor(seconds / size)} ${unit}`;
 }
+
+export const whole = (count) => count.toLocaleString("en-US");
+
+/** Unix seconds, to the minute. */
+export const utc = (seconds) => `${new Date(1000 * seconds).toISOString().slice(0, 16).replace("T", " ")} UTC`;

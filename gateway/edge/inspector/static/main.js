@@ -9,8 +9,9 @@ import { updateFleet } from "./fleet.js";
 import { showPrompts } from "./prompt.js";
 import { follow, forgetPlace, startAtTop } from "./scrolling.js";
 import { currentSettings, hasModel, startSettings } from "./settings.js";
+import { updateUsage } from "./usage.js";
 
-const VIEWS = ["chat", "prompt", "fleet"];
+const VIEWS = ["chat", "prompt", "fleet", "usage"];
 const conversation = new Conversation();
 const chat = new Chat(conversation);
 const composer = byId("composer");
@@ -31,8 +32,9 @@ function showView(shown) {
   }
   updatePrompt();
   updateFleet();
+  updateUsage();
   forgetPlace();
-  (shown === "fleet" ? startAtTop : follow)(byId(shown));
+  (shown === "chat" || shown === "prompt" ? follow : startAtTop)(byId(shown));
 }
 
 function updatePrompt() {
@@ -97,4 +99,5 @@ startSettings(() => {
   updateComposer();
   attachments.update();
   updatePromptSoon();
+  updateUsage();
 });

@@ -1,0 +1,53 @@
+"""The flags that the commands for keys, teams and usage share."""
+
+import argparse
+import os
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+NONE = "none"  # as a flag's value, it takes a setting back to its default
+LIMITS = ("requests_per_minute", "tokens_per_minute", "max_concurrency", "tokens_per_day", "tokens_per_month")
+
+
+def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
+    url = os.environ.get("TOKENWAY_URL") or "http://127.0.0.1:8000"
+    parser.add_argument("--url", default=url, help="of a gateway (default: $TOKENWAY_URL, or http://127.0.0.1:8000)")
+    parser.add_argument("--api-key", metavar="KEY", help="default: $TOKENWAY_API_KEY")
+
+
+def add_setting(parser: argparse.ArgumentParser, name: str, read: Callable[[str], Any], metavar: str) -> None:
+    """Adds the flag for one field of a key or a team. `settings_of` has it only if it is given."""
+
+    def value(text: str) -> Any:
+        return None if text.lower() == NONE else read(text)
+
+    value.__name__ = read.__name__  # argparse names the type in its error
+    flag = f"--{name.replace('_', '-')}"
+    parser.add_argument(flag, dest=f"set_{name}", type=value, default=argparse.SUPPRESS, metavar=metavar)
+
+
+def add_limit_flags(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"The value `{NONE}` takes a setting back to its default."
+    add_setting(parser, "models", names, "A,B")
+    add_setting(parser, "priority", str.lower, "low|normal|high")
+    for name in LIMITS:
+        add_setting(parser, name, int, "N")
+
+
+def settings_of(args: argparse.Namespace) -> dict[str, Any]:
+    return {name.removeprefix("set_"): value for name, value in vars(args).items() if name.startswith("set_")}
+
+
+def names(text: str) -> list[str]:
+    return [name for part in text.split(",") if (name := part.strip())]
+
+
+def moment(text: str) -> int:
+    """Reads a date or a time as Unix seconds. One with no zone is in UTC."""
+    read = datetime.fromisoformat(text.strip().upper())
+    return int(read.replace(tzinfo=read.tzinfo or UTC).timestamp())
+
+
+def written(seconds: int) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%MZ}"

@@ -1,0 +1,69 @@
+"""Reads and writes issued keys and teams."""
+
+import logging
+from collections.abc import Callable
+from typing import Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+from sqlalchemy import Connection, delete, select
+
+from tokenway.gateway.access.issued import Changes, IssuedKey
+from tokenway.gateway.access.settings import TeamSettings
+from tokenway.gateway.database.connecting import next_revision, upsert_into
+from tokenway.gateway.database.tables import counters, records
+
+log = logging.getLogger("tokenway.database")
+
+T = TypeVar("T")
+RecordKind = Literal["key", "team", "cancel"]
+_CANCELS_KEPT = 1000  # revisions
+
+_PLACE = select(counters.c.revision, counters.c.secret).where(counters.c.name == "records")
+
+
+class Place(Struct, frozen=True):
+    """How far a gateway has read."""
+
+    revision: int = -1
+    secret: str = ""
+
+
+def read_changes(connection: Connection, known: Place) -> tuple[Place, Changes] | None:
+    """Gives None if there are none."""
+    place = Place(*connection.execute(_PLACE).one())
+    if place == known:
+        return None
+    is_whole = place.secret != known.secret or place.revision < known.revision  # as after a restore from a backup
+    changed = select(records).where(records.c.revision > (-1 if is_whole else known.revision))
+    rows = connection.execute(changed).all()
+    return place, Changes(
+        is_whole=is_whole,
+        root_secret=place.secret,
+        keys={row.name: _decoded(row.name, row.body, IssuedKey) for row in rows if row.kind == "key"},
+        teams={row.name: _decoded(row.name, row.body, TeamSettings) for row in rows if row.kind == "team"},
+        cancelled=[row.name for row in rows if row.kind == "cancel"],
+    )
+
+
+def change_record(
+    connection: Connection, kind: RecordKind, name: str, shape: type[T], change: Callable[[T | None], T | None]
+) -> None:
+    """Replaces a record with what `change` makes of it. None is one that does not exist, or is to go."""
+    revision = next_revision(connection, "records")
+    stored = connection.scalar(select(records.c.body).where(records.c.kind == kind, records.c.name == name))
+    new = change(_decoded(name, stored, shape))
+    values = {"revision": revision, "body": None if new is None else msgspec.json.encode(new).decode()}
+    insert = upsert_into(records, connection.dialect.name).values(kind=kind, name=name, **values)
+    connection.execute(insert.on_conflict_do_update(index_elements=records.primary_key, set_=values))
+    if kind == "cancel":
+        connection.execute(delete(records).where(records.c.kind == kind, records.c.revision < revision - _CANCELS_KEPT))
+
+
+def _decoded(name: str, body: str | None, shape: type[T]) -> T | None:
+    """One that cannot be read counts as gone, so that it does not keep the others from being revoked."""
+    try:
+        return None if body is None else msgspec.json.decode(body, type=shape)
+    except ValueError as error:
+        log.error("the record of %s in the database cannot be read, and is left out: %s", name, error)
+        return None
