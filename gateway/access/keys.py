@@ -36,13 +36,13 @@ class Keyring:
         model_names: ModelNames | None = None,
         issued: Issued | None = None,  # None without a database
     ) -> None:
-        self.is_open = not (keys or required or issuers or issued)
+        self._has_database = issued is not None
+        self.is_open = not (keys or required or issuers or self._has_database)
         self.keys = {key.name: key for key in keys}
         self.teams = {team.name: team for team in teams}
         self.issuers = {issuer.name: issuer for issuer in issuers}
         self.model_names = model_names or {}
         self.issued = issued or Issued()
-        self._awaits_database = issued is not None
         self._blinding_secret = secrets.token_bytes(32)
         self._by_digest: dict[bytes, KeySettings] = {}  # both by the blinded SHA-256 of the key's secret
         self._identities: dict[bytes, Identity] = {}
@@ -54,7 +54,7 @@ class Keyring:
     @property
     def is_complete(self) -> bool:
         """Whether it has read the database, if there is one."""
-        return self.issued.is_read or not self._awaits_database
+        return self.issued.is_read or not self._has_database
 
     def note_changes(self) -> None:
         """Takes note that `issued` has changed."""
@@ -114,6 +114,13 @@ class Keyring:
     def team(self, name: str) -> TeamSettings:
         """A team that only keys name has no limits of its own."""
         return self.teams.get(name) or self.issued.teams.get(name) or TeamSettings(name=name)
+
+    def member_of(self, team: str) -> str | None:
+        """Describes one key or issuer that names the team, if any does."""
+        keys = (*self.keys.values(), *(key.terms for key in self.issued.keys.values()))
+        members = [f"the key {key.name}" for key in keys if key.team == team]
+        members += [f"the issuer {name}" for name, it in self.issuers.items() if team in (it.teams or {}).values()]
+        return members[0] if members else None
 
     def _require_complete(self) -> None:
         if not self.is_complete:

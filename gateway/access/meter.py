@@ -136,7 +136,7 @@ class Meter:
 
     def next_batch(self) -> Batch | None:
         """What is to be written now."""
-        if self.being_written is None and self.unwritten.spent:
+        if self.being_written is None and (self.unwritten.usage or self.unwritten.spent):
             self.being_written, self.unwritten = self.unwritten, Batch()
         return self.being_written
 

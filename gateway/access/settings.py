@@ -15,7 +15,8 @@ from tokenway.gateway.schema import Priority
 Limit = Annotated[int, Meta(ge=1, le=10**12)]
 Label = Annotated[str, Meta(min_length=1, max_length=128)]
 PlainName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.@-]{0,127}$(?!\n)")]  # fit for a path and a header
-Moment = Annotated[int, Meta(ge=0, le=2**36)] | datetime  # Unix seconds, or as RFC 3339 writes it
+_LAST_MOMENT = 253_402_300_799  # the end of the year 9999
+Moment = Annotated[int, Meta(ge=0, le=_LAST_MOMENT)] | datetime  # Unix seconds, or as RFC 3339 writes it
 ClaimPath = str | tuple[str, ...]  # a claim, or the way to one inside others
 # Only those with a public key: with a shared secret, whoever can check a token can also make one.
 Algorithm = Literal["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
@@ -77,7 +78,8 @@ class KeyTerms(Limits, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if isinstance(moment := self.expires_at, datetime):
-            force_setattr(self, "expires_at", int(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()))
+            seconds = int(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
+            force_setattr(self, "expires_at", min(max(0, seconds), _LAST_MOMENT))
 
     @property
     def expiry(self) -> float:

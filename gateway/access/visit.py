@@ -106,5 +106,6 @@ class Visit:
             successor = keyring.identify_user(proof) if isinstance(proof, SignedIn) else keyring.find(proof)
         except ApiError:
             return None
-        is_cut_short = successor is not None and successor.expiry < min(self.identity.expiry, time.time())
-        return None if is_cut_short else successor
+        if successor and successor.expiry < self.identity.expiry and successor.expiry <= time.time():
+            return None
+        return successor

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 NONE = "none"  # as a flag's value, it takes a setting back to its default
+DIMENSIONS = {"team": "project_id", "key": "api_key_id", "user": "user_id", "model": "model"}  # as the API names them
 LIMITS = ("requests_per_minute", "tokens_per_minute", "max_concurrency", "tokens_per_day", "tokens_per_month")
 
 

@@ -86,6 +86,7 @@ class ConfigFile:
             config = build_config(self._resolve(sections, ""))
             self.written_keys = sections.get("keys", ())
             server = msgspec.structs.asdict(config.server) | dict(self._overrides)
+            server["database_url"] = self._located(config.server.database_url)
             return build_config(msgspec.structs.asdict(config) | {"server": server})
         except RecursionError:
             raise ConfigError(f"{self.path}: it nests too deeply, or an anchor contains itself") from None
@@ -140,13 +141,18 @@ class ConfigFile:
                 return [self._resolve(item, f"{where}[{i}]") for i, item in enumerate(value)]
             case date() if where.endswith("expires_at") and not isinstance(value, datetime):
                 return datetime(value.year, value.month, value.day, tzinfo=UTC)
-            case str() if where == "server.database_url" and "://" not in value.removeprefix(_SQLITE):
-                return str(self.path.parent / Path(value.removeprefix(_SQLITE)).expanduser())
             case str() if (key := where.rpartition(".")[2]) in _PATH_KEYS and os.path.exists(self.path.parent / value):  # noqa: PTH110
                 if key == "template":
                     self._seen[self.path.parent / value] = _content(self.path.parent / value)
                 return str(self.path.parent / value)
         return value
+
+    def _located(self, database_url: str | None) -> str | None:
+        """Finds a SQLite file from the config's folder. Any other address stays as it is."""
+        path = (database_url or "").removeprefix(_SQLITE)
+        if not path or "://" in path or path == ":memory:":
+            return database_url
+        return str(self.path.parent.absolute() / Path(path).expanduser())
 
     def _resolve_leniently(self, entry: WrittenKey) -> WrittenKey:
         """A value that cannot be had, such as a secret whose file is gone, is None."""

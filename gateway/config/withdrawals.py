@@ -14,7 +14,8 @@ from tokenway.gateway.config.settings import Config
 
 WrittenKey = Mapping[str, Any]  # an item of `keys`, as YAML gives it
 
-_LIMITS = ("requests_per_minute", "tokens_per_minute", "max_concurrency", "tokens_per_day", "tokens_per_month")
+_LIMITS = ("requests_per_minute", "tokens_per_minute", "max_concurrency")
+_BUDGETS = ("tokens_per_day", "tokens_per_month")
 _KEYS_SECTION = re.compile(r"^keys *:.*\n(?:[-# \t].*\n|\n)*", re.MULTILINE)
 _FROM_KEYS_ON = re.compile(r'\bkeys"? *:.*', re.DOTALL)  # where they do not start a line, as in JSON
 _ITEM_START = re.compile(r"^ *- ", re.MULTILINE)
@@ -35,7 +36,8 @@ def still_granted(in_force: Config, entries: Sequence[WrittenKey]) -> tuple[KeyS
     """The keys whose secrets are still listed, each with no more than both its old and its new settings allow."""
     listed = {key.digest: key for entry in entries if (key := _valid_part(entry))}
     served = [name for model in in_force.models for name in model.names]
-    return tuple(_narrowed(key, listed[key.digest], served) for key in in_force.keys if key.digest in listed)
+    limits = _LIMITS + _BUDGETS if in_force.server.database_url else _LIMITS
+    return tuple(_narrowed(key, listed[key.digest], served, limits) for key in in_force.keys if key.digest in listed)
 
 
 def _parsed(text: str | bytes) -> object:
@@ -75,12 +77,12 @@ def _valid_part(entry: WrittenKey) -> KeySettings | None:
     return key
 
 
-def _narrowed(old: KeySettings, new: KeySettings, served: Sequence[str]) -> KeySettings:
+def _narrowed(old: KeySettings, new: KeySettings, served: Sequence[str], limit_names: Sequence[str]) -> KeySettings:
     models = old.models
     if new.models is not None:
         allowed = served if old.models is None else old.models
         models = tuple(name for name in allowed if name in new.models)
-    limits = {name: min(filter(None, (getattr(old, name), getattr(new, name))), default=None) for name in _LIMITS}
+    limits = {name: min(filter(None, (getattr(old, name), getattr(new, name))), default=None) for name in limit_names}
     cache_group = old.cache_group if new.cache_group == old.cache_group else None
     expires_at = min(old, new, key=lambda key: key.expiry).expires_at
     admin = old.admin and new.admin

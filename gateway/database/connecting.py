@@ -43,6 +43,8 @@ def _parse(address: str) -> URL:
     is_file = kind == "sqlite" and url.database not in (None, "", ":memory:")
     if not (is_file or kind in ("postgresql", "postgres")):
         raise ConfigError("server.database_url: give a file, sqlite:///FILE or postgresql://USER:PASSWORD@HOST/NAME")
+    if "@" in (url.host or ""):  # the rest of the password, which an error would show
+        raise ConfigError("server.database_url: write an @ in its password as %40")
     return url.set(drivername=kind)
 
 

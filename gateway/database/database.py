@@ -132,7 +132,9 @@ class Database:
     async def _passes(self, name: str, duty: Callable[[], Awaitable[None]]) -> bool:
         try:
             await duty()
-        except (SQLAlchemyError, TimeoutError) as error:
+        except ConfigError:
+            raise
+        except Exception as error:  # whatever it is, revocations must go on arriving
             if not self._has_warned:
                 log.warning("the database failed, so known keys go on, and usage is kept for later: %s", _cause(error))
             self._has_warned = True

@@ -26,7 +26,7 @@ class Place(Struct, frozen=True):
     """How far a gateway has read."""
 
     revision: int = -1
-    secret: str = ""
+    secret: str = ""  # the database's own, which tells it from another
 
 
 def read_changes(connection: Connection, known: Place) -> tuple[Place, Changes] | None:
@@ -41,7 +41,7 @@ def read_changes(connection: Connection, known: Place) -> tuple[Place, Changes] 
         is_whole=is_whole,
         root_secret=place.secret,
         keys={row.name: _decoded(row.name, row.body, IssuedKey) for row in rows if row.kind == "key"},
-        teams={row.name: _decoded(row.name, row.body, TeamSettings) for row in rows if row.kind == "team"},
+        teams={row.name: _team(row.name, row.body) for row in rows if row.kind == "team"},
         cancelled=[row.name for row in rows if row.kind == "cancel"],
     )
 
@@ -60,10 +60,15 @@ def change_record(
         connection.execute(delete(records).where(records.c.kind == kind, records.c.revision < revision - _CANCELS_KEPT))
 
 
+def _team(name: str, body: str | None) -> TeamSettings | None:
+    """One that cannot be read may use no model, where one that is gone has no limits."""
+    return None if body is None else _decoded(name, body, TeamSettings) or TeamSettings(name=name, models=())
+
+
 def _decoded(name: str, body: str | None, shape: type[T]) -> T | None:
     """One that cannot be read counts as gone, so that it does not keep the others from being revoked."""
     try:
         return None if body is None else msgspec.json.decode(body, type=shape)
     except ValueError as error:
-        log.error("the record of %s in the database cannot be read, and is left out: %s", name, error)
+        log.error("the record of %s in the database cannot be read, and grants nothing: %s", name, error)
         return None

@@ -50,7 +50,7 @@ class Gateway:
         """A worker has a link to the `keeper` of what it shares with the others. See `Keyring` for `requires_key`."""
         self.config = config
         self.workers = config.server.workers  # a reload changes `config`, and not this
-        self.draining = False
+        self.draining_since: float | None = None  # by time.monotonic
         self.last_reload: Reload | None = None
         self.logs = Logs(config.log)
         self.spans = start_tracing()
@@ -69,6 +69,10 @@ class Gateway:
         self._keeper = keeper
 
     @property
+    def draining(self) -> bool:
+        return self.draining_since is not None
+
+    @property
     def ready(self) -> bool:
         return not self.draining and self.catalog.ready and self.access.keyring.is_complete
 
@@ -79,6 +83,10 @@ class Gateway:
             raise ConfigError("it has no keys, and a running server never opens. To serve without keys, start it again")
         if not self.database and any(entry.has_budget for entry in (*config.keys, *config.teams)):
             raise ConfigError("it has a budget, and this gateway was started without a database: start it again")
+        for team in self.config.teams:
+            is_gone = team.name not in keyring.teams and team.name not in keyring.issued.teams
+            if is_gone and (member := keyring.member_of(team.name)):
+                raise ConfigError(f"teams: {member} still names {team.name}, and would be left without its limits")
         if config.server != self.config.server:
             log.warning("the `server` section has changed, and takes effect at the next start")
         self.logs.configure(config.log)
@@ -116,7 +124,8 @@ class Gateway:
                 await self.catalog.close()
         await self.access.close()
         if self.database:
-            await self.database.close(patience=self.config.server.grace_period)
+            drained = time.monotonic() - (self.draining_since or time.monotonic())
+            await self.database.close(patience=self.config.server.grace_period - drained)
         if self._bus:
             await self._bus.close()
         if self.store:

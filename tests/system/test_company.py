@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
+import httpx
 import openai
 import pytest
 
@@ -262,3 +263,36 @@ def test_without_a_database_or_an_issuer_their_libraries_are_not_imported(compan
         imported = {line.rpartition("|")[2].strip() for line in server.output.splitlines()}
     assert "starlette" in imported
     assert not imported & {"sqlalchemy", "alembic", "psycopg", "jwt"}
+
+
+def test_an_admin_who_is_demoted_while_sending_a_body_issues_nothing(company):
+    def slowly():
+        yield b" "
+        time.sleep(0.3)
+        httpx.patch(f"{company.a.url}/admin/keys/slow", json={"admin": False}, headers=bearer(ADMIN), trust_env=False)
+        yield b'{"name": "back-door", "admin": true}'
+
+    key = issue(company.a, "slow", admin=True, expires_at="9999-12-31T23:59:59-12:00")
+    assert company.a.http.post("/admin/keys", content=slowly(), headers=bearer(key)).status_code == 403
+
+
+def test_a_reload_cannot_leave_members_without_their_team_or_hide_an_issued_key(company, tmp_path):
+    config = company_config(company.engine, "beside-the-config.db", teams=[{"name": "t", "models": ["big"]}])
+    with gateway(config=config, cwd=tmp_path) as server:
+        key = issue(server, "member", team="t")
+        server.rewrite(config | {"teams": []})
+        wait_for(lambda: "the key member still names t" in server.output)
+        assert chat(server, key).status_code == 404
+        server.rewrite(config | {"keys": [*config["keys"], {"name": "member", "key": "of the config"}]})
+        wait_for(lambda: chat(server, key).status_code == 401)
+        as_admin(server, "DELETE", "/admin/keys/member").raise_for_status()
+        assert (server.folder / "beside-the-config.db").stat().st_mode & 0o077 == 0
+
+
+def test_a_refused_budget_does_not_keep_a_key_from_being_revoked(company):
+    keys = [{"name": name, "key": name} for name in "ab"]
+    config = {"models": [model_on(company.engine.url)], "keys": keys}
+    with gateway(config=config) as server:
+        server.rewrite(config | {"keys": [keys[0] | {"tokens_per_day": 5}]})
+        wait_for(lambda: "set server.database_url" in server.output)
+        assert [chat(server, key).status_code for key in "ab"] == [200, 401]

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from msgspec import Struct
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
@@ -43,7 +42,6 @@ class Weighing(Struct, frozen=True):
     """How a layer turns its scores into weights."""
 
     rule: Rule
-    window: int
     scale: float
     softcap: float | None
     sinks: Tensor | None  # a logit for each query head, which takes weight and has no value
@@ -81,7 +79,7 @@ def attend(
         batch.pool.add_layer(key, value, attention_mask.rule)
     keys, values = batch.pool.store(batch.layer, layout.new_cells, key, value)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    weighing = Weighing(attention_mask.rule, batch.pool.windows[batch.layer], scale, softcap, s_aux)
+    weighing = Weighing(attention_mask.rule, scale, softcap, s_aux)
     batch.layer += 1
     outputs = []
     for group, rows in zip(layout.groups, layout.split(query), strict=True):
@@ -97,10 +95,7 @@ def _fused(q: Tensor, keys: list[Tensor], values: list[Tensor], group: Group, we
     (k,), (v,), shared = keys, values, q.shape[2]
     if group.size == 1 and group.tokens > MAX_DRAFT_TOKENS + 1:  # a prompt's mask is too large to repeat
         k, v = (part.transpose(0, 1).expand(-1, shared, -1, -1) for part in (k, v))
-        # Flash attention takes no mask, and skips what a causal one would hide.
-        is_causal = q.is_cuda and group.length <= weighing.window and not group.is_image
-        mask = causal_lower_right(group.tokens, group.length) if is_causal else group.mask(weighing.rule, q.dtype)
-        return scaled_dot_product_attention(q[0], k, v, mask, scale=weighing.scale)[None]
+        return scaled_dot_product_attention(q[0], k, v, group.mask(weighing.rule, q.dtype), scale=weighing.scale)[None]
     mask = group.mask(weighing.rule, q.dtype, shared if group.tokens > 1 else 1)
     return scaled_dot_product_attention(q.flatten(2, 3), k, v, mask, scale=weighing.scale).view(*q.shape[:-1], -1)
 

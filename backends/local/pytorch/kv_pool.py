@@ -55,7 +55,7 @@ class Group:
         offsets = np.minimum(np.arange(self.tokens), [[len(span.ids) - 1] for span in spans])
         self.rows: Ids = np.add(offsets, np.reshape(first_rows, (-1, 1))).ravel()  # in the packed row
         self._positions = upload(offsets + [[span.start] for span in spans], device)
-        self.is_image = spans[0].image is not None
+        self._is_image = spans[0].image is not None
         self._masks: dict[tuple[Rule, int], Tensor] = {}
         if self.size == 1:
             pieces = list(_pieces(spans[0].cells, call_cells if spans[0].is_short else self.length))
@@ -79,7 +79,7 @@ class Group:
             keys = torch.arange(self.length, device=queries.device)
             zero = queries.new_zeros(())
             visible = rule(zero, zero, queries, keys)
-            if not self.is_image:  # in some models, such as Gemma 3, an image's tokens see its later ones
+            if not self._is_image:  # in some models, such as Gemma 3, an image's tokens see its later ones
                 visible = visible & (keys <= queries)
             self._masks[rule, repeats] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
         return self._masks[rule, repeats]

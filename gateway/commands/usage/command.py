@@ -3,9 +3,7 @@
 import argparse
 import asyncio
 
-from tokenway.gateway.commands.admin_flags import add_gateway_flags, moment, names
-
-DIMENSIONS = {"team": "project_id", "key": "api_key_id", "user": "user_id", "model": "model"}  # as the API names them
+from tokenway.gateway.commands.admin_flags import DIMENSIONS, add_gateway_flags, moment, names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

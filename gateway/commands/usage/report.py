@@ -7,10 +7,9 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime, timedelta
 
-from tokenway.gateway.commands.admin_flags import written
+from tokenway.gateway.commands.admin_flags import DIMENSIONS, written
 from tokenway.gateway.commands.asking import Asker, asking
 from tokenway.gateway.commands.terminal import table
-from tokenway.gateway.commands.usage.command import DIMENSIONS
 from tokenway.gateway.edge.api.usage import Bucket, CompletionsResult, UsagePage
 from tokenway.gateway.errors import ConfigError
 
@@ -45,6 +44,8 @@ def as_text(name: str) -> str:
 
 async def _buckets(gateway: Asker, args: argparse.Namespace) -> AsyncIterator[Bucket]:
     query = [*_period(args), ("bucket_width", "1h" if args.per == "hour" else "1d")]
+    if {"key", "user"} & set(args.by):  # a page holds only so many results
+        query.append(("limit", "7"))
     query += [("group_by", DIMENSIONS[name]) for name in args.by]
     query += [(f"{field}s", value) for name, field in DIMENSIONS.items() for value in getattr(args, name)]
     for kind in "completions", "embeddings":

@@ -38,9 +38,8 @@ MOST_BODY_BYTES = 64 * 1024
 async def list_keys(lookup: Lookup) -> KeyList:
     await _catch_up(lookup)
     keyring = lookup.gateway.access.keyring
-    cards = {name: _card_of_issued(key) for name, key in sorted(keyring.issued.keys.items())}
     of_config = [KeyCard(**_terms(key), source="config") for key in keyring.keys.values()]
-    return KeyList(of_config + [card for name, card in cards.items() if name not in keyring.keys])
+    return KeyList(of_config + [_card_of_issued(key) for _, key in sorted(keyring.issued.keys.items())])
 
 
 async def issue_key(lookup: Lookup) -> KeyCard:
@@ -98,12 +97,10 @@ async def change_team(lookup: Lookup) -> TeamCard:
 async def remove_team(lookup: Lookup) -> Deleted:
     """Its members would be left without its limits, so it must have none."""
     name = lookup.parameters["name"]
-    keys = (await list_keys(lookup)).data
-    members = [f"the key {key.name}" for key in keys if key.team == name]
-    issuers = lookup.gateway.config.sign_in
-    members += [f"the issuer {issuer.name}" for issuer in issuers if name in (issuer.teams or {}).values()]
-    if members:
-        raise ConflictError(f"name: {members[0]} still names this team", param="name", code="team_in_use")
+    await _catch_up(lookup)
+    keyring = lookup.gateway.access.keyring
+    if name not in keyring.teams and (member := keyring.member_of(name)):
+        raise ConflictError(f"name: {member} still names this team", param="name", code="team_in_use")
     return await _delete(lookup, "team", TeamSettings, "removed")
 
 
@@ -162,8 +159,10 @@ async def _delete(lookup: Lookup, kind: Kind, shape: type[T], verb: str) -> Dele
 
 
 def _changeable_name(lookup: Lookup, kind: Kind) -> str:
+    """One that the config has since overruled can still be changed: it would count again if the config let go."""
     name = lookup.parameters["name"]
-    if name in _of_config(lookup, kind):
+    issued = lookup.gateway.access.keyring.issued
+    if name in _of_config(lookup, kind) and name not in (issued.keys if kind == "key" else issued.teams):
         raise ConflictError(f"name: this {kind} is in the config file, so change it there", code="read_only")
     if not name.isprintable():
         _existing(None, kind, name)

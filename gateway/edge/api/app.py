@@ -15,7 +15,7 @@ from tokenway.gateway.edge.api.origins import OriginCheck
 from tokenway.gateway.edge.api.paths import PathNormalizer
 from tokenway.gateway.edge.api.request import HttpRequest
 from tokenway.gateway.edge.api.responder import Responder
-from tokenway.gateway.edge.api.routes import API, GetRoute, PostRoute
+from tokenway.gateway.edge.api.routes import API, DirectRoute, PostRoute
 from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.inspector import inspector_routes
 from tokenway.gateway.edge.telemetry.exposition import metrics_page
@@ -28,7 +28,7 @@ _PROBES = ("/health", "/ready")
 class _Endpoint:
     """One route of the API, as a plain ASGI application. To a function, Starlette would give its own Request."""
 
-    def __init__(self, gateway: Gateway, route: GetRoute | PostRoute) -> None:
+    def __init__(self, gateway: Gateway, route: DirectRoute | PostRoute) -> None:
         self._gateway = gateway
         self._route = route
 

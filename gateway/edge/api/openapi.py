@@ -14,7 +14,7 @@ from starlette.responses import Response
 
 from tokenway.gateway.dialects.shared.errors import ErrorReply
 from tokenway.gateway.dialects.shared.unsupported import harmless_values, refused_of
-from tokenway.gateway.edge.api.routes import API, GetRoute, PostRoute
+from tokenway.gateway.edge.api.routes import API, DirectRoute, PostRoute
 from tokenway.gateway.http_errors import HttpError
 
 Json = dict[str, Any]
@@ -47,7 +47,7 @@ def _encoded_document() -> bytes:
     return msgspec.json.encode(document(API))
 
 
-def document(routes: Sequence[GetRoute | PostRoute]) -> Json:
+def document(routes: Sequence[DirectRoute | PostRoute]) -> Json:
     schemas = _Schemas()
     paths: Json = {}
     for route in routes:
@@ -65,7 +65,7 @@ def document(routes: Sequence[GetRoute | PostRoute]) -> Json:
     }
 
 
-def _operation(route: GetRoute | PostRoute, schemas: "_Schemas") -> Json:
+def _operation(route: DirectRoute | PostRoute, schemas: "_Schemas") -> Json:
     success = _reply("The reply.", schemas.of(route.reply))
     if isinstance(route, PostRoute) and "stream" in route.body.__struct_fields__:
         success["content"]["text/event-stream"] = {"schema": {"description": _EVENTS}}
@@ -78,7 +78,7 @@ def _operation(route: GetRoute | PostRoute, schemas: "_Schemas") -> Json:
         "responses": {"200": success} | {status: _reply(cause, error) for status, cause in _ERRORS.items()},
     }
     places = dict.fromkeys(re.findall(r"{(\w+)}", route.name), "path")
-    if isinstance(route, GetRoute):
+    if isinstance(route, DirectRoute):
         places |= dict.fromkeys(route.query, "query")
     if places:
         operation["parameters"] = [

@@ -19,7 +19,7 @@ from tokenway.gateway.edge.api.notices import Notices
 from tokenway.gateway.edge.api.rate_headers import rate_headers
 from tokenway.gateway.edge.api.reply import Reply, State
 from tokenway.gateway.edge.api.request import ClientGoneError, HttpRequest
-from tokenway.gateway.edge.api.routes import GetRoute, PostRoute
+from tokenway.gateway.edge.api.routes import DirectRoute, PostRoute
 from tokenway.gateway.edge.gateway import Gateway
 from tokenway.gateway.edge.protocol.transport import ReplyTransport
 from tokenway.gateway.edge.telemetry.logs import log
@@ -40,7 +40,7 @@ class Responder:
     That task is cancelled if the client leaves, if its key is revoked, or if the server can wait for it no longer.
     """
 
-    def __init__(self, gateway: Gateway, route: GetRoute | PostRoute, request: HttpRequest, send: Send) -> None:
+    def __init__(self, gateway: Gateway, route: DirectRoute | PostRoute, request: HttpRequest, send: Send) -> None:
         task = asyncio.current_task()
         assert task is not None
         self._interrupt = task.cancel
@@ -99,19 +99,23 @@ class Responder:
         self._record.team = identity.team_name
         self._record.note_user(identity.user)
         try:
-            if isinstance(self._route, GetRoute):
-                await self._serve_get(self._route, visit)
+            if isinstance(self._route, DirectRoute):
+                await self._serve_direct(self._route, visit)
             else:
                 await self._serve_post(self._route, visit)
         finally:
             gateway.heap.freed(visit.caller.memory.size)
             gateway.access.leave(visit)
 
-    async def _serve_get(self, route: GetRoute, visit: Visit) -> None:
+    async def _serve_direct(self, route: DirectRoute, visit: Visit) -> None:
         request = self._request
         if route.for_admins:
             visit.identity.require_admin(route.name)
-        body = await request.body(visit.caller, self._gateway.config.clients) if route.body else b""
+        body = b""
+        if route.body:
+            body = await request.body(visit.caller, self._gateway.config.clients)
+            # A body can take as long as its sender likes, who may meanwhile have ceased to be an admin.
+            (await self._gateway.access.identify(request.secret)).require_admin(route.name)
         responses = self._responses_of(visit.caller)
         lookup = Lookup(self._gateway, visit.identity, responses, request.parameters, request.query, body)
         visit.is_revocable = not route.for_admins  # one who rotates their own key must still get the new secret

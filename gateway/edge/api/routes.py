@@ -70,8 +70,8 @@ class ApiRoute(Struct, frozen=True):
         return self.path.replace(":path", "")
 
 
-class GetRoute(ApiRoute, frozen=True):
-    """A route that asks no engine."""
+class DirectRoute(ApiRoute, frozen=True):
+    """A route that one function answers, with no engine."""
 
     listing: listings.Listing
     error: ErrorShape = openai_error
@@ -80,18 +80,22 @@ class GetRoute(ApiRoute, frozen=True):
     metered: bool = False  # it counts against the key's limits
     for_admins: bool = False
     body: Any = None  # the type of one that it reads
+    method: ClassVar[str]
+
+
+class GetRoute(DirectRoute, frozen=True):
     method: ClassVar = "GET"
 
 
-class DeleteRoute(GetRoute, frozen=True):
+class DeleteRoute(DirectRoute, frozen=True):
     method: ClassVar = "DELETE"
 
 
-class CreateRoute(GetRoute, frozen=True):
+class CreateRoute(DirectRoute, frozen=True):
     method: ClassVar = "POST"
 
 
-class PatchRoute(GetRoute, frozen=True):
+class PatchRoute(DirectRoute, frozen=True):
     method: ClassVar = "PATCH"
 
 
@@ -116,7 +120,7 @@ class PostRoute(ApiRoute, frozen=True):
 _generating = partial(PostRoute, task="generate", early_failure=lambda _, __, error: sse(openai_error(error)))
 _reporting = partial(GetRoute, reply=usage.UsagePage, query=usage.UsageParameters.__struct_fields__, polled=True)
 
-API: list[GetRoute | PostRoute] = [
+API: list[DirectRoute | PostRoute] = [
     _generating("/v1/chat/completions", ChatReply, ChatBody, operations.generate),
     _generating("/v1/completions", CompletionReply, CompletionBody, operations.generate),
     _generating(

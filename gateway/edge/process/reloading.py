@@ -34,7 +34,10 @@ class Reloader:
                 await asyncio.wait_for(asked.wait(), POLL_SECONDS)
             if asked.is_set() or self._file.changed():
                 asked.clear()
-                await self._reload()
+                try:
+                    await self._reload()
+                except Exception:  # the next edit may revoke a key, so the following must go on
+                    log.exception("the reload met a bug")
 
     async def _reload(self) -> None:
         is_taken = await self._apply_file()

@@ -4,6 +4,7 @@ import asyncio
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable
 from contextlib import aclosing
 
@@ -84,7 +85,7 @@ async def _take_requests(gateway: Gateway, sockets: Sockets, announce: Announce)
     origins = OriginCheck(settings, on_loopback=is_loopback(sockets.api))
 
     def begin_draining() -> None:
-        gateway.draining = True
+        gateway.draining_since = gateway.draining_since or time.monotonic()
 
     api = ApiServer(create_app(gateway, origins), settings, lambda: announce(gateway), begin_draining)
     listen(sockets.api, "--port")

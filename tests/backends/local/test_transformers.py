@@ -381,3 +381,14 @@ async def test_a_quantized_checkpoint_names_the_package_that_it_lacks(tmp_path, 
     save(tmp_path, "gpt_oss")
     edit_config(tmp_path, quantization_config={"quant_method": method})
     assert "needs the package accelerate" in await refusal(tmp_path)
+
+
+@pytest.mark.parametrize("weigh", [attention._fused, attention._in_tiles])
+def test_large_scores_keep_their_differences_in_16_bits(weigh):
+    """The scores are 512 and 513, and bfloat16 has nothing between 512 and 516."""
+    q = torch.tensor([1.0, 1.0], dtype=torch.bfloat16).view(1, 1, 1, 1, 2)
+    keys = torch.tensor([[512.0, 0.0], [512.0, 1.0]], dtype=torch.bfloat16).view(1, 1, 2, 2)
+    values = torch.eye(2, dtype=torch.bfloat16).view(1, 1, 2, 2)
+    group = kv_pool.Group([Span(0, 1, [1], 1, np.arange(2))], [0], 8, torch.device("cpu"))
+    found = weigh(q, [keys], [values], group, attention.Weighing(lambda b, h, q, k: k <= q, 1.0, None, None))
+    assert found.flatten().tolist() == pytest.approx([0.269, 0.731], abs=0.005)

@@ -82,7 +82,7 @@ async def test_a_mishap_does_not_hide_that_the_engine_sleeps(fake, mishap):
 
 @after_each_mishap
 async def test_a_mishap_does_not_hide_a_gpu(fake, caplog, mishap):
-    backend = await connected(fake, {COMPLETIONS: [SPECULATES], "/metrics": [*mishap, show_gpu]})
+    backend = await connected(fake, {COMPLETIONS: [SPECULATES], "/metrics": [AS_USUAL, *mishap, show_gpu]})
     assert backend._features.speculates
     assert not backend._features.speculates_on_cpu
     assert caplog.messages == []
@@ -111,7 +111,7 @@ async def test_a_token_route_that_does_not_work_is_named_with_its_remedy(fake, c
     ("faults", "finding"),
     [
         ({IS_SLEEPING: repeat(drop)}, "not asked whether it sleeps"),
-        ({COMPLETIONS: [SPECULATES]}, "/metrics cannot be read"),
+        ({COMPLETIONS: [SPECULATES], "/metrics": repeat(drop)}, "/metrics cannot be read"),
         ({GENERATE: [AS_USUAL, *[break_off] * trials.TRIES]}, "sent no images"),
         ({GENERATE: chain([AS_USUAL] * 2, repeat(drop)), CHAT: repeat(drop)}, "failed a trial constraint"),
     ],

@@ -15,9 +15,9 @@ class Postgres:
     """A real server, which can be stopped as by a crash and started again."""
 
     def __init__(self, folder):
-        self._bin = conda_bin("postgresql", "postgresql")
-        if _USER:  # who may be unable to reach the cache
-            self._bin = shutil.copytree(self._bin.parent, Path(folder) / "programs", symlinks=True) / "bin"
+        # That user may be unable to reach root's cache, and the programs cannot be moved once they are installed.
+        self._bin = conda_bin(f"{tempfile.gettempdir()}/tokenway-postgresql" if _USER else "postgresql", "postgresql")
+        if _USER:
             shutil.chown(folder, _USER)
         self.data = Path(folder) / "data"
         self.port = free_port()

@@ -130,7 +130,10 @@ def test_any_report_is_the_sum_of_its_hours(engine):
             assert found == sorted(expected.items())
 
 
-@pytest.mark.parametrize("wrong", ["mysql://host/name", "sqlite://", "sqlite:///:memory:", "://", "/no/such/folder/db"])
+@pytest.mark.parametrize(
+    "wrong",
+    ["mysql://host/name", "sqlite://", "sqlite:///:memory:", "://", "postgresql://u:p@ss@db/x", "/no/such/folder/db"],
+)
 def test_an_address_that_cannot_last_is_refused(wrong):
     with pytest.raises(ConfigError, match="database_url"):
         open_engine(wrong)

@@ -55,8 +55,11 @@ class Engine(Backend):
 
 
 def settings(*models):
-    """A replica's URL is its key among the engines."""
+    """A replica's URL is its key among the engines. Those follow a script, and so are not audited."""
     entries = [{"name": "m", "source": str(tokenizer_folder()), **model} for model in models]
+    for entry in entries:
+        fleet = entry.get("fleet", {})
+        entry["fleet"] = fleet | {"health": {"audit_interval": 0} | fleet.get("health", {})}
     return build_config({"version": 1, "models": entries}).models
 
 
@@ -77,7 +80,7 @@ async def catalog_of(monkeypatch, engines, *models):
 
 
 def caller_of(account, memory=None):
-    return Caller(Identity(KeySettings(name=account, key=account), account), memory)
+    return Caller(Identity(key=KeySettings(name=account, key=account), proof=b"", owner=account), memory)
 
 
 async def run_operation(operation, body_type, fields, model, caller=None, *more):

@@ -9,6 +9,7 @@ from tokenway.backends import EngineSpec, TokenRequest
 from tokenway.backends.contract import GREEDY
 from tokenway.backends.registry import create_backend
 from tokenway.gateway.core.generating.validation import ValidRequest
+from tokenway.gateway.fleet.pace import Timing
 from tokenway.gateway.fleet.settings import TimeoutSettings
 from tokenway.gateway.fleet.watchdog import Watchdog, longest_step
 from tokenway.gateway.schema import Tool, Toolset
@@ -53,7 +54,7 @@ def test_a_step_is_never_so_long_that_a_slow_engine_seems_hung(between_tokens, t
 
 
 def test_a_replica_gets_longer_steps_while_its_answers_have_been_quick():
-    watchdog, lengths = Watchdog(TimeoutSettings()), []
+    watchdog, lengths = Watchdog(TimeoutSettings(), Timing()), []
     for seconds in (2, 15, 300, 2):
         watchdog.note_pace(seconds, 100)
         lengths.append(longest_step(watchdog.settings, watchdog.pace))

@@ -1,7 +1,7 @@
 // What an admin does in the usage view: issue, rotate and revoke keys, and cancel requests.
 
 import { act } from "./api.js";
-import { byId, errorBox, make, smallButton } from "./dom.js";
+import { afterTyping, byId, errorBox, make, smallButton } from "./dom.js";
 import { utc, whole } from "./format.js";
 import { pane, table } from "./panes.js";
 
@@ -13,6 +13,7 @@ let onChange;
 
 export function startAdmin(refresh) {
   onChange = refresh;
+  byId("key-filter").oninput = afterTyping(refresh);
   const form = byId("issue");
   form.onsubmit = async (event) => {
     event.preventDefault();
@@ -29,8 +30,10 @@ export function startAdmin(refresh) {
 
 export async function adminPanes(ask, hasDatabase) {
   const [keys, requests] = await Promise.all([ask("admin/keys"), ask("admin/requests")]);
-  const newest = keys.data.toSorted((one, other) => (other.created_at ?? 0) - (one.created_at ?? 0)).slice(0, MOST_KEYS);
-  const shown = newest.length < keys.data.length ? `the newest ${MOST_KEYS} of ${whole(keys.data.length)}` : "";
+  const sought = byId("key-filter").value.trim().toLowerCase();
+  const found = keys.data.filter(({ name, team }) => `${name} ${team ?? ""}`.toLowerCase().includes(sought));
+  const newest = found.toSorted((one, other) => (other.created_at ?? 0) - (one.created_at ?? 0)).slice(0, MOST_KEYS);
+  const shown = newest.length < found.length ? `the newest ${MOST_KEYS} of ${whole(found.length)}` : "";
   const scope = hasDatabase ? "on every gateway" : "in the process that answered";
   return [
     pane("Keys", shown, table("All keys", KEY_COLUMNS, newest.map(keyRow))),

@@ -36,7 +36,7 @@ async function refresh(signal) {
   patch(byId("chart"), history);
   patch(byId("managed"), managed);
   byId("history").hidden = !(isKnown && own.has_usage);
-  byId("issuing").hidden = !(isKnown && own.has_usage && own.admin);
+  byId("issuing").hidden = byId("key-filter").hidden = !(isKnown && own.has_usage && own.admin);
 }
 
 function ownPane({ name, team, user, admin, priority, expires_at: expiry, budgets, has_usage: hasUsage }) {

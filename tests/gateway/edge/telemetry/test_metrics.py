@@ -91,7 +91,7 @@ def lease_that_failed_over_to(name, checkpoint, wait):
 def test_a_request_has_a_checkpoint_only_if_its_choices_share_one(other, checkpoint):
     unstarted = SimpleNamespace(attempts=[], longest_wait=0)
     leases = [lease_that_failed_over_to("a", "old", 1), lease_that_failed_over_to("b", other, 2), unstarted]
-    assert Placement.of(leases) == Placement("b", 2, 2, checkpoint)
+    assert Placement.of(leases) == Placement("b", 2, 2, checkpoint=checkpoint)
 
 
 def test_the_docs_list_exactly_the_metrics_that_exist():
