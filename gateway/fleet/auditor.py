@@ -59,7 +59,9 @@ class Auditor:
 
     async def audit_newcomers(self) -> None:
         """Audits replicas that have come up together, and so had none to be compared with. It waits only a little."""
-        if len(self._replicas) > 1 and (tasks := self._begin_due()):
+        if len(self._replicas) == 1 and self._replicas[0].backend.in_process:
+            return  # the request that it was loaded for goes first
+        if tasks := self._begin_due():
             await asyncio.wait(tasks, timeout=self._settings.timeouts.connect)
 
     async def admit(self, replica: Replica, capabilities: Capabilities) -> None:

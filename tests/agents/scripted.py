@@ -92,4 +92,5 @@ def _model(folder, name, template=None, standbys=(), **settings):
         (file := folder / f"{name}.jinja").write_text(template)
         settings["template"] = str(file)
     replica = {"backend": "scripted", "checkpoint": "test", "options": {"folder": str(folder)}}
+    settings["fleet"] = {"health": {"audit_interval": 0}}  # an audit would be answered from the script, and recorded
     return {"name": name, "source": str(tokenizer_folder()), "replicas": [replica, *standbys], **settings}

@@ -81,6 +81,7 @@ def enclosure(folder):
         "source": str(tokenizer_folder()),
         "template": str(converter().parent / "models/templates/Qwen3-Coder.jinja"),
         "replicas": [{"backend": "coder", "options": {"folder": str(folder)}}],
+        "fleet": {"health": {"audit_interval": 0}},  # an audit would be recorded among the agent's prompts
     }
     config = {"models": [model], "keys": [{"name": "tests", "key": KEY}]}
     command = ["unshare", "--map-root-user", "--net", sys.executable, "-c", _WITH_LOOPBACK, TOKENWAY]

@@ -11,20 +11,21 @@ import pytest
 from tests.gateway.library import same_replies
 from tests.support.engines import free_port, shares_vllm, tokenizer_folder
 from tests.support.fake_vllm import fake_vllm_process
-from tests.support.gateway import gateway
+from tests.support.gateway import gateway, wait_for
 from tests.support.tools import run
+from tests.system.company import ADMIN, chat, company_config
 from tokenway.gateway.commands.main import COMMANDS
 
 pytestmark = [pytest.mark.slow, shares_vllm]
 ROOT = Path(__file__).parents[2]
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}
 
-# Those that need an extra are left out.
+# Those that need an extra are left out, and so are scripts.
 IMPORT_EVERY_MODULE = """
 import importlib, pkgutil, tokenway
 for module in pkgutil.walk_packages(tokenway.__path__, "tokenway.", onerror=lambda name: None):
     if not module.name.startswith(("tokenway.backends.local.", "tokenway.backends.contract")):
-        if not module.name.endswith(("__main__", ".spans")):
+        if not module.name.endswith(("__main__", ".spans", ".migrations.env")):
             print(importlib.import_module(module.name).__name__)
 """
 
@@ -77,7 +78,7 @@ def test_every_command_has_a_test_here():
 
 def test_every_module_imports(installed, tmp_path):
     names = subprocess.check_output([installed / "python", "-c", IMPORT_EVERY_MODULE], text=True, cwd=tmp_path)
-    assert "tokenway.gateway.commands.status.asking" in names.split()
+    assert "tokenway.gateway.commands.status.tables" in names.split()
 
 
 def test_serve_answers_under_a_schema_and_shows_the_inspector(server):
@@ -109,6 +110,31 @@ def test_batch_answers_a_file(tokenway, server, engine, tmp_path, through):
 
 def test_key_makes_an_entry(tokenway):
     assert 'name: "web"' in tokenway("key", "web")
+
+
+@pytest.fixture(scope="module")
+def company(installed, engine, tmp_path_factory):
+    """A gateway with a database, and the flags that reach it as an admin."""
+    config = company_config(engine, str(tmp_path_factory.mktemp("company") / "tokenway.db"))
+    with gateway(config=config, command=[installed / "tokenway"], cwd=installed) as running:
+        yield running, ("--url", running.url, "--api-key", ADMIN)
+
+
+def test_teams_adds_a_team(tokenway, company):
+    _, flags = company
+    tokenway("teams", "add", "search", *flags)
+    assert "search" in tokenway("teams", "list", *flags)
+
+
+def test_keys_issues_a_key_that_works(tokenway, company):
+    server, flags = company
+    assert chat(server, tokenway("keys", "issue", "web", *flags).strip()).status_code == 200
+
+
+def test_usage_counts_a_chat(tokenway, company):
+    server, flags = company
+    chat(server, ADMIN, user="ada").raise_for_status()
+    wait_for(lambda: "ada" in tokenway("usage", "--by", "user", *flags))
 
 
 @pytest.mark.parametrize(
