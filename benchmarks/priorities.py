@@ -55,9 +55,9 @@ async def priorities(settings: Settings) -> list[Comparison]:
 async def _first_tokens(http: aiohttp.ClientSession, station: Station, count: int) -> list[float]:
     milliseconds = []
     for _ in range(count):
-        exchange, sent = CHAT.exchange(), time.monotonic()
-        await send(http, station.url, exchange)
-        milliseconds.append(1000 * (check(exchange).arrivals[0] - sent))
+        await send(http, station.url, exchange := CHAT.exchange())
+        receipt = check(exchange)
+        milliseconds.append(1000 * (min(receipt.arrivals.values()) - receipt.sent))
     return milliseconds
 
 
