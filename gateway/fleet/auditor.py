@@ -14,6 +14,7 @@ from tokenway.gateway.fleet.screening import screened
 from tokenway.gateway.fleet.settings import FleetSettings
 
 _FRESH_SECONDS = 1.0  # an audit that began so lately answers a doubt, so that no client can have many made
+_RARER_WITHOUT_READING = 20  # for a lone replica that has answered no audit, and so has no past to be compared with
 
 
 def is_wrong(audit: Audit, others: Sequence[Reading]) -> bool:
@@ -110,9 +111,13 @@ class Auditor:
         if not (self._is_on and replica.health.up):
             return False
         began_at = replica.audit.began_at
+        is_alone = len(self._replicas) == 1  # then it serves, whatever an audit finds
         if replica.backend.in_process:  # its weights stay as loaded, and an audit takes a place in its cache
-            return not began_at
-        return not began_at or time.monotonic() - began_at >= self._settings.health.audit_interval
+            return not began_at and not (is_alone and replica.running)
+        interval = self._settings.health.audit_interval
+        if is_alone and not replica.audit.latest:
+            interval *= _RARER_WITHOUT_READING
+        return not began_at or time.monotonic() - began_at >= interval
 
     def _begin(self, replica: Replica) -> asyncio.Task[None]:
         if replica not in self._underway:

@@ -9,12 +9,14 @@ from tests.gateway.fleet.fakes import (
     CONTROL,
     Ticket,
     answer,
+    begin,
     continuation,
     healthy,
     in_order,
     replicas,
     request,
     stream,
+    until,
 )
 from tests.gateway.fleet.virtual_time import run_in_virtual_time
 from tokenway.backends import Backend, Capabilities, EngineError, Sampling, Score, Step
@@ -191,3 +193,35 @@ async def test_a_replica_that_has_long_been_dead_is_no_measure_for_new_weights(l
         lab[name].logprob = -4.0
     await asyncio.sleep(120)
     assert healthy(pool) == set(case)
+
+
+async def test_a_lone_engine_on_this_machine_is_audited_when_it_is_idle(lab):
+    def audits():
+        return [each for each in lab["a"].requests if each.headers.get("x-request-id") == "tokenway-audit"]
+
+    lab["a"].in_process = True
+    gate = lab["a"].hold()
+    pool = await lab.pool(replicas("a"), health=AUDITS | {"interval": 0.2})
+    running = await begin(pool, request())
+    await asyncio.sleep(0.5)
+    assert not audits()
+    gate.set()
+    await running
+    await until(audits)
+
+
+@pytest.mark.parametrize("case", [("a", 1), ("ab", 4)])
+@in_virtual_time
+async def test_an_engine_that_answers_no_audit_is_asked_less_often_if_it_is_alone(lab, case):
+    names, expected = case
+    tries = []
+
+    async def refuse(request):
+        tries.append(request)
+        raise EngineError("no")
+        yield
+
+    lab["a"].generate = refuse
+    await lab.pool(replicas(*names), health=AUDITS)
+    await asyncio.sleep(110)
+    assert len(tries) == expected
