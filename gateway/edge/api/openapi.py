@@ -124,7 +124,7 @@ class _Schemas:
         if origin in (Union, UnionType):
             options = [self.of(member) for member in members if member is not UnsetType]
             return options[0] if len(options) == 1 else {"anyOf": options}
-        if origin in (list, Sequence):
+        if origin in (list, Sequence) or (origin is tuple and ... in members):
             return _plain(list, limits) | {"items": self.of(members[0])}
         if origin in (dict, Mapping):
             keys = {"propertyNames": {"pattern": "^(0|[1-9][0-9]*)$"}} if members[0] is int else {}

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 
 import httpx
@@ -9,10 +10,12 @@ from tests.support.engines import MODEL, RERANK_MODEL
 from tests.support.fake_vllm import fake_vllm_process
 from tests.support.gateway import gateway
 from tests.support.tools import python_env
+from tests.system.company import ADMIN, company_config, issue
 from tokenway.gateway.edge.api.openapi import document
 from tokenway.gateway.edge.api.routes import API
 
 SIZES = ("n", "max_tokens", "max_completion_tokens", "max_output_tokens")
+MODEL_ROUTES = [route for route in API if route.body and not route.path.startswith("/admin")]
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hello"}]}
 
 
@@ -55,7 +58,7 @@ def steered(text, model, embedding_model, rerank_model):
     copies = json.loads(json.dumps(schemas).replace("/schemas/", "/schemas/Steered"), object_hook=narrow)
     schemas |= {f"Steered{name}": schema for name, schema in copies.items()}
     small = {"type": "integer", "minimum": 1, "maximum": 3}
-    for route in filter(lambda route: route.method == "POST", API):
+    for route in MODEL_ROUTES:
         reference = described["paths"][route.path]["post"]["requestBody"]["content"]["application/json"]["schema"]
         body = copies[reference["$ref"].rpartition("/")[2]]
         reference["$ref"] = reference["$ref"].replace("/schemas/", "/schemas/Steered")
@@ -85,6 +88,12 @@ def fuzz(tools, described, url, folder, *options):
 
 def test_every_route_is_described():
     assert set(document(API)["paths"]) == {route.name for route in API} | {"/health", "/ready"}
+
+
+def test_every_reference_has_its_schema():
+    described = document(API)
+    references = set(re.findall(r'"\$ref": "(.*?)"', json.dumps(described)))
+    assert references == {f"#/components/schemas/{name}" for name in described["components"]["schemas"]}
 
 
 @pytest.mark.parametrize(
@@ -122,10 +131,23 @@ def test_it_is_valid_openapi(faked, tools):
 def test_made_up_requests_reach_every_route_and_none_gives_a_500(faked, tools, tmp_path):
     described = steered(faked.http.get("/openapi.json").text, "m", "e", "r")
     answered = fuzz(tools, described, faked.url, tmp_path, "--mode", "positive", "--max-examples", "15")
-    assert answered >= {route.path for route in API if route.body}
+    assert answered >= {route.path for route in MODEL_ROUTES}
 
 
 @pytest.mark.outside
 def test_no_request_that_breaks_the_description_gives_a_500(faked, tools, tmp_path):
     described = faked.http.get("/openapi.json").json()
     fuzz(tools, described, faked.url, tmp_path, "--mode", "negative", "--max-examples", "5")
+
+
+@pytest.mark.outside
+def test_no_made_up_request_of_an_admin_gives_a_500(tools, tmp_path):
+    with fake_vllm_process(0) as engine, gateway(config=company_config(engine, str(tmp_path / "t.db"))) as server:
+        issue(server, "web")
+        options = ["--header", f"authorization: Bearer {ADMIN}", "--include-path-regex", "/admin|/usage|/key"]
+        described = document(API)
+        for path in "/admin/keys/{name}", "/admin/keys/{name}/rotate":
+            for operation in filter(lambda each: "requestBody" in each, described["paths"][path].values()):
+                operation["parameters"][0]["schema"] = {"const": "web"}
+        answered = fuzz(tools, described, server.url, tmp_path, *options, "--max-examples", "40")
+    assert answered >= {"/admin/keys/web", "/admin/keys/web/rotate", "/admin/teams"}
