@@ -119,6 +119,10 @@ class Loader:
         self.stage = Stage.LOADING
         async with aclosing(self.residency.stay(self.key)) as notices:
             notice = asyncio.ensure_future(anext(notices))
+            await asyncio.sleep(0)  # if every claim has been dropped, there is no room, and notice comes at once
+            if notice.done() and not notice.exception():
+                self.stage = Stage.UNLOADED
+                return None
             serving = asyncio.create_task(self._serve())
             try:
                 await first_of(notice, serving, self._closed)

@@ -308,3 +308,23 @@ async def test_loads_reloads_crashes_and_clients_that_leave_hang_no_request(serv
         assert outcomes["ok"] > 100
         assert outcomes.keys() <= {"ok", "no_healthy_replica", "engine_failed"}
     assert not host.catalog._machine.residency._rooms
+
+
+async def test_no_load_begins_without_a_room_whenever_its_client_leaves(serving):
+    rooms_at_loads = []
+
+    class Loads(list):
+        def append(self, name):
+            rooms_at_loads.append(len(host.catalog._machine.residency._rooms))
+
+    async with serving(model("a", 6, unload_after=0), model("b", 6, unload_after=0)) as host:
+        host.loads = Loads()
+        for turns in range(1, 12):
+            asking = asyncio.create_task(host.ask("a"))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            asking.cancel()
+            await asyncio.wait([asking])
+            await asyncio.sleep(0.05)
+    assert rooms_at_loads
+    assert all(rooms_at_loads)
