@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -17,6 +17,24 @@ def add_gateway_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--api-key", metavar="KEY", help="default: $TOKENWAY_API_KEY")
 
 
+def add_deeds(
+    parser: argparse.ArgumentParser, deeds: Mapping[str, tuple[str, str]]
+) -> dict[str, argparse.ArgumentParser]:
+    """Adds an action for each word, from its deed and its help. Returns their parsers, by deed."""
+    subparsers = parser.add_subparsers(required=True, metavar="ACTION")
+    by_deed = {}
+    for word, (deed, meaning) in deeds.items():
+        subparser = by_deed[deed] = subparsers.add_parser(word, help=meaning, description=meaning)
+        subparser.set_defaults(deed=deed)
+        add_gateway_flags(subparser)
+        subparser.add_argument("--json", action="store_true", help="print the gateway's reply")
+        if deed != "list":
+            subparser.add_argument("name", metavar="NAME")
+        if deed in ("create", "change"):
+            _add_limit_flags(subparser)
+    return by_deed
+
+
 def add_setting(parser: argparse.ArgumentParser, name: str, read: Callable[[str], Any], metavar: str) -> None:
     """Adds the flag for one field of a key or a team. `settings_of` has it only if it is given."""
 
@@ -28,7 +46,7 @@ def add_setting(parser: argparse.ArgumentParser, name: str, read: Callable[[str]
     parser.add_argument(flag, dest=f"set_{name}", type=value, default=argparse.SUPPRESS, metavar=metavar)
 
 
-def add_limit_flags(parser: argparse.ArgumentParser) -> None:
+def _add_limit_flags(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"The value `{NONE}` takes a setting back to its default."
     add_setting(parser, "models", names, "A,B")
     add_setting(parser, "priority", str.lower, "low|normal|high")

@@ -3,7 +3,7 @@
 import argparse
 import asyncio
 
-from tokenway.gateway.commands.admin_flags import add_gateway_flags, add_limit_flags
+from tokenway.gateway.commands.admin_flags import add_deeds
 
 _COLUMNS = ("name", "source", "models", "priority", "limits")
 _DEEDS = {
@@ -15,16 +15,7 @@ _DEEDS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    subparsers = parser.add_subparsers(required=True, metavar="ACTION")
-    for word, (deed, meaning) in _DEEDS.items():
-        subparser = subparsers.add_parser(word, help=meaning, description=meaning)
-        subparser.set_defaults(deed=deed)
-        add_gateway_flags(subparser)
-        subparser.add_argument("--json", action="store_true", help="print the gateway's reply")
-        if deed != "list":
-            subparser.add_argument("name", metavar="NAME")
-        if deed in ("create", "change"):
-            add_limit_flags(subparser)
+    add_deeds(parser, _DEEDS)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -19,14 +19,8 @@ from tokenway.gateway.errors import ConfigError
 
 MAX_VALUES = 1_000_000  # anchors can make a small file stand for a vast one
 _PATH_KEYS = frozenset({"source", "tokenizer", "template", "ca_file"})
-_SERVING = (
-    "server",
-    "keys",
-    "teams",
-    "sign_in",
-    "clients",
-    "log",
-)  # the secrets that these name need not be at hand to run the models
+# The secrets that these name need not be at hand to run the models.
+_SERVING = ("server", "keys", "teams", "sign_in", "clients", "log")
 _GUARDS = ("keys", "sign_in")
 _SQLITE = "sqlite:///"
 _LOCATED = re.compile(r"(?P<cause>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>.*)`)?", re.DOTALL)
